@@ -1,0 +1,27 @@
+find_package(Threads REQUIRED)
+find_package(hwy 1.0.3 CONFIG REQUIRED)
+if(HEADWISE_BUILD_TESTS)
+  find_package(GTest CONFIG REQUIRED)
+endif()
+if(HEADWISE_KERNEL_ONLY)
+  return()
+endif()
+
+# at::parallel_for is a header template: without OpenMP it runs on one thread.
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(nlohmann_json 3.11 CONFIG REQUIRED)
+if(HEADWISE_BUILD_PROGRAM)
+  find_package(CLI11 2.1 CONFIG REQUIRED)
+endif()
+
+set(HEADWISE_TORCH_ROOT "" CACHE PATH "LibTorch's folder; empty to search for one")
+include(${CMAKE_CURRENT_LIST_DIR}/LocateLibTorch.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/ImportLibTorch.cmake)
+headwise_locate_libtorch(headwise_torch_root)
+if(NOT headwise_torch_root)
+  message(FATAL_ERROR "Found no LibTorch ${HEADWISE_LEAST_TORCH} or later. "
+                      "Run scripts/setup, or set HEADWISE_TORCH_ROOT to one.")
+endif()
+headwise_libtorch_version("${headwise_torch_root}" headwise_torch_version)
+message(STATUS "LibTorch ${headwise_torch_version}: ${headwise_torch_root}")
+headwise_import_libtorch("${headwise_torch_root}")

@@ -1,0 +1,23 @@
+# Defines headwise::libtorch from the LibTorch in `root`. The libraries are imported directly,
+# because find_package(Torch) on a CUDA build demands nvcc even when nothing is compiled with it.
+function(headwise_import_libtorch root)
+  add_library(headwise::libtorch INTERFACE IMPORTED GLOBAL)
+  target_include_directories(headwise::libtorch INTERFACE
+                             "${root}/include" "${root}/include/torch/csrc/api/include")
+  target_compile_features(headwise::libtorch INTERFACE cxx_std_20)
+
+  set(prefix "${root}/lib/${CMAKE_SHARED_LIBRARY_PREFIX}")
+  set(suffix "${CMAKE_SHARED_LIBRARY_SUFFIX}")
+  target_link_libraries(headwise::libtorch INTERFACE
+                        "${prefix}torch_cpu${suffix}" "${prefix}c10${suffix}")
+  if(EXISTS "${prefix}torch_cuda${suffix}")
+    # Nothing names a symbol of this library, yet without it the GPU silently vanishes.
+    target_link_libraries(headwise::libtorch INTERFACE
+      "-Wl,--push-state,--no-as-needed" "${prefix}torch_cuda${suffix}" "-Wl,--pop-state")
+  endif()
+
+  # conda-forge's build needs its own C++ runtime, which may be newer than the compiler's.
+  if(EXISTS "${root}/lib/libstdc++.so.6")
+    target_link_libraries(headwise::libtorch INTERFACE "${root}/lib/libstdc++.so.6")
+  endif()
+endfunction()

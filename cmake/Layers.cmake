@@ -1,0 +1,50 @@
+# The settings that all of headwise's own targets share.
+function(headwise_configure target)
+  target_compile_features(${target} PUBLIC cxx_std_20)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+  set_target_properties(${target} PROPERTIES CXX_EXTENSIONS OFF POSITION_INDEPENDENT_CODE ON)
+endfunction()
+
+# The same for a target that includes LibTorch. All of them are compiled with equal flags, so
+# that one precompiled header serves them.
+function(headwise_configure_with_torch target)
+  headwise_configure(${target})
+  target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+  target_link_libraries(${target} PUBLIC headwise::libtorch OpenMP::OpenMP_CXX
+                        PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+  # Executables would get -fPIE, which cannot use a header precompiled with -fPIC.
+  target_compile_options(${target} PRIVATE -fPIC)
+  # The arithmetic is in LibTorch and the kernel; more optimization here only slows the build.
+  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
+  if(HEADWISE_PRECOMPILE)
+    if(target STREQUAL headwise_ops)
+      target_precompile_headers(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src/precompiled.h)
+    else()
+      target_precompile_headers(${target} REUSE_FROM headwise_ops)
+    endif()
+  endif()
+endfunction()
+
+# headwise_add_layer(NAME SOURCES file... [USES layer...]) builds src/NAME as headwise_NAME.
+# Configuring fails if the layer includes a header of one that it does not use.
+function(headwise_add_layer name)
+  cmake_parse_arguments(PARSE_ARGV 1 layer "" "" "SOURCES;USES")
+  list(TRANSFORM layer_SOURCES PREPEND ${name}/)
+  add_library(headwise_${name} STATIC ${layer_SOURCES})
+  headwise_configure_with_torch(headwise_${name})
+
+  file(GLOB files ${PROJECT_SOURCE_DIR}/src/${name}/* ${PROJECT_SOURCE_DIR}/include/headwise/${name}/*)
+  foreach(file IN LISTS files)
+    file(STRINGS ${file} includes REGEX "^#include \"[a-z]+/")
+    foreach(include IN LISTS includes)
+      string(REGEX REPLACE "^#include \"(headwise/)?([a-z]+).*" "\\2" used "${include}")
+      if(NOT used STREQUAL name AND NOT used IN_LIST layer_USES)
+        message(FATAL_ERROR "The ${name} layer may not use ${used}: ${file} has ${include}")
+      endif()
+    endforeach()
+  endforeach()
+
+  list(TRANSFORM layer_USES PREPEND headwise_)
+  target_link_libraries(headwise_${name} PUBLIC ${layer_USES})
+endfunction()

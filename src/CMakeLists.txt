@@ -1,0 +1,10 @@
+add_library(headwise_kernel STATIC kernel/dispatch.cpp kernel/panel.cpp kernel/schedule.cpp)
+headwise_configure(headwise_kernel)
+target_link_libraries(headwise_kernel PRIVATE hwy::hwy)
+# The kernel keeps vectors in arrays, which those of no fixed size do not allow.
+set(no_sizeless_vectors "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
+target_compile_definitions(headwise_kernel PRIVATE ${no_sizeless_vectors})
+set_target_properties(headwise_kernel PROPERTIES UNITY_BUILD OFF)
+if(HEADWISE_KERNEL_ONLY)
+  return()
+endif()

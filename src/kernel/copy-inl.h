@@ -1,0 +1,146 @@
+// Moves rows between the caller's arrays, of any type and stride, and packed float matrices.
+#if defined(HEADWISE_KERNEL_COPY_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef HEADWISE_KERNEL_COPY_INL_H
+#undef HEADWISE_KERNEL_COPY_INL_H
+#else
+#define HEADWISE_KERNEL_COPY_INL_H
+#endif
+
+#include <algorithm>
+#include <cstdint>
+
+#include "kernel/problem.h"
+#include "kernel/vector-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace headwise::kernel::HWY_NAMESPACE {
+
+/// Floats in rows that are `stride` apart.
+template <class Float>
+struct Rows {
+  Float* data = nullptr;
+  std::int64_t stride = 0;
+
+  Float* operator[](std::int64_t row) const { return data + row * stride; }
+  Rows from(std::int64_t row, std::int64_t column = 0) const {
+    return {data + row * stride + column, stride};
+  }
+  Rows<const Float> view() const { return {data, stride}; }
+};
+using Matrix = Rows<float>;
+using MatrixView = Rows<const float>;
+
+template <class Bits>
+HWY_INLINE auto load_bits(const Bits* from) {
+  return hn::PromoteTo(kWords, hn::LoadU(hn::Rebind<Bits, Floats>(), from));
+}
+
+struct FromFloat32 {
+  using Stored = float;
+  static HWY_INLINE Vec widen(const float* from) { return load(from); }
+};
+
+struct FromBFloat16 {
+  using Stored = std::uint16_t;
+  static HWY_INLINE Vec widen(const Stored* from) {
+    return hn::BitCast(kFloats, hn::ShiftLeft<16>(load_bits(from)));
+  }
+};
+
+// Highway's own conversion loses infinity and NaN on targets that have no instruction for it.
+struct FromFloat16 {
+  using Stored = std::uint16_t;
+  static HWY_INLINE Vec widen(const Stored* from) {
+    const auto bits = hn::BitCast(kInts, load_bits(from));
+    const auto magnitude = hn::And(bits, hn::Set(kInts, 0x7fff));
+    const auto special = hn::Gt(magnitude, hn::Set(kInts, 0x7bff));
+    const auto bias =
+        hn::IfThenElse(special, hn::Set(kInts, (255 - 31) << 23), hn::Set(kInts, (127 - 15) << 23));
+    const Vec normal = hn::BitCast(kFloats, hn::Add(hn::ShiftLeft<13>(magnitude), bias));
+    const Vec subnormal = hn::Mul(hn::ConvertTo(kFloats, magnitude), splat(0x1p-24F));
+    const auto tiny = hn::RebindMask(kFloats, hn::Lt(magnitude, hn::Set(kInts, 0x400)));
+    return hn::CopySignToAbs(hn::IfThenElse(tiny, subnormal, normal),
+                             hn::BitCast(kFloats, hn::ShiftLeft<16>(bits)));
+  }
+};
+
+struct FromBool {
+  using Stored = std::uint8_t;
+  static HWY_INLINE Vec widen(const Stored* from) {
+    return hn::ConvertTo(kFloats, hn::BitCast(kInts, load_bits(from)));
+  }
+};
+
+template <class From>
+HWY_INLINE void read_as(const void* row, std::int64_t stride, std::int64_t count, Vec factor,
+                        float* to) {
+  const auto* from = static_cast<const typename From::Stored*>(row);
+  std::int64_t c = 0;
+  if (stride == 1) {
+    for (; c + kLanes <= count; c += kLanes) {
+      store(hn::Mul(From::widen(from + c), factor), to + c);
+    }
+  }
+  for (; c < count; c += kLanes) {
+    typename From::Stored gathered[kLanes] = {};
+    for (std::int64_t lane = 0; lane < std::min(kLanes, count - c); ++lane) {
+      gathered[lane] = from[(c + lane) * stride];
+    }
+    store(hn::Mul(From::widen(gathered), factor), to + c);
+  }
+}
+
+/// Reads `count` elements of `array`, starting at `row`, times `factor`. Zeros fill up the
+/// last vector.
+HWY_INLINE void read_row(const Input& array, const void* row, std::int64_t count, float* to,
+                         float factor = 1) {
+  const std::int64_t stride = array.strides.column;
+  switch (array.type) {
+    case Element::Float32:
+      return read_as<FromFloat32>(row, stride, count, splat(factor), to);
+    case Element::BFloat16:
+      return read_as<FromBFloat16>(row, stride, count, splat(factor), to);
+    case Element::Float16:
+      return read_as<FromFloat16>(row, stride, count, splat(factor), to);
+    case Element::Bool:
+      return read_as<FromBool>(row, stride, count, splat(factor), to);
+  }
+}
+
+enum class Write : std::uint8_t { Set, Add };
+
+/// Writes exactly `count` floats, times `factor`.
+HWY_INLINE void write_row(const float* from, std::int64_t count, float* to, Write mode,
+                          float factor = 1) {
+  std::int64_t c = 0;
+  for (; c + kLanes <= count; c += kLanes) {
+    const Vec value = hn::Mul(load(from + c), splat(factor));
+    store(mode == Write::Add ? hn::Add(value, load(to + c)) : value, to + c);
+  }
+  for (; c < count; ++c) {
+    to[c] = mode == Write::Add ? from[c] * factor + to[c] : from[c] * factor;
+  }
+}
+
+/// to[j][i] = from[i][j]. `rows` and `columns` are whole vectors.
+inline void transpose(MatrixView from, std::int64_t rows, std::int64_t columns, Matrix to) {
+  for (std::int64_t i = 0; i < rows; i += kLanes) {
+    for (std::int64_t j = 0; j < columns; j += kLanes) {
+      Square square;
+#pragma GCC unroll 16
+      for (std::int64_t lane = 0; lane < kLanes; ++lane) {
+        square.rows[lane] = load(from[i + lane] + j);
+      }
+      square.transpose();
+#pragma GCC unroll 16
+      for (std::int64_t lane = 0; lane < kLanes; ++lane) {
+        store(square.rows[lane], to[j + lane] + i);
+      }
+    }
+  }
+}
+
+}  // namespace headwise::kernel::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

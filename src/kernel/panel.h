@@ -1,0 +1,86 @@
+// The units of work, and which keys each of them can see.
+//
+// The queries of all heads that share a key/value head form one list of rows, query by query.
+// A panel is a run of those rows that stays in the L2 cache while blocks of keys stream past
+// it. A tile is part of a panel against part of a block; its scores stay in the L1 cache.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+#include "kernel/problem.h"
+#include "kernel/range.h"
+
+namespace headwise::kernel {
+
+/// A multiple of every vector length. 64 x 64 scores fill half of a 32 KiB L1 cache.
+constexpr std::int64_t kTileRows = 64;
+constexpr std::int64_t kBlockKeys = 64;
+
+struct Tile {
+  Range rows;  // counted from the panel's first row
+  Range keys;
+};
+
+enum class Visibility : std::uint8_t { Hidden, Partial, Full };
+
+class Panel {
+ public:
+  Panel(const Problem& problem, std::int64_t batch, std::int64_t kv_head, Range rows)
+      : problem_(problem),
+        batch_(batch),
+        kv_head_(kv_head),
+        group_(problem.group_size()),
+        rows_(rows) {}
+
+  const Problem& problem() const { return problem_; }
+  std::int64_t batch() const { return batch_; }
+  std::int64_t kv_head() const { return kv_head_; }
+  std::int64_t size() const { return rows_.size(); }
+
+  std::int64_t query(std::int64_t row) const {
+    return group_ == 1 ? rows_.begin + row : (rows_.begin + row) / group_;
+  }
+  std::int64_t head(std::int64_t row) const {
+    return group_ == 1 ? kv_head_ : kv_head_ * group_ + (rows_.begin + row) % group_;
+  }
+  std::int64_t position(std::int64_t row) const { return query(row) + problem_.query_offset; }
+  std::int64_t row_index(std::int64_t row) const {
+    return problem_.row_index(batch_, head(row), query(row));
+  }
+  /// Where `row` starts in a [B,H,L,*] array.
+  template <class Array>
+  auto row_of(const Array& array, std::int64_t row, std::int64_t column = 0) const {
+    return array.at(batch_, head(row), query(row), column);
+  }
+
+  bool is_padding(std::int64_t key) const {
+    return problem_.key_mask != nullptr && problem_.key_mask[batch_ * problem_.keys + key] == 0;
+  }
+  bool has_padding(Range keys) const;
+  std::int64_t segment(std::int64_t token) const {
+    return problem_.segments[batch_ * problem_.keys + token];
+  }
+
+  /// `keys` without those at either end that `causal`, `window`, `key_mask` or `segments`
+  /// hide from all of `rows`.
+  Range trim(Range rows, Range keys) const;
+  /// The keys that `causal` and `window` hide from none of `rows`.
+  Range inside_band(Range rows) const;
+  bool in_one_segment(const Tile& tile) const;
+  /// What `mask` alone leaves of the tile.
+  Visibility under_mask(const Tile& tile) const;
+
+ private:
+  /// The lowest and the highest segment id among `tokens`.
+  std::pair<std::int64_t, std::int64_t> segment_ids(Range tokens) const;
+  Range queries(Range rows) const { return {query(rows.begin), query(rows.end - 1) + 1}; }
+
+  const Problem& problem_;
+  std::int64_t batch_;
+  std::int64_t kv_head_;
+  std::int64_t group_;
+  Range rows_;
+};
+
+}  // namespace headwise::kernel

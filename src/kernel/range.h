@@ -1,0 +1,33 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+namespace headwise::kernel {
+
+/// The indices from `begin` up to, and without, `end`.
+struct Range {
+  std::int64_t begin = 0;
+  std::int64_t end = 0;
+
+  std::int64_t size() const { return std::max<std::int64_t>(end - begin, 0); }
+  bool empty() const { return end <= begin; }
+  Range within(Range other) const {
+    return {std::max(begin, other.begin), std::min(end, other.end)};
+  }
+};
+
+constexpr std::int64_t divide_up(std::int64_t n, std::int64_t step) {
+  return (n + step - 1) / step;
+}
+
+constexpr std::int64_t round_up(std::int64_t n, std::int64_t step) {
+  return divide_up(n, step) * step;
+}
+
+/// The `index`-th run of `length` indices, cut off at `total`.
+inline Range nth_range(std::int64_t index, std::int64_t length, std::int64_t total) {
+  return {index * length, std::min((index + 1) * length, total)};
+}
+
+}  // namespace headwise::kernel

@@ -1,0 +1,178 @@
+// Cuts a problem into tasks that never write to the same memory at the same time.
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+#include <vector>
+
+#include "kernel/kernel.h"
+#include "kernel/tasks.h"
+
+namespace headwise::kernel {
+namespace {
+
+/// With this many tasks for each worker, the last one to finish keeps the others waiting little.
+constexpr std::int64_t kTasksPerWorker = 8;
+/// A share of fewer keys costs more to set up and merge than it saves.
+constexpr std::int64_t kLeastKeysPerSplit = 4 * kBlockKeys;
+
+std::int64_t l2_cache_bytes() {
+  std::int64_t bytes = 0;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+#endif
+  return bytes > 0 ? bytes : std::int64_t{512} * 1024;
+}
+
+/// Rows for each panel: at least `panels` equal panels, each within half of the L2 cache.
+std::int64_t panel_rows(const Problem& problem, std::int64_t floats_per_row, std::int64_t panels) {
+  static const std::int64_t kBudget = l2_cache_bytes() / 2 / std::int64_t{sizeof(float)};
+  const std::int64_t tiles = divide_up(problem.group_rows(), kTileRows);
+  const std::int64_t most_tiles = std::max<std::int64_t>(kBudget / floats_per_row / kTileRows, 1);
+  return divide_up(tiles, std::max(panels, divide_up(tiles, most_tiles))) * kTileRows;
+}
+
+/// Into how many parts to cut each of `tasks` equal tasks so that no worker is left idle.
+std::int64_t parts_to_fill(std::int64_t tasks, std::int64_t workers, std::int64_t most) {
+  if (tasks >= kTasksPerWorker * workers) {
+    return 1;
+  }
+  return std::max<std::int64_t>(std::min(workers / std::gcd(tasks, workers), most), 1);
+}
+
+/// The results of attention over separate ranges of keys, and their exact combination.
+class SplitResults {
+ public:
+  SplitResults(const Problem& problem, std::int64_t splits)
+      : problem_(problem),
+        splits_(splits),
+        rows_(problem.batch * problem.heads * problem.queries),
+        outputs_(splits * rows_ * problem.value_width),
+        normalizers_(splits * rows_) {}
+
+  ForwardResult part(std::int64_t split) {
+    const std::int64_t width = problem_.value_width;
+    const std::int64_t head = problem_.queries * width;
+    return {{&outputs_[split * rows_ * width], {problem_.heads * head, head, width, 1}},
+            &normalizers_[split * rows_]};
+  }
+
+  void merge_into(const ForwardResult& result) const {
+    for (std::int64_t row = 0; row < rows_; ++row) {
+      const std::int64_t head = row / problem_.queries;
+      result.normalizers[row] = merge_row(
+          row, result.out.at(head / problem_.heads, head % problem_.heads, row % problem_.queries));
+    }
+  }
+
+ private:
+  Normalizer merge_row(std::int64_t row, float* out) const {
+    const std::int64_t width = problem_.value_width;
+    Normalizer total{-std::numeric_limits<float>::infinity(), 0};
+    for (std::int64_t split = 0; split < splits_; ++split) {
+      total.max = std::max(total.max, normalizers_[split * rows_ + row].max);
+    }
+    std::fill_n(out, width, 0.0F);
+    for (std::int64_t index = row; index < splits_ * rows_; index += rows_) {
+      const auto [max, sum] = normalizers_[index];
+      const float weight = max == total.max ? sum : sum * std::exp(max - total.max);
+      total.sum += weight;
+      for (std::int64_t c = 0; c < width; ++c) {
+        out[c] += weight * outputs_[index * width + c];
+      }
+    }
+    if (total.sum != 0) {
+      std::for_each(out, out + width, [&](float& value) { value /= total.sum; });
+    }
+    return total;
+  }
+
+  const Problem& problem_;
+  std::int64_t splits_;
+  std::int64_t rows_;
+  std::vector<float> outputs_;
+  std::vector<Normalizer> normalizers_;
+};
+
+}  // namespace
+
+void forward(const Problem& problem, const ForwardResult& result, const Workers& workers) {
+  const std::int64_t groups = problem.batch * problem.kv_heads;
+  const std::int64_t wanted = workers.count == 1 ? 1 : kTasksPerWorker * workers.count;
+  const std::int64_t rows =
+      panel_rows(problem, problem.key_width + problem.value_width, divide_up(wanted, groups));
+  const std::int64_t panels = divide_up(problem.group_rows(), rows);
+  const std::int64_t tasks = groups * panels;
+
+  // Later panels go first: under a causal mask they are the longer ones.
+  const auto panel_of = [&](std::int64_t task) {
+    const std::int64_t group = task % groups;
+    return Panel(problem, group / problem.kv_heads, group % problem.kv_heads,
+                 nth_range(panels - 1 - task / groups, rows, problem.group_rows()));
+  };
+
+  const Range keys = Range{0, problem.keys}.within(
+      {problem.query_offset - problem.reach_back,
+       problem.query_offset + problem.queries + problem.reach_ahead});
+  const std::int64_t splits = parts_to_fill(tasks, workers.count, keys.size() / kLeastKeysPerSplit);
+  if (splits == 1) {
+    workers.run(tasks,
+                [&](std::int64_t task) { run_forward(panel_of(task), {0, problem.keys}, result); });
+    return;
+  }
+
+  // Too few queries to go round, as in decoding: the workers share out the keys.
+  SplitResults parts(problem, splits);
+  const auto edge = [&](std::int64_t split) {
+    return split == 0 ? 0 : keys.begin + keys.size() * split / splits;
+  };
+  workers.run(tasks * splits, [&](std::int64_t task) {
+    const std::int64_t split = task % splits;
+    run_forward(panel_of(task / splits), {edge(split), edge(split + 1)}, parts.part(split));
+  });
+  parts.merge_into(result);
+}
+
+void backward(const Problem& problem, const BackwardInputs& inputs, const Gradients& gradients,
+              const Workers& workers) {
+  // Batches or heads that add to the same elements of the bias gradient stay on one worker.
+  const Output& bias = gradients.bias;
+  const std::int64_t batches_each = bias && bias.strides.batch == 0 ? problem.batch : 1;
+  const std::int64_t heads_each = bias && bias.strides.head == 0 ? problem.kv_heads : 1;
+  const std::int64_t head_units = problem.kv_heads / heads_each;
+  const std::int64_t units = problem.batch / batches_each * head_units;
+
+  // With too few units to go round, each is cut into parts x parts cells of panels and key
+  // blocks. The cells of one round share no panel and no block, so they need no lock and no
+  // private copy of a gradient, and the order of the additions is fixed.
+  const bool keys_share_bias = bias && bias.strides.column == 0;
+  const std::int64_t most_parts =
+      keys_share_bias ? 1 : std::min(problem.group_rows() / kTileRows, problem.keys / kBlockKeys);
+  const std::int64_t parts = parts_to_fill(units, workers.count, most_parts);
+  const std::int64_t floats_per_row = 3 * problem.key_width + 2 * problem.value_width;
+  std::int64_t rows = panel_rows(problem, floats_per_row, 1);
+  if (parts > 1) {  // whole turns of dealing, so that the shares are equal
+    const std::int64_t panels = divide_up(problem.group_rows(), rows);
+    rows = panel_rows(problem, floats_per_row, round_up(panels, 2 * parts));
+  }
+
+  for (std::int64_t round = 0; round < parts; ++round) {
+    workers.run(units * parts, [&](std::int64_t index) {
+      const std::int64_t unit = index / parts;
+      const std::int64_t part = index % parts;
+      for (std::int64_t i = 0; i < batches_each * heads_each; ++i) {
+        const BackwardTask task{.batch = unit / head_units + i / heads_each,
+                                .kv_head = unit % head_units + i % heads_each,
+                                .panel_rows = rows,
+                                .panels = {part, parts},
+                                .blocks = {(part + round) % parts, parts},
+                                .first = round == 0};
+        run_backward(problem, task, inputs, gradients);
+      }
+    });
+  }
+}
+
+}  // namespace headwise::kernel

@@ -1,0 +1,96 @@
+// Vector arithmetic. Like every -inl.h file, this is compiled once for each SIMD target.
+#if defined(HEADWISE_KERNEL_VECTOR_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef HEADWISE_KERNEL_VECTOR_INL_H
+#undef HEADWISE_KERNEL_VECTOR_INL_H
+#else
+#define HEADWISE_KERNEL_VECTOR_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include <cstdint>
+#include <limits>
+
+#include "kernel/range.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace headwise::kernel::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using Floats = hn::ScalableTag<float>;
+using Vec = hn::Vec<Floats>;
+constexpr Floats kFloats;
+constexpr hn::RebindToUnsigned<Floats> kWords;
+constexpr hn::RebindToSigned<Floats> kInts;
+
+constexpr std::int64_t kLanes = HWY_LANES(float);
+constexpr float kHidden = -std::numeric_limits<float>::infinity();
+
+constexpr std::int64_t padded(std::int64_t count) { return round_up(count, kLanes); }
+
+HWY_INLINE Vec splat(float value) { return hn::Set(kFloats, value); }
+HWY_INLINE Vec load(const float* from) { return hn::LoadU(kFloats, from); }
+HWY_INLINE void store(Vec value, float* to) { hn::StoreU(value, kFloats, to); }
+
+/// The dot product of two rows whose `width` is whole vectors.
+HWY_INLINE float dot(const float* a, const float* b, std::int64_t width) {
+  Vec sum = hn::Mul(load(a), load(b));
+  for (std::int64_t c = kLanes; c < width; c += kLanes) {
+    sum = hn::MulAdd(load(a + c), load(b + c), sum);
+  }
+  return hn::GetLane(hn::SumOfLanes(kFloats, sum));
+}
+
+/// e^x for x <= 0, as 2^n * 2^r with n whole and |r| <= 1/2. NaN stays NaN. Results below
+/// 2^-100 become 0, which keeps the products that follow clear of slow denormal numbers.
+HWY_INLINE Vec exp_nonpositive(Vec x) {
+  const Vec log2_e = splat(1.44269504F);
+  // Adding 1.5 * 2^23 rounds to a whole number, and leaves n + 127 in the lowest bits.
+  const Vec rounder = splat(0x1.8p23F + 127);
+  const Vec shifted = hn::MulAdd(x, log2_e, rounder);
+  const Vec r = hn::MulAdd(x, log2_e, hn::Sub(rounder, shifted));
+  const Vec two_to_n = hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(kWords, shifted)));
+
+  // A minimax fit of 2^r, exact at 0, with a relative error under 1e-7.
+  Vec two_to_r = hn::MulAdd(splat(1.32647273e-3F), r, splat(9.67151279e-3F));
+  two_to_r = hn::MulAdd(two_to_r, r, splat(5.55073374e-2F));
+  two_to_r = hn::MulAdd(two_to_r, r, splat(0.240222421F));
+  two_to_r = hn::MulAdd(two_to_r, r, splat(0.693146978F));
+  two_to_r = hn::MulAdd(two_to_r, r, splat(1));
+  return hn::IfThenZeroElse(hn::Lt(x, splat(-69.3F)), hn::Mul(two_to_r, two_to_n));
+}
+
+/// What to subtract from a row's scores: their maximum, or 0 while all are hidden.
+HWY_INLINE Vec finite_shift(Vec max) {
+  return hn::IfThenZeroElse(hn::Eq(max, splat(kHidden)), max);
+}
+
+/// A square of kLanes x kLanes floats, held in registers.
+struct Square {
+  Vec rows[kLanes];
+
+  /// Each pass moves the lowest bit of the column's number to the top of the row's.
+  HWY_INLINE void transpose() {
+#if HWY_TARGET != HWY_SCALAR
+#pragma GCC unroll 4
+    for (std::int64_t pass = 1; pass < kLanes; pass *= 2) {
+      Square next;
+#pragma GCC unroll 8
+      for (std::int64_t i = 0; i < kLanes / 2; ++i) {
+        next.rows[i] = hn::ConcatEven(kFloats, rows[2 * i + 1], rows[2 * i]);
+        next.rows[i + kLanes / 2] = hn::ConcatOdd(kFloats, rows[2 * i + 1], rows[2 * i]);
+      }
+#pragma GCC unroll 16
+      for (std::int64_t i = 0; i < kLanes; ++i) {
+        rows[i] = next.rows[i];
+      }
+    }
+#endif
+  }
+};
+
+}  // namespace headwise::kernel::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,10 @@
+add_executable(kernel_tests kernel/kernel_test.cpp kernel/oracle.cpp)
+headwise_configure(kernel_tests)
+target_include_directories(kernel_tests PRIVATE .)
+target_link_libraries(kernel_tests PRIVATE headwise_kernel hwy::hwy GTest::gtest_main Threads::Threads)
+target_compile_definitions(kernel_tests PRIVATE
+                           $<TARGET_PROPERTY:headwise_kernel,COMPILE_DEFINITIONS>)
+add_test(NAME kernel COMMAND kernel_tests)
+if(HEADWISE_KERNEL_ONLY)
+  return()
+endif()

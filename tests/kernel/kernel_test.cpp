@@ -1,0 +1,298 @@
+// The kernel against float64, on every SIMD target that this CPU has. Arrays are allocated at
+// their exact size, so that a sanitizer sees any access past an edge.
+#include "kernel/kernel.h"
+
+#include <gtest/gtest.h>
+#include <hwy/targets.h>
+
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <deque>
+#include <limits>
+#include <numeric>
+#include <random>
+#include <thread>
+
+#include "kernel/oracle.h"
+#include "kernel/panel.h"
+
+namespace headwise::kernel::test {
+namespace {
+
+using Sizes = std::array<std::int64_t, 4>;
+constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
+
+Strides dense(const Sizes& n) { return {n[1] * n[2] * n[3], n[2] * n[3], n[3], 1}; }
+std::int64_t count(const Sizes& n) { return n[0] * n[1] * n[2] * n[3]; }
+
+Strides broadcasting(const Sizes& n) {
+  const Strides s = dense(n);
+  return {n[0] == 1 ? 0 : s.batch, n[1] == 1 ? 0 : s.head, n[2] == 1 ? 0 : s.row,
+          n[3] == 1 ? 0 : 1};
+}
+
+Workers threads(std::int64_t workers) {
+  return {workers, [workers](std::int64_t tasks, const Workers::Task& task) {
+            std::vector<std::jthread> pool;
+            for (std::int64_t first = 0; first < std::min(workers, tasks); ++first) {
+              pool.emplace_back([=, &task] {
+                for (std::int64_t i = first; i < tasks; i += workers) {
+                  task(i);
+                }
+              });
+            }
+          }};
+}
+
+/// A problem and the memory that it points to.
+class Case {
+ public:
+  Problem p;
+
+  explicit Case(unsigned seed) : random_(seed) {}
+
+  std::int64_t draw(std::int64_t least, std::int64_t most) {
+    return std::uniform_int_distribution<std::int64_t>(least, most)(random_);
+  }
+  bool one_in(std::int64_t n) { return draw(1, n) == 1; }
+
+  void draw_inputs(Element type = Element::Float32) {
+    p.scale = 1 / std::sqrt(static_cast<float>(p.key_width));
+    p.q = array({p.batch, p.heads, p.queries, p.key_width}, type);
+    p.k = array({p.batch, p.kv_heads, p.keys, p.key_width}, type);
+    p.v = array({p.batch, p.kv_heads, p.keys, p.value_width}, type);
+    grad_out_ = array(out_sizes(), type);
+  }
+
+  void draw_options() {
+    p.query_offset = one_in(3) ? draw(-p.queries, p.keys) : p.keys - p.queries;
+    p.reach_back = p.reach_ahead = one_in(3) ? draw(0, 100) : kUnlimited;
+    p.reach_ahead = one_in(2) ? 0 : p.reach_ahead;
+    p.softcap = one_in(4) ? 1.5F : 0;
+    p.dropout = {one_in(4) ? 0.3 : 0, random_()};
+    p.alibi = one_in(4) ? per_head(0, 0.05F) : nullptr;
+    p.sinks = one_in(4) ? per_head(-2, 4) : nullptr;
+    if (one_in(4)) {
+      p.mask = array(score_sizes(), Element::Bool);
+    }
+    if (one_in(3)) {
+      bias_sizes_ = score_sizes();
+      p.bias = array(bias_sizes_, static_cast<Element>(draw(0, 2)));
+    }
+    if (one_in(4)) {
+      key_mask_ = runs<std::uint8_t>(p.batch * p.keys, 1);
+      p.key_mask = key_mask_.data();
+    }
+    if (p.queries == p.keys && one_in(2)) {
+      segments_ = runs<std::int64_t>(p.batch * p.keys, 3);
+      p.segments = segments_.data();
+    }
+  }
+
+  void check(std::int64_t workers) {
+    const Sizes q_sizes{p.batch, p.heads, p.queries, p.key_width};
+    const Sizes k_sizes{p.batch, p.kv_heads, p.keys, p.key_width};
+    const Sizes v_sizes{p.batch, p.kv_heads, p.keys, p.value_width};
+    const std::int64_t rows = p.batch * p.heads * p.queries;
+    std::vector<float> out(count(out_sizes()), kNaN);
+    std::vector<float> grad_q(count(q_sizes), kNaN);
+    std::vector<float> grad_k(count(k_sizes), kNaN);
+    std::vector<float> grad_v(count(v_sizes), kNaN);
+    std::vector<float> grad_bias(count(bias_sizes_));
+    std::vector<float> grad_sinks(rows);
+    std::vector<Normalizer> normalizers(rows);
+
+    forward(p, {{out.data(), dense(out_sizes())}, normalizers.data()}, threads(workers));
+    backward(p, {{out.data(), Element::Float32, dense(out_sizes())}, grad_out_, normalizers.data()},
+             {.q = {grad_q.data(), dense(q_sizes)},
+              .k = {grad_k.data(), dense(k_sizes)},
+              .v = {grad_v.data(), dense(v_sizes)},
+              .bias = {p.bias ? grad_bias.data() : nullptr, broadcasting(bias_sizes_)},
+              .sinks = p.sinks != nullptr ? grad_sinks.data() : nullptr},
+             threads(workers));
+
+    const Expected expected = solve(p, grad_out_, broadcasting(bias_sizes_), count(bias_sizes_));
+    expect_close("out", out, expected.out, 1);
+    expect_close("grad_q", grad_q, expected.grad_q, 1);
+    expect_close("grad_k", grad_k, expected.grad_k, p.group_rows());
+    expect_close("grad_v", grad_v, expected.grad_v, 1);
+    expect_close("grad_sinks", grad_sinks, expected.grad_sinks, 1);
+    if (p.bias) {
+      expect_close("grad_bias", grad_bias, expected.grad_bias,
+                   rows / count({bias_sizes_[0], bias_sizes_[1], bias_sizes_[2], 1}));
+    }
+  }
+
+ private:
+  /// Within 64 roundings of the largest value, or of a sum of `terms` that cancel. NaN fails.
+  static void expect_close(const char* name, const std::vector<float>& actual,
+                           const std::vector<double>& expected, std::int64_t terms) {
+    double size = std::sqrt(static_cast<double>(terms));
+    for (const double value : expected) {
+      size = std::max(size, std::abs(value));
+    }
+    for (std::size_t i = 0; i < actual.size(); ++i) {
+      ASSERT_NEAR(actual[i], expected[i], 64 * std::numeric_limits<float>::epsilon() * size)
+          << name << '[' << i << ']';
+    }
+  }
+
+  Sizes out_sizes() const { return {p.batch, p.heads, p.queries, p.value_width}; }
+  Sizes score_sizes() {
+    return {one_in(2) ? 1 : p.batch, one_in(2) ? 1 : p.heads, one_in(5) ? 1 : p.queries,
+            one_in(8) ? 1 : p.keys};
+  }
+
+  /// Values from 0 to `most`, in runs that are sometimes longer than a tile.
+  template <class T>
+  std::vector<T> runs(std::int64_t size, std::int64_t most) {
+    const std::int64_t length = std::array{2, 50, 20000}[draw(0, 2)];
+    std::vector<T> values(size, static_cast<T>(draw(0, most)));
+    for (std::int64_t i = 1; i < size; ++i) {
+      values[i] = one_in(length) ? static_cast<T>(draw(0, most)) : values[i - 1];
+    }
+    return values;
+  }
+
+  const float* per_head(float least, float most) {
+    auto& values = floats_.emplace_back(p.heads);
+    for (float& value : values) {
+      value = std::uniform_real_distribution<float>(least, most)(random_);
+    }
+    return values.data();
+  }
+
+  Input array(const Sizes& n, Element type) {
+    auto& bytes = bytes_.emplace_back(type == Element::Bool
+                                          ? runs<std::uint8_t>(count(n), 1)
+                                          : std::vector<std::uint8_t>(count(n) * size_of(type)));
+    for (std::int64_t i = 0; type != Element::Bool && i < count(n); ++i) {
+      auto bits = std::bit_cast<std::uint32_t>(std::normal_distribution<float>()(random_));
+      if (type == Element::BFloat16) {
+        bits >>= 16;
+      } else if (type == Element::Float16) {  // any value below 2, subnormal ones included
+        bits = draw(0, 0xffff) & 0xbfff;
+      }
+      std::memcpy(&bytes[i * size_of(type)], &bits, size_of(type));
+    }
+    Strides strides = broadcasting(n);
+    if (one_in(5) && n[2] > 1 && n[3] > 1) {
+      strides.row = 1;
+      strides.column = n[2];
+    }
+    return {bytes.data(), type, strides};
+  }
+
+  std::mt19937_64 random_;
+  Input grad_out_;
+  Sizes bias_sizes_{1, 1, 1, 1};
+  std::deque<std::vector<std::uint8_t>> bytes_;
+  std::deque<std::vector<float>> floats_;
+  std::vector<std::uint8_t> key_mask_;
+  std::vector<std::int64_t> segments_;
+};
+
+class Kernel : public testing::TestWithParam<std::int64_t> {
+  void SetUp() override {
+    hwy::SetSupportedTargetsForTest(GetParam());
+    ASSERT_STREQ(simd_target(), hwy::TargetName(GetParam()));
+  }
+  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
+};
+
+TEST_P(Kernel, MatchesFloat64OnBothSidesOfEveryLengthEdge) {
+  static_assert(kTileRows == 64 && kBlockKeys == 64, "the lengths below straddle these");
+  for (const std::int64_t queries : {1, 2, 4, 5, 15, 16, 17, 31, 33, 63, 64, 65, 129}) {
+    for (const std::int64_t keys : {1, 3, 7, 17, 63, 64, 65, 128, 129}) {
+      SCOPED_TRACE(testing::Message() << queries << " queries, " << keys << " keys");
+      Case c(queries * 1000 + keys);
+      c.p = {.queries = queries, .keys = keys, .key_width = 16, .value_width = 5};
+      c.draw_inputs();
+      c.check(1);
+      c.p.query_offset = keys - queries;
+      c.p.reach_ahead = 0;
+      c.check(2);
+    }
+  }
+}
+
+TEST_P(Kernel, MatchesFloat64OnBothSidesOfEveryWidthEdge) {
+  for (const std::int64_t width : {1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 32, 33, 48, 63, 64, 65, 130}) {
+    for (const std::int64_t queries : {1, 23}) {
+      SCOPED_TRACE(testing::Message() << queries << " queries of width " << width);
+      Case c(width);
+      c.p = {.queries = queries, .keys = 19, .key_width = width, .value_width = width};
+      c.draw_inputs();
+      c.check(1);
+    }
+  }
+}
+
+TEST_P(Kernel, MatchesFloat64ForRandomMixesOfOptions) {
+  for (unsigned seed = 0; seed < 120; ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    Case c(seed);
+    c.p.batch = c.draw(1, 2);
+    c.p.kv_heads = c.draw(1, 2);
+    c.p.heads = c.p.kv_heads * c.draw(1, 3);
+    c.p.queries = c.one_in(4) ? c.draw(1, 3) : c.draw(1, 150);
+    c.p.keys = c.one_in(2) ? c.p.queries : c.draw(1, c.p.queries < 4 ? 900 : 200);
+    c.p.key_width = c.one_in(4) ? 16 : c.draw(1, 20);
+    c.p.value_width = c.one_in(4) ? 16 : c.draw(1, 20);
+    c.draw_inputs(c.one_in(2) ? Element::Float32 : static_cast<Element>(c.draw(1, 2)));
+    c.draw_options();
+    c.check(c.draw(1, 4));
+  }
+}
+
+TEST_P(Kernel, HandlesMoreRowsThanOnePanelHolds) {
+  Case c(1);
+  c.p = {.queries = 9000, .keys = 3, .key_width = 40, .value_width = 40};
+  c.draw_inputs();
+  c.check(1);
+}
+
+TEST_P(Kernel, ReadsEveryFloat16Exactly) {
+  std::vector<std::uint16_t> values(1 << 16);
+  std::iota(values.begin(), values.end(), 0);
+  const float zero = 0;
+  const Problem problem{.value_width = std::ssize(values),
+                        .q = {&zero},
+                        .k = {&zero},
+                        .v = {values.data(), Element::Float16, {.column = 1}}};
+  std::vector<float> out(values.size());
+  Normalizer normalizer{};
+  forward(problem, {{out.data()}, &normalizer}, threads(1));
+  for (const std::uint16_t bits : values) {
+    const double expected = value_at(problem.v, 0, 0, 0, bits);
+    ASSERT_TRUE(std::isnan(expected) ? std::isnan(out[bits]) : out[bits] == expected) << bits;
+  }
+}
+
+TEST_P(Kernel, GivesEveryWorkerATaskWithASingleHead) {
+  const std::int64_t length = 1024;
+  const std::vector<float> zeros(length);
+  const Input input{zeros.data(), Element::Float32, {.row = 1}};
+  std::vector<float> written(length);
+  const Output output{written.data(), {.row = 1}};
+  std::vector<Normalizer> normalizers(length);
+  std::int64_t fewest = length;
+  const Workers counting{4, [&](std::int64_t tasks, const Workers::Task& /*task*/) {
+                           fewest = std::min(fewest, tasks);
+                         }};
+
+  Problem problem{.queries = length, .keys = length, .q = input, .k = input, .v = input};
+  forward(problem, {output, normalizers.data()}, counting);
+  backward(problem, {input, input, normalizers.data()}, {output, output, output}, counting);
+  problem.queries = 1;
+  forward(problem, {output, normalizers.data()}, counting);
+  EXPECT_EQ(fewest, counting.count);
+}
+
+INSTANTIATE_TEST_SUITE_P(Target, Kernel, testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
+                         [](const auto& target) { return hwy::TargetName(target.param); });
+
+}  // namespace
+}  // namespace headwise::kernel::test

@@ -1,0 +1,148 @@
+#include "kernel/oracle.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <limits>
+
+namespace headwise::kernel::test {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+double from_float16(std::uint16_t bits) {
+  const int exponent = (bits >> 10) & 31;
+  const int fraction = bits & 1023;
+  double magnitude =
+      exponent == 0 ? std::ldexp(fraction, -24) : std::ldexp(1024 + fraction, exponent - 25);
+  if (exponent == 31) {
+    magnitude = fraction == 0 ? kInfinity : std::nan("");
+  }
+  return bits >> 15 == 0 ? magnitude : -magnitude;
+}
+
+/// One query's part of the answer.
+struct Query {
+  const Problem& p;
+  std::int64_t b, h, i;
+
+  std::int64_t g() const { return h / p.group_size(); }
+
+  bool sees(std::int64_t j) const {
+    const std::int64_t ahead = j - (i + p.query_offset);
+    return ahead <= p.reach_ahead && -ahead <= p.reach_back &&
+           (!p.mask || value_at(p.mask, b, h, i, j) != 0) &&
+           (p.key_mask == nullptr || p.key_mask[b * p.keys + j] != 0) &&
+           (p.segments == nullptr || p.segments[b * p.keys + i] == p.segments[b * p.keys + j]);
+  }
+
+  double capped_score(std::int64_t j) const {
+    double score = 0;
+    for (std::int64_t c = 0; c < p.key_width; ++c) {
+      score += p.scale * value_at(p.q, b, h, i, c) * value_at(p.k, b, g(), j, c);
+    }
+    return p.softcap == 0 ? score : p.softcap * std::tanh(score / p.softcap);
+  }
+
+  /// The keys' weights, then the sink's.
+  std::vector<double> weights() const {
+    std::vector<double> scores(p.keys + 1, -kInfinity);
+    for (std::int64_t j = 0; j < p.keys; ++j) {
+      if (sees(j)) {
+        const auto distance = static_cast<double>(std::abs(i + p.query_offset - j));
+        scores[j] = capped_score(j) + (p.bias ? value_at(p.bias, b, h, i, j) : 0) -
+                    (p.alibi != nullptr ? p.alibi[h] * distance : 0);
+      }
+    }
+    scores.back() = p.sinks != nullptr ? p.sinks[h] : -kInfinity;
+    const double max = *std::max_element(scores.begin(), scores.end());
+    double sum = 0;
+    for (double& score : scores) {
+      sum += score = score == -kInfinity ? 0 : std::exp(score - max);
+    }
+    for (double& score : scores) {
+      score = sum == 0 ? 0 : score / sum;
+    }
+    return scores;
+  }
+
+  double dropout_factor(std::int64_t j) const {
+    std::uint32_t x = p.dropout.row_code(p.row_index(b, h, i)) ^ p.dropout.key_code(j);
+    x *= Dropout::kFirstFactor;
+    x = (x ^ (x >> Dropout::kShift)) * Dropout::kSecondFactor;
+    return static_cast<std::int32_t>(x) < p.dropout.threshold() ? 0 : 1 / (1 - p.dropout.rate);
+  }
+
+  void add_to(Expected& e, const Input& grad_out, const Strides& bias_strides) const {
+    const std::int64_t row = p.row_index(b, h, i);
+    const std::int64_t first_key = (b * p.kv_heads + g()) * p.keys;
+    const std::vector<double> weight = weights();
+    std::vector<double> grad_weight(p.keys);
+    double delta = 0;
+    for (std::int64_t j = 0; j < p.keys; ++j) {
+      const double kept = dropout_factor(j);
+      for (std::int64_t c = 0; weight[j] != 0 && c < p.value_width; ++c) {
+        const double value = value_at(p.v, b, g(), j, c);
+        const double grad = value_at(grad_out, b, h, i, c);
+        e.out[row * p.value_width + c] += kept * weight[j] * value;
+        e.grad_v[(first_key + j) * p.value_width + c] += kept * weight[j] * grad;
+        grad_weight[j] += kept * value * grad;
+      }
+      delta += weight[j] * grad_weight[j];
+    }
+    e.grad_sinks[row] = -weight.back() * delta;
+    for (std::int64_t j = 0; j < p.keys; ++j) {
+      if (weight[j] == 0) {
+        continue;
+      }
+      double grad = weight[j] * (grad_weight[j] - delta);
+      e.grad_bias[bias_strides.offset(b, h, i, j)] += grad;
+      grad *= p.scale * (p.softcap == 0 ? 1 : 1 - std::pow(capped_score(j) / p.softcap, 2));
+      for (std::int64_t c = 0; c < p.key_width; ++c) {
+        e.grad_q[row * p.key_width + c] += grad * value_at(p.k, b, g(), j, c);
+        e.grad_k[(first_key + j) * p.key_width + c] += grad * value_at(p.q, b, h, i, c);
+      }
+    }
+  }
+};
+
+}  // namespace
+
+double value_at(const Input& array, std::int64_t b, std::int64_t h, std::int64_t i,
+                std::int64_t j) {
+  const void* element = array.at(b, h, i, j);
+  switch (array.type) {
+    case Element::Float32:
+      return *static_cast<const float*>(element);
+    case Element::BFloat16:
+      return std::bit_cast<float>(std::uint32_t{*static_cast<const std::uint16_t*>(element)} << 16);
+    case Element::Float16:
+      return from_float16(*static_cast<const std::uint16_t*>(element));
+    case Element::Bool:
+      break;
+  }
+  return *static_cast<const std::uint8_t*>(element);
+}
+
+Expected solve(const Problem& problem, const Input& grad_out, const Strides& bias_strides,
+               std::int64_t bias_size) {
+  const std::int64_t rows = problem.batch * problem.heads * problem.queries;
+  const std::int64_t keys = problem.batch * problem.kv_heads * problem.keys;
+  Expected expected;
+  expected.out.resize(rows * problem.value_width);
+  expected.grad_q.resize(rows * problem.key_width);
+  expected.grad_k.resize(keys * problem.key_width);
+  expected.grad_v.resize(keys * problem.value_width);
+  expected.grad_sinks.resize(rows);
+  expected.grad_bias.resize(bias_size);
+  for (std::int64_t b = 0; b < problem.batch; ++b) {
+    for (std::int64_t h = 0; h < problem.heads; ++h) {
+      for (std::int64_t i = 0; i < problem.queries; ++i) {
+        Query{problem, b, h, i}.add_to(expected, grad_out, bias_strides);
+      }
+    }
+  }
+  return expected;
+}
+
+}  // namespace headwise::kernel::test
