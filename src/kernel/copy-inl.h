@@ -90,10 +90,8 @@ HWY_INLINE void read_as(const void* row, std::int64_t stride, std::int64_t count
   }
 }
 
-/// Reads `count` elements of `array`, starting at `row`, times `factor`. Zeros fill up the
-/// last vector.
-HWY_INLINE void read_row(const Input& array, const void* row, std::int64_t count, float* to,
-                         float factor = 1) {
+HWY_NOINLINE inline void read_any_row(const Input& array, const void* row, std::int64_t count,
+                                      float* to, float factor) {
   const std::int64_t stride = array.strides.column;
   switch (array.type) {
     case Element::Float32:
@@ -104,6 +102,18 @@ HWY_INLINE void read_row(const Input& array, const void* row, std::int64_t count
       return read_as<FromFloat16>(row, stride, count, splat(factor), to);
     case Element::Bool:
       return read_as<FromBool>(row, stride, count, splat(factor), to);
+  }
+}
+
+/// Reads `count` elements of `array`, starting at `row`, times `factor`. Zeros fill up the
+/// last vector.
+HWY_INLINE void read_row(const Input& array, const void* row, std::int64_t count, float* to,
+                         float factor = 1) {
+  if (array.type != Element::Float32 || array.strides.column != 1 || count % kLanes != 0) {
+    return read_any_row(array, row, count, to, factor);
+  }
+  for (std::int64_t c = 0; c < count; c += kLanes) {
+    store(hn::Mul(load(static_cast<const float*>(row) + c), splat(factor)), to + c);
   }
 }
 
@@ -123,7 +133,8 @@ HWY_INLINE void write_row(const float* from, std::int64_t count, float* to, Writ
 }
 
 /// to[j][i] = from[i][j]. `rows` and `columns` are whole vectors.
-inline void transpose(MatrixView from, std::int64_t rows, std::int64_t columns, Matrix to) {
+HWY_NOINLINE inline void transpose(MatrixView from, std::int64_t rows, std::int64_t columns,
+                                   Matrix to) {
   for (std::int64_t i = 0; i < rows; i += kLanes) {
     for (std::int64_t j = 0; j < columns; j += kLanes) {
       Square square;

@@ -11,6 +11,7 @@
 #include "kernel/backward-inl.h"
 #include "kernel/forward-inl.h"
 #include "kernel/kernel.h"
+#include "kernel/matrix_product-inl.h"
 #include "kernel/tasks.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -48,6 +49,7 @@ namespace headwise::kernel {
 
 HWY_EXPORT(forward_panel);
 HWY_EXPORT(backward_task);
+HWY_EXPORT(multiply_block);
 HWY_EXPORT(target_name);
 HWY_EXPORT(multiply_add_rounds);
 
@@ -58,6 +60,10 @@ void run_forward(const Panel& panel, Range keys, const ForwardResult& result) {
 void run_backward(const Problem& problem, const BackwardTask& task, const BackwardInputs& inputs,
                   const Gradients& gradients) {
   HWY_DYNAMIC_DISPATCH(backward_task)(problem, task, inputs, gradients);
+}
+
+void run_product(const MatrixProduct& product, Range rows, Range columns) {
+  HWY_DYNAMIC_DISPATCH(multiply_block)(product, rows, columns);
 }
 
 const char* simd_target() { return HWY_DYNAMIC_DISPATCH(target_name)(); }

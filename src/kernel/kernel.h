@@ -23,6 +23,8 @@ void forward(const Problem& problem, const ForwardResult& result, const Workers&
 void backward(const Problem& problem, const BackwardInputs& inputs, const Gradients& gradients,
               const Workers& workers);
 
+void multiply(const MatrixProduct& product, const Workers& workers);
+
 /// The instruction set in use, such as "AVX2".
 const char* simd_target();
 

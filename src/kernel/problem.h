@@ -121,4 +121,22 @@ struct Gradients {
   float* sinks = nullptr;  // optional; [B,H,L], for the caller to sum over B and L
 };
 
+/// A float32 matrix whose rows, or else whose columns, are dense and `stride` apart.
+struct Factor {
+  const float* data = nullptr;
+  std::int64_t stride = 0;
+  bool transposed = false;
+};
+
+/// c = a b + bias, for the projections around attention. Every size is at least 1.
+struct MatrixProduct {
+  std::int64_t rows = 1;
+  std::int64_t columns = 1;
+  std::int64_t depth = 1;
+  Factor a;                     // [rows, depth]
+  Factor b;                     // [depth, columns]
+  const float* bias = nullptr;  // [columns]
+  float* c = nullptr;           // [rows, columns], dense
+};
+
 }  // namespace headwise::kernel

@@ -18,19 +18,21 @@ constexpr std::int64_t kTasksPerWorker = 8;
 /// A share of fewer keys costs more to set up and merge than it saves.
 constexpr std::int64_t kLeastKeysPerSplit = 4 * kBlockKeys;
 
-std::int64_t l2_cache_bytes() {
-  std::int64_t bytes = 0;
+/// The floats that fill half of the L2 cache, which is taken as 512 KiB where it is unknown.
+std::int64_t half_of_l2() {
 #ifdef _SC_LEVEL2_CACHE_SIZE
-  bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  static const std::int64_t kBytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+#else
+  static const std::int64_t kBytes = 0;
 #endif
-  return bytes > 0 ? bytes : std::int64_t{512} * 1024;
+  return (kBytes > 0 ? kBytes : std::int64_t{512} * 1024) / 2 / std::int64_t{sizeof(float)};
 }
 
 /// Rows for each panel: at least `panels` equal panels, each within half of the L2 cache.
 std::int64_t panel_rows(const Problem& problem, std::int64_t floats_per_row, std::int64_t panels) {
-  static const std::int64_t kBudget = l2_cache_bytes() / 2 / std::int64_t{sizeof(float)};
   const std::int64_t tiles = divide_up(problem.group_rows(), kTileRows);
-  const std::int64_t most_tiles = std::max<std::int64_t>(kBudget / floats_per_row / kTileRows, 1);
+  const std::int64_t most_tiles =
+      std::max<std::int64_t>(half_of_l2() / floats_per_row / kTileRows, 1);
   return divide_up(tiles, std::max(panels, divide_up(tiles, most_tiles))) * kTileRows;
 }
 
@@ -113,9 +115,9 @@ void forward(const Problem& problem, const ForwardResult& result, const Workers&
                  nth_range(panels - 1 - task / groups, rows, problem.group_rows()));
   };
 
-  const Range keys = Range{0, problem.keys}.within(
-      {problem.query_offset - problem.reach_back,
-       problem.query_offset + problem.queries + problem.reach_ahead});
+  const Range keys =
+      Range{0, problem.keys}.within({problem.query_offset - problem.reach_back,
+                                     problem.query_offset + problem.queries + problem.reach_ahead});
   const std::int64_t splits = parts_to_fill(tasks, workers.count, keys.size() / kLeastKeysPerSplit);
   if (splits == 1) {
     workers.run(tasks,
@@ -173,6 +175,32 @@ void backward(const Problem& problem, const BackwardInputs& inputs, const Gradie
       }
     });
   }
+}
+
+void multiply(const MatrixProduct& product, const Workers& workers) {
+  // A block's part of A stays in the L2 cache. Each block packs its own part of B, so more
+  // blocks are made, until every worker has as many, by cutting whichever side is longer.
+  constexpr std::int64_t kColumnStep = 64;      // a multiple of every strip's width
+  constexpr std::int64_t kLeastWork = 1 << 19;  // less does not pay for waking a thread
+  const std::int64_t work = product.rows * product.columns * product.depth;
+  const std::int64_t wanted = std::clamp<std::int64_t>(work / kLeastWork, 1, workers.count);
+  const std::int64_t strips = divide_up(product.columns, kColumnStep);
+  std::int64_t down = divide_up(product.rows * kProductDepth, half_of_l2());
+  std::int64_t across = 1;
+  while (down * across % wanted != 0 && down * across < kTasksPerWorker * wanted) {
+    const bool wide = product.columns / across > product.rows / down && across < strips;
+    ++(wide ? across : down);
+  }
+  workers.run(down * across, [&](std::int64_t task) {
+    const auto cut = [](std::int64_t size, std::int64_t parts, std::int64_t i, std::int64_t step) {
+      return Range{size * i / parts * step, size * (i + 1) / parts * step};
+    };
+    const Range rows = cut(product.rows, down, task / across, 1);
+    if (!rows.empty()) {
+      run_product(product, rows,
+                  cut(strips, across, task % across, kColumnStep).within({0, product.columns}));
+    }
+  });
 }
 
 }  // namespace headwise::kernel

@@ -47,6 +47,8 @@ struct Scratch {
   Buffer<float> k, v, grad_k, grad_v;
   // A tile's matrices.
   Buffer<float> scores, grad_scores, softcap_slope;
+  // The packed parts of a matrix product.
+  Buffer<float> left, right, edge;
 
   static Scratch& of_this_thread() {
     thread_local Scratch scratch;

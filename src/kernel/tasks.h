@@ -37,4 +37,9 @@ void run_forward(const Panel& panel, Range keys, const ForwardResult& result);
 void run_backward(const Problem& problem, const BackwardTask& task, const BackwardInputs& inputs,
                   const Gradients& gradients);
 
+/// The part of a matrix product's depth that is packed at a time.
+constexpr std::int64_t kProductDepth = 256;
+
+void run_product(const MatrixProduct& product, Range rows, Range columns);
+
 }  // namespace headwise::kernel

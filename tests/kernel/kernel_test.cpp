@@ -254,6 +254,46 @@ TEST_P(Kernel, HandlesMoreRowsThanOnePanelHolds) {
   c.check(1);
 }
 
+TEST_P(Kernel, MultipliesMatricesOfAnySizeAndOrder) {
+  for (unsigned seed = 0; seed < 60; ++seed) {
+    Case c(seed);
+    const auto size = [&](unsigned turn) { return c.draw(1, seed % 4 == turn ? 700 : 70); };
+    const std::int64_t rows = size(0);
+    const std::int64_t columns = size(1);
+    const std::int64_t depth = size(2);
+    const auto small_integers = [&](std::int64_t length) {  // whose sums are exact
+      std::vector<float> values(length);
+      std::generate(values.begin(), values.end(),
+                    [&] { return static_cast<float>(c.draw(-9, 9)); });
+      return values;
+    };
+    const std::vector<float> a = small_integers(rows * depth);
+    const std::vector<float> b = small_integers(depth * columns);
+    const std::vector<float> bias = small_integers(columns);
+    std::vector<float> out(rows * columns, kNaN);
+    const MatrixProduct product{
+        rows,
+        columns,
+        depth,
+        c.one_in(2) ? Factor{a.data(), depth, false} : Factor{a.data(), rows, true},
+        c.one_in(2) ? Factor{b.data(), columns, false} : Factor{b.data(), depth, true},
+        c.one_in(2) ? bias.data() : nullptr,
+        out.data()};
+    multiply(product, threads(c.draw(1, 4)));
+
+    const auto at = [](const Factor& f, std::int64_t i, std::int64_t j) {
+      return f.data[f.transposed ? j * f.stride + i : i * f.stride + j];
+    };
+    for (std::int64_t i = 0; i < rows * columns; ++i) {
+      float expected = product.bias != nullptr ? bias[i % columns] : 0;
+      for (std::int64_t k = 0; k < depth; ++k) {
+        expected += at(product.a, i / columns, k) * at(product.b, k, i % columns);
+      }
+      ASSERT_EQ(out[i], expected) << "seed " << seed << ", element " << i;
+    }
+  }
+}
+
 TEST_P(Kernel, ReadsEveryFloat16Exactly) {
   std::vector<std::uint16_t> values(1 << 16);
   std::iota(values.begin(), values.end(), 0);
