@@ -1,0 +1,13 @@
+// The definition of attention, in plain tensor operations on any device.
+#pragma once
+
+#include "ops/call.h"
+
+namespace headwise::ops {
+
+/// [B,H,L,S], in `call.sum_type()`.
+at::Tensor reference_weights(const Call& call);
+
+at::Tensor reference_attention(const Call& call);
+
+}  // namespace headwise::ops

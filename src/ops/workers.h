@@ -1,0 +1,10 @@
+#pragma once
+
+#include "kernel/kernel.h"
+
+namespace headwise::ops {
+
+/// LibTorch's thread pool, in the form that the kernel takes.
+kernel::Workers torch_workers();
+
+}  // namespace headwise::ops

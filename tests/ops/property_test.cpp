@@ -1,0 +1,105 @@
+// Every backend against the float64 reference, and the reference against finite differences.
+#include "ops/linear.h"
+#include "ops/random_case.h"
+
+namespace headwise::test {
+namespace {
+
+class Properties : public OnDevice {};
+HEADWISE_ON_EVERY_BACKEND(Properties);
+
+TEST_P(Properties, MatchFloat64OnBothSidesOfTileAndBlockEdges) {
+  const std::vector<std::int64_t> widths{1, 7, 8, 9, 15, 16, 17, 33, 63, 64, 65};
+  std::size_t turn = 0;
+  for (const std::int64_t queries : {1, 4, 5, 15, 16, 17, 31, 32, 33, 63, 64, 65, 255, 256, 257}) {
+    for (const std::int64_t keys : {1, 15, 17, 63, 64, 65, 129, 257}) {
+      ++turn;
+      RandomCase c({.queries = queries,
+                    .keys = keys,
+                    .key_width = widths[turn % widths.size()],
+                    .value_width = widths[turn / 2 % widths.size()]},
+                   device());
+      for (const bool causal : {false, true}) {
+        c.options = options().causal(causal);
+        c.check(attention);
+      }
+    }
+  }
+}
+
+TEST_P(Properties, MatchFloat64ForRandomShapesStridesTypesAndOptions) {
+  for (unsigned seed = 0; seed < 300; ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    const std::array types{at::kFloat, at::kFloat, at::kBFloat16, at::kHalf};
+    RandomCase c(seed, device(), seed % 5 == 0 ? 600 : 90, types[seed % 4]);
+    c.options.backend(GetParam().backend);
+    if (device().is_cuda() && GetParam().backend == Backend::Torch) {
+      c.options.dropout(0);  // a GPU kernel draws its own pattern
+    }
+    c.check(attention);
+  }
+}
+
+TEST(Reference, MatchesFiniteDifferences) {
+  constexpr double kStep = 1e-6;
+  for (unsigned seed = 0; seed < 100; ++seed) {
+    const RandomCase c(seed, at::kCPU, 7, at::kDouble);
+    const std::vector<at::Tensor> inputs = c.trainables();
+    const auto results = with_gradients(c.run(attention), c.grad_out, inputs);
+    const torch::NoGradGuard no_grad;
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      const at::Tensor direction = at::randn_like(inputs[i]);
+      const auto loss_after = [&](double step) {
+        inputs[i].add_(direction, step);
+        const at::Tensor loss = (c.run(attention) * c.grad_out).sum();
+        inputs[i].sub_(direction, step);
+        return loss;
+      };
+      EXPECT_TRUE(close((results[i + 1] * direction).sum(),
+                        (loss_after(kStep) - loss_after(-kStep)) / (2 * kStep), 1e-6))
+          << "seed " << seed << ", input " << i;
+    }
+  }
+}
+
+TEST(LinearInKernel, MatchesFloat64InOutputsAndGradients) {
+  torch::manual_seed(0);
+  const at::Tensor weight = (at::randn({70, 33}) / 6).requires_grad_();
+  const at::Tensor bias = at::randn({140}).slice(0, 0, {}, 2).requires_grad_();
+  for (const at::Tensor& x :
+       {at::randn({3, 9, 33}), at::randn({33, 20}).t(), at::randn({9, 66}).slice(1, 0, {}, 2),
+        at::randn({33}).expand({9, 33})}) {
+    x.requires_grad_();
+    const at::Tensor exact =
+        at::linear(x.to(at::kDouble), weight.to(at::kDouble), bias.to(at::kDouble));
+    const at::Tensor grad_out = at::randn(exact.sizes());
+    const auto expected = with_gradients(exact, grad_out, {x, weight, bias});
+    const auto actual =
+        with_gradients(ops::linear_in_kernel(x, weight, bias), grad_out, {x, weight, bias});
+    for (std::size_t i = 0; i < actual.size(); ++i) {
+      EXPECT_TRUE(close(actual[i], expected[i])) << i;
+    }
+  }
+}
+
+TEST(Flash, RepeatsBitForBit) {
+  for (unsigned seed = 0; seed < 20; ++seed) {
+    const RandomCase c(seed, at::kCPU, 400, at::kFloat);
+    const auto first = with_gradients(c.run(attention), c.grad_out, c.trainables());
+    const auto second = with_gradients(c.run(attention), c.grad_out, c.trainables());
+    for (std::size_t i = 0; i < first.size(); ++i) {
+      EXPECT_TRUE(first[i].equal(second[i])) << "seed " << seed << ", result " << i;
+    }
+  }
+}
+
+TEST(Flash, NoticesAMaskThatChangedBeforeTheBackwardPass) {
+  const at::Tensor x = at::randn({3, 4}).requires_grad_();
+  const at::Tensor mask = at::ones({3, 3}, at::kBool);
+  const at::Tensor out = attention(x, x, x, AttentionOptions().mask(mask));
+  mask.fill_(false);
+  EXPECT_TRUE(refuses([&] { out.sum().backward(); }, {"inplace"}));
+}
+
+}  // namespace
+}  // namespace headwise::test

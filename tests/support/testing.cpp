@@ -1,0 +1,95 @@
+#include "support/testing.h"
+
+#include <torch/csrc/autograd/autograd.h>
+
+#include <fstream>
+#include <random>
+
+namespace headwise::test {
+
+testing::AssertionResult close(const at::Tensor& actual, const at::Tensor& expected,
+                               double tolerance) {
+  if (!actual.defined()) {
+    return testing::AssertionFailure() << "the tensor is undefined";
+  }
+  if (actual.sizes() != expected.sizes()) {
+    return testing::AssertionFailure()
+           << c10::str("shape ", actual.sizes(), " instead of ", expected.sizes());
+  }
+  const at::Tensor errors =
+      (actual.to(at::kCPU, at::kDouble) - expected.to(at::kCPU, at::kDouble)).abs();
+  if (errors.le(tolerance).all().item<bool>()) {
+    return testing::AssertionSuccess();
+  }
+  return testing::AssertionFailure()
+         << "off by " << errors.max().item<double>() << ", over " << tolerance
+         << (actual.numel() <= 16 ? c10::str(":\n", actual) : "");
+}
+
+testing::AssertionResult holds(const at::Tensor& actual, const std::vector<double>& expected,
+                               double tolerance) {
+  return close(actual.defined() ? actual.flatten() : actual, at::tensor(expected), tolerance);
+}
+
+testing::AssertionResult refuses(const std::function<void()>& action,
+                                 std::initializer_list<std::string_view> words) {
+  try {
+    action();
+  } catch (const c10::Error& error) {
+    for (const std::string_view word : words) {
+      if (error.msg().find(word) == std::string::npos) {
+        return testing::AssertionFailure() << '"' << word << "\" is not in: " << error.msg();
+      }
+    }
+    return testing::AssertionSuccess();
+  }
+  return testing::AssertionFailure() << "nothing was thrown";
+}
+
+std::vector<at::Tensor> with_gradients(const at::Tensor& output, const at::Tensor& grad_out,
+                                       const std::vector<at::Tensor>& inputs) {
+  std::vector<at::Tensor> results =
+      torch::autograd::grad({output}, inputs, {grad_out.to(output.device(), output.scalar_type())});
+  results.insert(results.begin(), output.detach());
+  return results;
+}
+
+std::ostream& operator<<(std::ostream& stream, const Setting& setting) {
+  return stream << c10::DeviceTypeName(setting.device, /*lower_case=*/true) << '_'
+                << backend_name(setting.backend);
+}
+
+void OnDevice::SetUp() {
+  if (device().is_cuda() && at::getNumGPUs() == 0) {
+    GTEST_SKIP() << "no GPU";
+  }
+  torch::manual_seed(0);
+}
+
+ScratchFolder::ScratchFolder()
+    : path_(std::filesystem::temp_directory_path() /
+            c10::str("headwise-test-", std::random_device()())) {
+  std::filesystem::create_directory(path_);
+}
+
+ScratchFolder::~ScratchFolder() {
+  std::error_code ignored;
+  std::filesystem::remove_all(path_, ignored);
+}
+
+std::filesystem::path ScratchFolder::write(const std::string& name, std::string_view bytes) const {
+  std::filesystem::create_directories((path_ / name).parent_path());
+  std::ofstream(path_ / name, std::ios::binary) << bytes;
+  return path_ / name;
+}
+
+TEST(Checks, CanFail) {
+  EXPECT_TRUE(holds(at::ones({2}), {1, 1}));
+  EXPECT_FALSE(holds(at::ones({2}), {1, 1.001}));
+  EXPECT_FALSE(holds(at::ones({2}), {1}));
+  EXPECT_FALSE(holds(at::full({1}, kNaN), {1}));
+  EXPECT_FALSE(refuses([] {}, {}));
+  EXPECT_FALSE(refuses([] { TORCH_CHECK(false, "one thing"); }, {"another"}));
+}
+
+}  // namespace headwise::test
