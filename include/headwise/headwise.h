@@ -1,0 +1,12 @@
+// Everything in the headwise::headwise target.
+#pragma once
+
+#include "headwise/io/safetensors.h"
+#include "headwise/nn/attention_head.h"
+#include "headwise/nn/convert.h"
+#include "headwise/nn/dot_product.h"
+#include "headwise/nn/key_value_cache.h"
+#include "headwise/nn/multi_head_attention.h"
+#include "headwise/nn/per_head_attention.h"
+#include "headwise/ops/attention.h"
+#include "headwise/ops/rotary.h"

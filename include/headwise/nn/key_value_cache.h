@@ -1,0 +1,86 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <torch/arg.h>
+
+#include <cstdint>
+#include <optional>
+
+#include "headwise/ops/attention.h"
+
+namespace headwise {
+
+struct KeyValueCacheOptions {
+  KeyValueCacheOptions(std::int64_t batch, std::int64_t capacity)
+      : batch_(batch), capacity_(capacity) {}
+
+  TORCH_ARG(std::int64_t, batch);
+  /// The tokens to allocate room for ahead.
+  TORCH_ARG(std::int64_t, capacity);
+  /// The widest `window` that calls will use. The cache then forgets older tokens, and between
+  /// calls never has room for more than twice the window.
+  TORCH_ARG(std::optional<std::int64_t>, window);
+  /// Whether a full cache grows, or throws. One with room for its window is never full.
+  TORCH_ARG(bool, grow) = true;
+};
+
+/// The keys and values of the tokens seen so far, for decoding. The caller owns it: one for each
+/// layer and each batch of sequences.
+class KeyValueCache {
+ public:
+  /// `MultiHeadAttention::make_cache` fills in the sizes. Throws if one is not positive.
+  KeyValueCache(const KeyValueCacheOptions& options, std::int64_t kv_heads, std::int64_t d_k,
+                std::int64_t d_v, const at::TensorOptions& tensor_options = {});
+
+  /// Appends `k` [B,G,L,D] and `v` [B,G,L,Dv], and attends from `q` [B,H,L,D] to all tokens.
+  ///
+  /// `key_mask` is [B,L], for the new tokens alone, and is remembered. `mask` and `bias` span
+  /// all `length() + L` keys. `segments` and `query_offset` are refused, and so are keys that
+  /// require a gradient. After an error the cache is as it was.
+  at::Tensor attend(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                    const AttentionOptions& call = {});
+
+  /// The tokens seen, padding included.
+  std::int64_t length() const { return length_; }
+  /// [B]: the real tokens of each sequence, which is the position of its next one.
+  const at::Tensor& real_lengths() const { return real_lengths_; }
+  /// The tokens that there is room for now.
+  std::int64_t capacity() const { return keys_.size(2); }
+  const KeyValueCacheOptions& options() const { return options_; }
+
+  /// Views of the tokens held, [B,G,tokens,D] and [B,G,tokens,Dv], valid until the next call.
+  at::Tensor keys() const { return keys_.narrow(2, 0, held_); }
+  at::Tensor values() const { return values_.narrow(2, 0, held_); }
+
+  /// Forgets every token and keeps the memory.
+  void clear();
+  /// An independent copy, to continue the same sequences in another way.
+  KeyValueCache clone() const;
+
+  KeyValueCache(KeyValueCache&&) = default;
+  KeyValueCache& operator=(KeyValueCache&&) = default;
+  KeyValueCache& operator=(const KeyValueCache&) = delete;
+  ~KeyValueCache() = default;
+
+ private:
+  KeyValueCache(const KeyValueCache&) = default;  // would share the memory
+
+  void check(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+             const AttentionOptions& call) const;
+  at::Tensor for_keys_held(const char* name, const at::Tensor& scores, std::int64_t added) const;
+  std::int64_t still_visible() const;
+  std::int64_t most_capacity() const;
+  void make_room(std::int64_t added);
+  void move_to(std::int64_t capacity);
+
+  KeyValueCacheOptions options_;
+  at::Tensor keys_;    // [B,G,capacity,D]
+  at::Tensor values_;  // [B,G,capacity,Dv]
+  at::Tensor real_;    // [B,1,capacity], false for padding
+  at::Tensor real_lengths_;
+  std::int64_t length_ = 0;
+  std::int64_t held_ = 0;
+  bool has_padding_ = false;
+};
+
+}  // namespace headwise

@@ -1,0 +1,71 @@
+// What the two forms of multi-head attention have in common.
+#pragma once
+
+#include <torch/arg.h>
+
+#include "headwise/nn/projections.h"
+#include "headwise/ops/rotary.h"
+
+namespace headwise {
+
+struct MultiHeadAttentionOptions {
+  MultiHeadAttentionOptions(std::int64_t d_model, std::int64_t num_heads)
+      : d_model_(d_model), num_heads_(num_heads) {}
+
+  /// E, the width of the query input and of the output.
+  TORCH_ARG(std::int64_t, d_model);
+  /// H.
+  TORCH_ARG(std::int64_t, num_heads);
+  /// G, a divisor of H and by default H. Only the fused form can share keys and values.
+  TORCH_ARG(std::optional<std::int64_t>, num_kv_heads);
+  /// A head's width of queries and keys, and of values. The default is `d_model / num_heads`.
+  TORCH_ARG(std::optional<std::int64_t>, d_k);
+  TORCH_ARG(std::optional<std::int64_t>, d_v);
+  /// The widths of the key and value inputs. The default is `d_model`.
+  TORCH_ARG(std::optional<std::int64_t>, kdim);
+  TORCH_ARG(std::optional<std::int64_t>, vdim);
+  /// Whether the projections have biases.
+  TORCH_ARG(bool, bias) = true;
+  /// Dropout on the weights in training mode, for calls that set none of their own.
+  TORCH_ARG(double, dropout) = 0;
+  /// Turns queries and keys by their positions, which skip padding and restart in each segment.
+  TORCH_ARG(std::optional<RotaryOptions>, rotary);
+  /// Divides each head's queries and keys by their root mean square, before any rotation.
+  TORCH_ARG(bool, qk_norm) = false;
+};
+
+/// The names that a state dict gives to the weights, each with a `bias` beside it.
+enum class WeightLayout : std::uint8_t {
+  Separate,  ///< `W_q.weight`, `W_k.weight`, `W_v.weight`, `W_o.weight`.
+  PerHead,   ///< `heads.0.linear_q.weight`, ..., `linear_o.weight`.
+  PyTorch,   ///< `nn.MultiheadAttention`'s: `in_proj_weight`, ..., `out_proj.weight`.
+};
+
+class MultiHeadAttentionBase : public Projections {
+ public:
+  /// Copies of the weights. Throws if `layout` cannot hold this module's sizes.
+  StateDict state_dict(WeightLayout layout = WeightLayout::Separate) const;
+  /// Takes any layout. Throws, with the module unchanged, if a tensor is missing, extra or
+  /// misshapen.
+  void load_state_dict(const StateDict& state);
+
+  /// Multiplies each head's output by `gate[h]` before W_O, so 0 switches a head off. `gate` is
+  /// [H] and may require a gradient; an undefined tensor removes it. It is not a parameter, and
+  /// is not saved.
+  void set_head_gate(const at::Tensor& gate);
+  const at::Tensor& head_gate() const { return head_gate_; }
+
+  /// With every default filled in.
+  MultiHeadAttentionOptions options;
+
+ protected:
+  explicit MultiHeadAttentionBase(const MultiHeadAttentionOptions& module_options);
+
+  /// Applies the gate to the heads' outputs side by side, [..., H * d_v].
+  at::Tensor gated(const at::Tensor& concatenated) const;
+
+ private:
+  at::Tensor head_gate_;
+};
+
+}  // namespace headwise

@@ -1,0 +1,117 @@
+#include "io/files.h"
+
+#include <c10/util/Exception.h>
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <random>
+#include <system_error>
+
+namespace headwise::io {
+namespace {
+
+constexpr std::string_view kUnfinished = ".headwise-partial";
+
+}  // namespace
+
+File::File(std::filesystem::path path, int flags)
+    : path_(std::move(path)), descriptor_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
+  check(descriptor_ >= 0, "open");
+}
+
+File::~File() { ::close(descriptor_); }
+
+std::uint64_t File::size() const {
+  struct stat status{};
+  check(::fstat(descriptor_, &status) == 0, "read");
+  return status.st_size;
+}
+
+std::size_t File::read(std::span<char> into) {
+  std::size_t done = 0;
+  while (done < into.size()) {
+    const ssize_t count = ::read(descriptor_, into.data() + done, into.size() - done);
+    check(count >= 0 || errno == EINTR, "read");
+    if (count == 0) {
+      break;
+    }
+    done += std::max<ssize_t>(count, 0);
+  }
+  return done;
+}
+
+std::string File::read_all(std::uint64_t most_bytes) {
+  constexpr std::size_t kStep = 1 << 16;
+  std::string bytes;
+  for (std::size_t room = size() + 1; true; room = kStep) {
+    TORCH_CHECK(std::max<std::uint64_t>(size(), bytes.size()) <= most_bytes, path_.string(),
+                " is larger than the limit of ", most_bytes, " bytes");
+    const std::size_t before = bytes.size();
+    bytes.resize(before + room);
+    bytes.resize(before + read({&bytes[before], room}));
+    if (bytes.size() < before + room) {
+      return bytes;
+    }
+  }
+}
+
+void File::write(std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count = ::write(descriptor_, bytes.data(), bytes.size());
+    check(count >= 0 || errno == EINTR, "write");
+    bytes.remove_prefix(std::max<ssize_t>(count, 0));
+  }
+}
+
+// Some file systems cannot sync a folder, and say so with EINVAL.
+void File::sync() { check(::fsync(descriptor_) == 0 || errno == EINVAL, "write"); }
+
+void File::check(bool succeeded, const char* action) const {
+  const int reason = errno;
+  TORCH_CHECK(succeeded, "cannot ", action, " ", path_.string(), ": ",
+              std::generic_category().message(reason));
+}
+
+void write_atomically(const std::filesystem::path& path, std::span<const std::string_view> parts) {
+  std::error_code error;
+  // A link keeps pointing at the file, which is replaced where it lies.
+  const std::filesystem::path target =
+      std::filesystem::weakly_canonical(std::filesystem::absolute(path), error);
+  TORCH_CHECK(!error, "cannot write ", path.string(), ": ", error.message());
+  const std::filesystem::file_status old = std::filesystem::status(target, error);
+  TORCH_CHECK(!std::filesystem::exists(old) || std::filesystem::is_regular_file(old),
+              "cannot write ", path.string(), ": it is not a regular file");
+  TORCH_CHECK(std::filesystem::is_directory(target.parent_path(), error), "cannot write ",
+              path.string(), ": its folder does not exist");
+
+  const std::filesystem::path unfinished =
+      c10::str(target.string(), ".", std::random_device()(), kUnfinished);
+  File file(unfinished, O_WRONLY | O_CREAT | O_EXCL);
+  try {
+    if (std::filesystem::exists(old)) {
+      std::filesystem::permissions(unfinished, old.permissions(), error);
+    }
+    for (const std::string_view part : parts) {
+      file.write(part);
+    }
+    file.sync();
+    std::filesystem::rename(unfinished, target, error);
+    TORCH_CHECK(!error, "cannot write ", path.string(), ": ", error.message());
+  } catch (...) {
+    std::filesystem::remove(unfinished, error);
+    throw;
+  }
+  File(target.parent_path(), O_RDONLY).sync();
+}
+
+void remove_unfinished_writes(const std::filesystem::path& folder) {
+  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+    if (entry.path().extension() == kUnfinished) {
+      std::filesystem::remove(entry.path());
+    }
+  }
+}
+
+}  // namespace headwise::io

@@ -1,0 +1,51 @@
+// Reading and writing files, with errors that name the file and the system's reason.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace headwise::io {
+
+/// An open file descriptor.
+class File {
+ public:
+  /// `flags` are those of open(2).
+  File(std::filesystem::path path, int flags);
+  ~File();
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+
+  int descriptor() const { return descriptor_; }
+  const std::filesystem::path& path() const { return path_; }
+  std::uint64_t size() const;
+
+  /// Reads until `into` is full or the file ends, and returns the bytes read.
+  std::size_t read(std::span<char> into);
+  /// Everything up to the end, which a pipe has too. Throws past `most_bytes`.
+  std::string read_all(std::uint64_t most_bytes);
+  void write(std::string_view bytes);
+  /// Waits until what was written is on the disk.
+  void sync();
+
+ private:
+  void check(bool succeeded, const char* action) const;
+
+  std::filesystem::path path_;
+  int descriptor_;
+};
+
+/// Writes `parts` one after another. Whenever the process dies or the disk fills, `path` holds
+/// either all of its old content or all of the new.
+void write_atomically(const std::filesystem::path& path, std::span<const std::string_view> parts);
+
+inline void write_atomically(const std::filesystem::path& path, std::string_view content) {
+  write_atomically(path, {&content, 1});
+}
+
+/// Removes what killed calls of `write_atomically` left in `folder`. No other may be under way.
+void remove_unfinished_writes(const std::filesystem::path& folder);
+
+}  // namespace headwise::io

@@ -1,0 +1,157 @@
+#include "headwise/nn/key_value_cache.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+#include <c10/core/InferenceMode.h>
+
+#include <algorithm>
+
+#include "nn/module_options.h"
+#include "ops/autocast.h"
+#include "ops/call.h"
+
+namespace headwise {
+namespace {
+
+constexpr const char* kCacheName = "headwise::KeyValueCache";
+
+}  // namespace
+
+KeyValueCache::KeyValueCache(const KeyValueCacheOptions& options, std::int64_t kv_heads,
+                             std::int64_t d_k, std::int64_t d_v,
+                             const at::TensorOptions& tensor_options)
+    : options_(options) {
+  nn::check_positive(kCacheName, "batch", options.batch());
+  nn::check_positive(kCacheName, "capacity", options.capacity());
+  nn::check_positive(kCacheName, "window", options.window().value_or(1));
+  nn::check_positive(kCacheName, "kv_heads", kv_heads);
+  nn::check_positive(kCacheName, "d_k", d_k);
+  nn::check_positive(kCacheName, "d_v", d_v);
+  keys_ = at::empty({options.batch(), kv_heads, 0, d_k}, tensor_options);
+  values_ = at::empty({options.batch(), kv_heads, 0, d_v}, tensor_options);
+  real_ = at::empty({options.batch(), 1, 0}, tensor_options.dtype(at::kBool));
+  real_lengths_ = at::zeros({options.batch()}, tensor_options.dtype(at::kLong));
+  move_to(std::min(options.capacity(), most_capacity()));
+}
+
+at::Tensor KeyValueCache::attend(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                                 const AttentionOptions& call) {
+  check(q, k, v, call);
+  const std::int64_t added = k.size(2);
+  const at::Tensor& key_mask = call.key_mask();
+  make_room(added);
+
+  // The new tokens go behind those held, and count only once attention has succeeded.
+  keys_.narrow(2, held_, added).copy_(k);
+  values_.narrow(2, held_, added).copy_(v);
+  const at::Tensor real = real_.select(1, 0).narrow(1, 0, held_ + added);
+  key_mask.defined() ? real.narrow(1, held_, added).copy_(key_mask)
+                     : real.narrow(1, held_, added).fill_(true);
+  const bool has_padding = has_padding_ || key_mask.defined();
+  AttentionOptions all = call;
+  all.key_mask(has_padding ? real : at::Tensor())
+      .mask(for_keys_held("mask", call.mask(), added))
+      .bias(for_keys_held("bias", call.bias(), added));
+  at::Tensor out =
+      attention(q, keys_.narrow(2, 0, held_ + added), values_.narrow(2, 0, held_ + added), all);
+
+  real_lengths_ = key_mask.defined() ? real_lengths_ + key_mask.sum(1) : real_lengths_ + added;
+  has_padding_ = has_padding;
+  length_ += added;
+  held_ += added;
+  if (capacity() > most_capacity()) {  // a chunk longer than the window was given room
+    move_to(most_capacity());
+  }
+  return out;
+}
+
+void KeyValueCache::clear() {
+  real_lengths_ = real_lengths_.new_zeros(real_lengths_.sizes());
+  length_ = 0;
+  held_ = 0;
+  has_padding_ = false;
+}
+
+KeyValueCache KeyValueCache::clone() const {
+  KeyValueCache copy(*this);
+  copy.move_to(capacity());
+  return copy;
+}
+
+void KeyValueCache::check(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                          const AttentionOptions& call) const {
+  TORCH_CHECK(v.defined(), kCacheName, ": v must be a defined tensor");
+  ops::checked_call("KeyValueCache", ops::autocast_input(q), ops::autocast_input(k),
+                    ops::autocast_input(v), AttentionOptions().key_mask(call.key_mask()));
+  TORCH_CHECK(k.dim() == 4 && k.size(0) == keys_.size(0) && k.size(1) == keys_.size(1) &&
+                  k.size(2) == q.size(2) && k.size(3) == keys_.size(3) &&
+                  v.size(3) == values_.size(3),
+              kCacheName, ": it holds a batch of ", keys_.size(0), " with ", keys_.size(1),
+              " heads of widths ", keys_.size(3), " and ", values_.size(3),
+              ", and takes one key for each query, but got q ", q.sizes(), ", k ", k.sizes(),
+              ", v ", v.sizes());
+  TORCH_CHECK(k.device() == keys_.device() && (k.scalar_type() == keys_.scalar_type() ||
+                                               ops::autocast_is_on(k.device().type())),
+              kCacheName, ": it holds ", keys_.scalar_type(), " on ", keys_.device(), ", but k is ",
+              k.scalar_type(), " on ", k.device());
+  TORCH_CHECK(!at::GradMode::is_enabled() || !(k.requires_grad() || v.requires_grad()), kCacheName,
+              ": no gradient flows through a cache; decode under torch::NoGradGuard");
+  TORCH_CHECK(!call.segments().defined() && !call.query_offset(), kCacheName,
+              ": the new tokens follow those seen, so segments and query_offset must be unset");
+  if (const auto& window = options_.window()) {
+    TORCH_CHECK(call.window().value_or(INT64_MAX) <= *window, kCacheName, ": it keeps a window of ",
+                *window, " tokens, so each call must set a window of at most that");
+  }
+}
+
+/// A mask or bias over all tokens seen, without the columns of those forgotten.
+at::Tensor KeyValueCache::for_keys_held(const char* name, const at::Tensor& scores,
+                                        std::int64_t added) const {
+  if (!scores.defined() || scores.dim() == 0 || scores.size(-1) == 1) {
+    return scores;
+  }
+  TORCH_CHECK(scores.size(-1) == length_ + added, kCacheName, ": ", name, " must span all ",
+              length_ + added, " tokens, but got ", scores.sizes());
+  return scores.narrow(-1, length_ - held_, held_ + added);
+}
+
+std::int64_t KeyValueCache::still_visible() const {
+  return std::min(held_, options_.window().value_or(INT64_MAX) - 1);
+}
+
+/// Twice the window, so that the tokens move only once in every `window` steps.
+std::int64_t KeyValueCache::most_capacity() const {
+  return 2 * std::min(options_.window().value_or(INT64_MAX), INT64_MAX / 2);
+}
+
+void KeyValueCache::make_room(std::int64_t added) {
+  if (held_ + added <= capacity()) {
+    return;
+  }
+  const std::int64_t needed = still_visible() + added;
+  const bool never_full = options_.capacity() >= options_.window().value_or(INT64_MAX);
+  TORCH_CHECK(options_.grow() || never_full || needed <= capacity(), kCacheName,
+              ": it is full: it holds ", held_, " tokens of ", capacity(), ", and ", added,
+              " more were given; raise its capacity or let it grow");
+  const bool may_double = options_.grow() || never_full;
+  move_to(std::max(needed, may_double ? std::min(2 * capacity(), most_capacity()) : capacity()));
+}
+
+/// Moves the tokens that are still visible to the front of new memory.
+void KeyValueCache::move_to(std::int64_t capacity) {
+  const c10::InferenceMode usable_in_any_mode(false);
+  const std::int64_t kept = still_visible();
+  const auto moved = [&](const at::Tensor& old) {
+    std::vector<std::int64_t> sizes = old.sizes().vec();
+    sizes[2] = capacity;
+    at::Tensor fresh = old.new_empty(sizes);
+    fresh.narrow(2, 0, kept).copy_(old.narrow(2, held_ - kept, kept));
+    return fresh;
+  };
+  // All three are allocated before any is replaced, in case memory runs out.
+  std::tie(keys_, values_, real_) = std::tuple(moved(keys_), moved(values_), moved(real_));
+  held_ = kept;
+}
+
+}  // namespace headwise

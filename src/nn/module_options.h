@@ -1,0 +1,69 @@
+// Checks and prints the options that the modules with parameters share.
+#pragma once
+
+#include <c10/util/Exception.h>
+
+#include <cmath>
+#include <cstdint>
+#include <optional>
+#include <ostream>
+
+#include "headwise/ops/rotary.h"
+
+namespace headwise::nn {
+
+/// The value of a size whose default the module's constructor has filled in.
+inline std::int64_t filled(const std::optional<std::int64_t>& size) {
+  TORCH_CHECK(size.has_value(), "headwise: a module's sizes must not be unset after it is built");
+  return *size;
+}
+
+inline void check_positive(const char* owner, const char* name, std::int64_t size) {
+  TORCH_CHECK(size > 0, owner, ": ", name, " must be at least 1, but is ", size);
+}
+
+/// Fills in `kdim` and `vdim`, and throws if an option is out of range.
+template <class Options>
+Options completed(const char* module, Options options) {
+  options.kdim(options.kdim().value_or(options.d_model()));
+  options.vdim(options.vdim().value_or(options.d_model()));
+  const std::int64_t d_k = filled(options.d_k());
+  check_positive(module, "d_model", options.d_model());
+  check_positive(module, "d_k", d_k);
+  check_positive(module, "d_v", filled(options.d_v()));
+  check_positive(module, "kdim", filled(options.kdim()));
+  check_positive(module, "vdim", filled(options.vdim()));
+  TORCH_CHECK(options.dropout() >= 0 && options.dropout() < 1, module,
+              ": dropout must be in [0, 1), but is ", options.dropout());
+  if (const auto& rotary = options.rotary()) {
+    TORCH_CHECK(d_k % 2 == 0, module, ": rotary positions need an even d_k, but it is ", d_k);
+    TORCH_CHECK(rotary->base() > 0 && std::isfinite(rotary->base()), module,
+                ": the rotary base must be positive and finite, but is ", rotary->base());
+  }
+  return options;
+}
+
+/// The head widths, then whatever is not at its default.
+template <class Options>
+void print_options(std::ostream& stream, const Options& options) {
+  stream << ", d_k=" << filled(options.d_k()) << ", d_v=" << filled(options.d_v());
+  if (options.kdim() != options.d_model() || options.vdim() != options.d_model()) {
+    stream << ", kdim=" << filled(options.kdim()) << ", vdim=" << filled(options.vdim());
+  }
+  if (!options.bias()) {
+    stream << ", bias=false";
+  }
+  if (options.dropout() > 0) {
+    stream << ", dropout=" << options.dropout();
+  }
+  if (const auto& rotary = options.rotary()) {
+    stream << ", rotary="
+           << (rotary->pairing() == RotaryPairing::Adjacent ? "adjacent" : "split_halves")
+           << ", rotary_base=" << rotary->base();
+  }
+  if (options.qk_norm()) {
+    stream << ", qk_norm=true";
+  }
+}
+
+}  // namespace headwise::nn

@@ -1,0 +1,120 @@
+#include "headwise/nn/per_head_attention.h"
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/stack.h>
+
+#include "nn/linear.h"
+#include "nn/module_options.h"
+
+namespace headwise {
+namespace {
+
+constexpr const char* kPerHeadName = "headwise::PerHeadMultiHeadAttention";
+
+/// `call` with each tensor that has a dimension for the heads cut down to head `h`.
+AttentionOptions for_head(AttentionOptions call, std::int64_t h, std::int64_t heads) {
+  const auto cut = [&](const char* name, at::Tensor& tensor, std::int64_t dim) {
+    TORCH_CHECK(tensor.dim() > dim && tensor.size(dim) == heads, kPerHeadName, ": dimension ", dim,
+                " of ", name, " must count the ", heads, " heads, but got ", tensor.sizes());
+    tensor = tensor.narrow(dim, h, 1);
+  };
+  for (const auto& [name, scores] : {std::pair{"mask", &call.mask()}, {"bias", &call.bias()}}) {
+    if (scores->defined() && scores->dim() == 4 && scores->size(1) != 1) {
+      cut(name, *scores, 1);
+    }
+  }
+  for (const auto& [name, each] : {std::pair{"alibi", &call.alibi()}, {"sinks", &call.sinks()}}) {
+    if (each->defined()) {
+      cut(name, *each, 0);
+    }
+  }
+  return call;
+}
+
+}  // namespace
+
+PerHeadMultiHeadAttentionImpl::PerHeadMultiHeadAttentionImpl(
+    const MultiHeadAttentionOptions& module_options)
+    : MultiHeadAttentionBase(module_options) {
+  TORCH_CHECK(options.num_kv_heads() == options.num_heads(), kPerHeadName,
+              ": each head has its own keys and values, so num_kv_heads must be ",
+              options.num_heads(), ", but is ", nn::filled(options.num_kv_heads()),
+              "; use MultiHeadAttention for grouped heads");
+  PerHeadMultiHeadAttentionImpl::reset();
+}
+
+void PerHeadMultiHeadAttentionImpl::reset() {
+  const auto head_options = AttentionHeadOptions(options.d_model(), nn::filled(options.d_k()))
+                                .d_v(options.d_v())
+                                .kdim(options.kdim())
+                                .vdim(options.vdim())
+                                .bias(options.bias())
+                                .dropout(options.dropout())
+                                .rotary(options.rotary())
+                                .qk_norm(options.qk_norm());
+  heads = register_module("heads", torch::nn::ModuleList());
+  for (std::int64_t h = 0; h < options.num_heads(); ++h) {
+    heads->push_back(AttentionHead(head_options));
+  }
+  linear_o =
+      register_module("linear_o", nn::make_linear(options.num_heads() * nn::filled(options.d_v()),
+                                                  options.d_model(), options.bias()));
+}
+
+void PerHeadMultiHeadAttentionImpl::reset_parameters() {
+  for (std::int64_t h = 0; h < options.num_heads(); ++h) {
+    head(h)->reset_parameters();
+  }
+  linear_o->reset_parameters();
+}
+
+at::Tensor PerHeadMultiHeadAttentionImpl::forward(const at::Tensor& query, const at::Tensor& key,
+                                                  const at::Tensor& value,
+                                                  const AttentionOptions& call) const {
+  std::vector<at::Tensor> outputs(options.num_heads());  // H of [B,L,d_v]
+  for (std::int64_t h = 0; h < options.num_heads(); ++h) {
+    outputs[h] = head(h)->forward(query, key, value, for_head(call, h, options.num_heads()));
+  }
+  return nn::project(linear_o, gated(at::cat(outputs, -1)));  // [B,L,H*d_v] -> [B,L,E]
+}
+
+at::Tensor PerHeadMultiHeadAttentionImpl::weights(const at::Tensor& query, const at::Tensor& key,
+                                                  const AttentionOptions& call) const {
+  std::vector<at::Tensor> of_heads(options.num_heads());
+  for (std::int64_t h = 0; h < options.num_heads(); ++h) {
+    of_heads[h] = head(h)->weights(query, key, for_head(call, h, options.num_heads()));
+  }
+  return at::stack(of_heads, -3);
+}
+
+AttentionHead PerHeadMultiHeadAttentionImpl::head(std::int64_t index) const {
+  TORCH_CHECK(index >= 0 && index < options.num_heads(), kPerHeadName, ": the heads are 0 to ",
+              options.num_heads() - 1, ", but head ", index, " was asked for");
+  return heads->ptr<AttentionHeadImpl>(index);
+}
+
+Projections::Stored PerHeadMultiHeadAttentionImpl::stored(Projection projection) const {
+  if (projection == Projection::Output) {
+    return {{linear_o->weight}, nn::if_defined(linear_o->bias), options.num_heads()};
+  }
+  Stored all{.heads = options.num_heads()};
+  for (std::int64_t h = 0; h < options.num_heads(); ++h) {
+    const AttentionHead one = head(h);
+    const auto layer =
+        std::array{one->linear_q, one->linear_k, one->linear_v}.at(static_cast<int>(projection));
+    all.weights.push_back(layer->weight);
+    if (options.bias()) {
+      all.biases.push_back(layer->bias);
+    }
+  }
+  return all;
+}
+
+void PerHeadMultiHeadAttentionImpl::pretty_print(std::ostream& stream) const {
+  stream << kPerHeadName << "(d_model=" << options.d_model()
+         << ", num_heads=" << options.num_heads();
+  nn::print_options(stream, options);
+  stream << ')';
+}
+
+}  // namespace headwise

@@ -1,0 +1,122 @@
+#include "nn/steps.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/rms_norm.h>
+#include <ATen/ops/where.h>
+
+#include "ops/autocast.h"
+#include "ops/call.h"
+
+namespace headwise::nn {
+namespace {
+
+constexpr double kQkNormEpsilon = 1e-6;
+
+/// How many real tokens of its own segment come before each key: [S] or [B,S].
+at::Tensor key_positions(const ops::Call& call) {
+  const at::TensorOptions integers = call.k.options().dtype(at::kLong);
+  if (!call.key_mask.defined() && !call.key_segments.defined()) {
+    return at::arange(call.keys(), integers);
+  }
+  const at::Tensor real = call.key_mask.defined()
+                              ? call.key_mask.to(at::kLong)
+                              : call.key_segments.new_ones(call.key_segments.sizes());
+  if (!call.key_segments.defined()) {
+    return real.cumsum(1) - real;
+  }
+  // Sorting brings each segment together; the count at its start is then taken off.
+  const auto [segments, order] = call.key_segments.sort(/*stable=*/true, 1, /*descending=*/false);
+  const at::Tensor sorted_real = real.gather(1, order);
+  const at::Tensor before = sorted_real.cumsum(1) - sorted_real;
+  const at::Tensor starts = segments != segments.roll(1, 1);
+  return before.scatter(1, order, before - std::get<0>((before * starts).cummax(1)));
+}
+
+/// A query takes the position of the key that it stands on, and counts on past either end.
+at::Tensor query_positions(const ops::Call& call, const at::Tensor& of_keys) {
+  if (call.query_offset == 0 && call.queries() == call.keys()) {
+    return of_keys;
+  }
+  at::Tensor places =
+      at::arange(call.query_offset, call.query_offset + call.queries(), of_keys.options());
+  if (call.keys() == 0) {
+    return places;
+  }
+  const at::Tensor nearest = places.clamp(0, call.keys() - 1);
+  return of_keys.index_select(-1, nearest) + (places - nearest);
+}
+
+}  // namespace
+
+AttentionOptions with_dropout(AttentionOptions call, bool training, double module_dropout) {
+  TORCH_CHECK(call.dropout() >= 0 && call.dropout() < 1,
+              "headwise::attention: dropout must be in [0, 1), but is ", call.dropout());
+  const double rate = call.dropout() > 0 ? call.dropout() : module_dropout;
+  call.dropout(training ? rate : 0);
+  return call;
+}
+
+void check_input(const char* module, const char* name, const at::Tensor& input,
+                 const at::Tensor& weight) {
+  TORCH_CHECK(input.defined(), module, ": ", name, " must be a defined tensor");
+  const std::int64_t width = weight.size(1);
+  TORCH_CHECK((input.dim() == 2 || input.dim() == 3) && input.size(-1) == width, module, ": ", name,
+              " must be [batch, length, ", width, "] or [length, ", width, "], but got ",
+              input.sizes());
+  TORCH_CHECK(input.device() == weight.device(), module, ": ", name,
+              " must be on the module's device, ", weight.device(), ", but is on ", input.device());
+  const bool autocast = ops::autocast_is_on(input.device().type()) && input.is_floating_point() &&
+                        input.scalar_type() != at::kDouble && weight.scalar_type() != at::kDouble;
+  TORCH_CHECK(autocast || input.scalar_type() == weight.scalar_type(), module, ": ", name,
+              " must have the module's type, ", weight.scalar_type(), ", but is ",
+              input.scalar_type());
+}
+
+void check_together(const char* module, const at::Tensor& query, const at::Tensor& key,
+                    const at::Tensor& value) {
+  const auto leading = [](const at::Tensor& x, std::int64_t without) {
+    return x.sizes().slice(0, x.dim() - without);
+  };
+  TORCH_CHECK(leading(query, 2) == leading(key, 2) && leading(key, 1) == leading(value, 1), module,
+              ": query, key and value must have the same batch size, and key and value the same "
+              "length, but got query ",
+              query.sizes(), ", key ", key.sizes(), ", value ", value.sizes());
+}
+
+at::Tensor with_finite_padding(const at::Tensor& input, const at::Tensor& key_mask) {
+  // A key_mask that does not fit is left for `attention` to refuse.
+  if (!key_mask.defined() || key_mask.scalar_type() != at::kBool ||
+      key_mask.device() != input.device() || key_mask.numel() * input.size(-1) != input.numel()) {
+    return input;
+  }
+  const at::Tensor real = key_mask.reshape(input.sizes().slice(0, input.dim() - 1)).unsqueeze(-1);
+  return at::where(real | input.isfinite(), input, 0);
+}
+
+void QueryKeySteps::apply(at::Tensor& q, at::Tensor& k, const AttentionOptions& call,
+                          const at::Tensor& first_position) const {
+  if (qk_norm) {
+    const ops::AutocastScope keep_type(q.device().type(), std::nullopt);
+    q = at::rms_norm(q, {q.size(-1)}, std::nullopt, kQkNormEpsilon);
+    k = at::rms_norm(k, {k.size(-1)}, std::nullopt, kQkNormEpsilon);
+  }
+  if (!rotary) {
+    return;
+  }
+  const ops::Call checked = ops::checked_call("attention", q, k, {},
+                                              AttentionOptions()
+                                                  .key_mask(call.key_mask())
+                                                  .segments(call.segments())
+                                                  .query_offset(call.query_offset()));
+  at::Tensor positions = key_positions(checked);
+  if (first_position.defined()) {
+    positions = positions + first_position.unsqueeze(1);
+  } else if (q.dim() == 2) {
+    positions = positions.flatten();
+  }
+  q = headwise::rotary(q, query_positions(checked, positions), *rotary);
+  k = headwise::rotary(k, positions, *rotary);
+}
+
+}  // namespace headwise::nn

@@ -1,0 +1,105 @@
+#include "headwise/headwise.h"
+#include "support/testing.h"
+
+namespace headwise::test {
+namespace {
+
+class Cache : public OnDevice {
+ protected:
+  static MultiHeadAttention make(RotaryPairing pairing = RotaryPairing::Adjacent) {
+    MultiHeadAttention module(MultiHeadAttentionOptions(16, 4).num_kv_heads(2).d_v(3).rotary(
+        RotaryOptions().pairing(pairing)));
+    module->to(device());
+    return module;
+  }
+  static AttentionOptions causal() { return options().causal(true); }
+
+ private:
+  torch::NoGradGuard no_grad_;
+};
+HEADWISE_ON_EVERY_BACKEND(Cache);
+
+TEST_P(Cache, EveryChunkingEqualsTheFullPass) {
+  constexpr std::int64_t kLength = 8;
+  const at::Tensor x = random({3, kLength, 16});
+  const at::Tensor real = at::arange(kLength, device()) >= floats({0, 2, 5}).view({3, 1});
+  const at::Tensor bias = random({1, 4, kLength, kLength});
+  for (const std::optional<std::int64_t> window : {std::optional<std::int64_t>(), {1}, {3}}) {
+    MultiHeadAttention module = make(window ? RotaryPairing::Adjacent : RotaryPairing::SplitHalves);
+    AttentionOptions call = causal().window(window).alibi(random({4}));
+    const at::Tensor expected = module(x, call.key_mask(real).bias(bias));
+
+    for (unsigned cuts = 1U << (kLength - 1); cuts < 1U << kLength; ++cuts) {
+      KeyValueCache cache = module->make_cache(KeyValueCacheOptions(3, 2).window(window));
+      for (std::int64_t end = 1; end <= kLength; ++end) {
+        if ((cuts >> (end - 1) & 1U) == 0) {
+          continue;
+        }
+        const std::int64_t begin = cache.length();
+        call.key_mask(begin < 5 ? real.slice(1, begin, end) : at::Tensor());
+        call.bias(bias.slice(2, begin, end).slice(3, 0, end));
+        ASSERT_TRUE(
+            close(module(x.slice(1, begin, end), cache, call), expected.slice(1, begin, end)))
+            << "cuts " << cuts << ", window " << window.value_or(0);
+        ASSERT_LE(cache.capacity(), 2 * window.value_or(kLength));
+      }
+      EXPECT_TRUE(holds(cache.real_lengths(), {8, 6, 3}));
+    }
+  }
+}
+
+TEST_P(Cache, HoldsGroupedHeadsInMemoryAllocatedAhead) {
+  MultiHeadAttention module = make();
+  KeyValueCache cache = module->make_cache({2, 10});
+  module(random({2, 1, 16}), cache, causal());
+  const void* memory = cache.keys().data_ptr();
+  module(random({2, 9, 16}), cache, causal());
+  EXPECT_EQ(cache.keys().data_ptr(), memory);
+  EXPECT_EQ(cache.values().sizes(), at::IntArrayRef({2, 2, 10, 3}));
+}
+
+TEST_P(Cache, IsUnchangedByARefusedCall) {
+  MultiHeadAttention module = make();
+  const at::Tensor x = random({1, 4, 16});
+  KeyValueCache cache = module->make_cache(KeyValueCacheOptions(1, 4).grow(false));
+  module(x.slice(1, 0, 3), cache, causal());
+  const at::Tensor next = x.slice(1, 3);
+  EXPECT_TRUE(refuses([&] { module(x, cache, causal()); }, {"full", "3 tokens of 4"}));
+  EXPECT_TRUE(refuses([&] { module(next, cache, causal().softcap(-1)); }, {"softcap"}));
+  EXPECT_TRUE(refuses([&] { module(next, cache, causal().query_offset(0)); }, {"query_offset"}));
+  EXPECT_TRUE(refuses([&] { module(random({2, 1, 16}), cache); }, {"batch of 1"}));
+  {
+    const at::AutoGradMode grad_mode(true);
+    EXPECT_TRUE(refuses([&] { module(next, cache, causal()); }, {"NoGradGuard"}));
+  }
+  EXPECT_TRUE(close(module(next, cache, causal()), module(x, causal()).slice(1, 3)));
+}
+
+TEST_P(Cache, WithRoomForItsWindowIsNeverFull) {
+  MultiHeadAttention module = make();
+  const at::Tensor x = random({1, 30, 16});
+  KeyValueCache cache = module->make_cache(KeyValueCacheOptions(1, 4).window(4).grow(false));
+  std::vector<at::Tensor> outputs;
+  for (const at::Tensor& chunk : x.split(3, 1)) {
+    outputs.push_back(module(chunk, cache, causal().window(4)));
+  }
+  EXPECT_TRUE(close(at::cat(outputs, 1), module(x, causal().window(4))));
+  EXPECT_TRUE(refuses([&] { module(x, cache, causal()); }, {"window of 4"}));
+}
+
+TEST_P(Cache, CanBeClonedAndCleared) {
+  MultiHeadAttention module = make();
+  const at::Tensor x = random({1, 4, 16});
+  const at::Tensor expected = module(x, causal());
+  KeyValueCache cache = module->make_cache({1, 8});
+  module(x.slice(1, 0, 2), cache, causal());
+  KeyValueCache branch = cache.clone();
+  cache.clear();
+  module(random({1, 4, 16}), cache, causal());
+  EXPECT_TRUE(close(module(x.slice(1, 2), branch, causal()), expected.slice(1, 2)));
+  cache.clear();
+  EXPECT_TRUE(close(module(x, cache, causal()), expected));
+}
+
+}  // namespace
+}  // namespace headwise::test
