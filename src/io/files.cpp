@@ -21,6 +21,10 @@ File::File(std::filesystem::path path, int flags)
   check(descriptor_ >= 0, "open");
 }
 
+File::File() : path_("standard input"), descriptor_(::dup(STDIN_FILENO)) {
+  check(descriptor_ >= 0, "open");
+}
+
 File::~File() { ::close(descriptor_); }
 
 std::uint64_t File::size() const {

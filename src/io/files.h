@@ -14,6 +14,7 @@ class File {
  public:
   /// `flags` are those of open(2).
   File(std::filesystem::path path, int flags);
+  static File standard_input() { return File(); }
   ~File();
   File(const File&) = delete;
   File& operator=(const File&) = delete;
@@ -31,6 +32,8 @@ class File {
   void sync();
 
  private:
+  File();
+
   void check(bool succeeded, const char* action) const;
 
   std::filesystem::path path_;

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "headwise/model/transformer.h"
+
+namespace headwise {
+
+struct SamplingOptions {
+  double temperature = 1;  ///< 0 always takes the likeliest token.
+  std::int64_t top_k = 0;  ///< Keeps the k likeliest tokens; 0 keeps all.
+  double top_p = 1;        ///< Keeps the fewest likeliest tokens whose chances add up to p.
+  std::uint64_t seed = 0;
+
+  /// Throws c10::Error, naming the field, if one is out of range.
+  void check() const;
+};
+
+/// The float64 chances [V] that tokens are drawn with, from logits [V].
+at::Tensor sampling_probabilities(const at::Tensor& logits, const SamplingOptions& options);
+
+/// Continues `prompt` by `count` tokens through a key/value cache, calling `on_token` with each
+/// until it returns false. Whenever the context is full, its later half becomes the prompt.
+/// Throws c10::Error for an empty prompt or a model that is not causal.
+void generate(Transformer model, std::vector<std::int64_t> prompt, std::int64_t count,
+              const SamplingOptions& options, const std::function<bool(std::int64_t)>& on_token);
+
+}  // namespace headwise

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <torch/nn/cloneable.h>
+#include <torch/nn/modules/container/modulelist.h>
+#include <torch/nn/pimpl.h>
+
+#include <vector>
+
+#include "headwise/model/transformer_options.h"
+#include "headwise/nn/key_value_cache.h"
+#include "headwise/nn/multi_head_base.h"
+
+namespace headwise {
+
+/// A pre-norm transformer over tokens, built from headwise's attention modules.
+/// Every function throws c10::Error on an argument that does not fit.
+class TransformerImpl : public torch::nn::Cloneable<TransformerImpl> {
+ public:
+  /// One cache for each layer.
+  using Cache = std::vector<KeyValueCache>;
+
+  explicit TransformerImpl(const TransformerOptions& model_options);
+
+  /// Integer tokens [B,L], with L at most the context -> logits [B,L,vocab_size].
+  at::Tensor forward(const at::Tensor& tokens);
+
+  /// The logits [B,vocab_size] for what follows `tokens`, which continue those in `cache`.
+  /// Needs a causal model in the fused form, and no gradients.
+  at::Tensor next_logits(const at::Tensor& tokens, Cache& cache);
+  Cache make_cache(std::int64_t batch) const;
+
+  /// For each layer, the attention weights [B,H,L,L].
+  std::vector<at::Tensor> attention_weights(const at::Tensor& tokens);
+  /// A layer's attention module, in either form.
+  MultiHeadAttentionBase& attention(std::int64_t layer) const;
+
+  /// Copies of the weights, under names that are the same for both forms of attention.
+  StateDict state_dict() const;
+  /// Leaves the model unchanged if a tensor is missing, extra or misshapen.
+  void load_state_dict(const StateDict& state);
+  /// The weight matrices inside the layers, which are the ones that Muon suits.
+  std::vector<at::Tensor> hidden_matrices() const;
+
+  void reset() override;
+  /// After the same `torch::manual_seed`, both forms and all devices get the same weights.
+  void reset_parameters();
+  void pretty_print(std::ostream& stream) const override;
+
+  TransformerOptions options;
+
+ private:
+  at::Tensor embed(const at::Tensor& tokens, std::int64_t first_position) const;
+  at::Tensor logits(const at::Tensor& x) const;
+  AttentionOptions attention_call(const at::Tensor& x) const;
+
+  at::Tensor token_embedding_;     // [vocab_size, E]
+  at::Tensor position_embedding_;  // [context, E], if learned
+  at::Tensor head_;                // [vocab_size, E], if not tied
+  torch::nn::ModuleList blocks_{nullptr};
+  std::shared_ptr<torch::nn::Module> final_norm_;
+};
+TORCH_MODULE(Transformer);
+
+}  // namespace headwise

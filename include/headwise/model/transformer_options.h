@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+
+namespace headwise {
+
+enum class Positions : std::uint8_t { Learned, Sinusoidal, Rotary, Alibi };
+enum class Norm : std::uint8_t { Layer, Rms };
+enum class Mlp : std::uint8_t { Gelu, SquaredRelu, SwiGlu, None };
+enum class AttentionForm : std::uint8_t { Fused, PerHead };
+
+/// The `model` part of a recipe; docs/recipes.md describes each field.
+struct TransformerOptions {
+  std::int64_t vocab_size = 0;  ///< Comes from the data.
+  std::int64_t context = 64;
+  std::int64_t layers = 4;
+  std::int64_t heads = 4;
+  std::int64_t kv_heads = 0;  ///< 0: as many as `heads`.
+  std::int64_t width = 128;
+  std::int64_t mlp_width = 0;  ///< 0: four times `width`.
+  std::int64_t window = 0;     ///< 0: none.
+  bool causal = true;
+  Positions positions = Positions::Learned;
+  Norm norm = Norm::Layer;
+  Mlp mlp = Mlp::Gelu;
+  AttentionForm attention = AttentionForm::Fused;
+  bool scaled = true;
+  bool qk_norm = false;
+  bool bias = false;
+  bool tied = true;
+  double dropout = 0;
+  double init_std = 0.02;
+  double embedding_std = 0.02;
+  bool zero_init = false;
+
+  /// Throws c10::Error, naming the field, unless these describe a model that can be built.
+  void check() const;
+
+  /// Counted without building the model, and so in a type that cannot overflow.
+  double parameter_count() const;
+  /// About how many floats the backward pass keeps for each token.
+  double activations_per_token() const;
+
+  std::int64_t key_value_heads() const { return kv_heads > 0 ? kv_heads : heads; }
+  std::int64_t hidden_width() const { return mlp_width > 0 ? mlp_width : 4 * width; }
+};
+
+}  // namespace headwise

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "headwise/text/vocabulary.h"
+
+namespace headwise {
+
+struct Corpus {
+  /// One token for each character, in the narrowest integer type that holds them.
+  at::Tensor tokens;
+  /// The characters that occur, in the order of their code points.
+  Vocabulary vocabulary;
+  /// Equal for equal text, however it was encoded or divided into files.
+  std::string fingerprint;
+};
+
+/// Reads files, folders (all files below, by name, except hidden and empty ones) and "-" for
+/// standard input, with a line end between files. CRLF and CR become LF.
+///
+/// A byte order mark decides a file's encoding. Without one it is `encoding`, any name that
+/// iconv knows; or, if that is empty, UTF-8 or else UTF-16 where the zero bytes show it.
+/// Throws c10::Error for a file that is unreadable, empty, binary or wrongly encoded.
+Corpus read_corpus(const std::vector<std::filesystem::path>& sources,
+                   const std::string& encoding = "");
+
+}  // namespace headwise

@@ -1,0 +1,63 @@
+#include "headwise/model/transformer_options.h"
+
+#include <c10/util/Exception.h>
+
+#include <cmath>
+
+namespace headwise {
+
+void TransformerOptions::check() const {
+  const auto check_size = [](const char* name, std::int64_t size, std::int64_t least) {
+    TORCH_CHECK(size >= least && size <= INT32_MAX, "model.", name, " must be from ", least, " to ",
+                INT32_MAX, ", but is ", size);
+  };
+  check_size("vocab_size", vocab_size, 1);
+  check_size("context", context, 1);
+  check_size("layers", layers, 1);
+  check_size("heads", heads, 1);
+  check_size("width", width, 1);
+  check_size("kv_heads", kv_heads, 0);
+  check_size("mlp_width", mlp_width, 0);
+  check_size("window", window, 0);
+  TORCH_CHECK(width % heads == 0, "model.heads must divide model.width, but they are ", heads,
+              " and ", width);
+  TORCH_CHECK(heads % key_value_heads() == 0,
+              "model.kv_heads must divide model.heads, but they are ", kv_heads, " and ", heads);
+  TORCH_CHECK(attention == AttentionForm::Fused || key_value_heads() == heads,
+              "model.kv_heads below model.heads needs fused attention, not per-head");
+  TORCH_CHECK(positions != Positions::Rotary || width / heads % 2 == 0,
+              "rotary positions need an even model.width / model.heads, but that is ",
+              width / heads);
+  TORCH_CHECK(mlp != Mlp::None || mlp_width == 0, "model.mlp_width is ", mlp_width,
+              ", but model.mlp is none; set it to 0");
+  TORCH_CHECK(dropout >= 0 && dropout < 1, "model.dropout must be in [0, 1), but is ", dropout);
+  for (const auto& [name, deviation] :
+       {std::pair{"init_std", init_std}, {"embedding_std", embedding_std}}) {
+    TORCH_CHECK(deviation > 0 && std::isfinite(deviation), "model.", name,
+                " must be positive, but is ", deviation);
+  }
+}
+
+double TransformerOptions::parameter_count() const {
+  const auto e = static_cast<double>(width);
+  const auto hidden = static_cast<double>(hidden_width());
+  const auto linear = [&](double in, double out) { return (in + (bias ? 1 : 0)) * out; };
+  const double norm_size = bias && norm == Norm::Layer ? 2 * e : e;
+  const double kv_width = e / static_cast<double>(heads) * static_cast<double>(key_value_heads());
+
+  double layer = norm_size + linear(e, e + 2 * kv_width) + linear(e, e);
+  if (mlp != Mlp::None) {
+    layer += norm_size + linear(e, mlp == Mlp::SwiGlu ? 2 * hidden : hidden) + linear(hidden, e);
+  }
+  const std::int64_t embeddings =
+      vocab_size * (tied ? 1 : 2) + (positions == Positions::Learned ? context : 0);
+  return static_cast<double>(embeddings) * e + static_cast<double>(layers) * layer + norm_size;
+}
+
+double TransformerOptions::activations_per_token() const {
+  const std::int64_t layer = 8 * width + (mlp == Mlp::None ? 0 : 2 * hidden_width());
+  return static_cast<double>(layers) * static_cast<double>(layer) +
+         3 * static_cast<double>(vocab_size);
+}
+
+}  // namespace headwise

@@ -1,0 +1,118 @@
+#include "headwise/text/corpus.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+
+#include "io/files.h"
+#include "text/decoder.h"
+#include "text/token_buffer.h"
+
+namespace headwise {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::vector<fs::path> files_below(const fs::path& folder) {
+  std::vector<fs::path> files;
+  for (auto entry = fs::recursive_directory_iterator(folder); entry != end(entry); ++entry) {
+    if (entry->path().filename().string().starts_with('.')) {
+      entry.disable_recursion_pending();
+    } else if (entry->is_regular_file()) {
+      files.push_back(entry->path());
+    }
+  }
+  std::sort(files.begin(), files.end());
+  return files;
+}
+
+/// Numbers the characters as they first appear, and sorts them at the end.
+class CorpusBuilder {
+ public:
+  explicit CorpusBuilder(const std::string& encoding) : encoding_(encoding) {}
+
+  /// Returns whether the file held any text.
+  bool add_file(io::File file) {
+    constexpr std::size_t kPiece = 1 << 18;
+    std::string bytes(kPiece, '\0');
+    const auto next_piece = [&] { return std::string_view(bytes.data(), file.read(bytes)); };
+    std::string_view piece = next_piece();
+    text::Decoder decoder(file.path().string(), piece, encoding_,
+                          "; name its encoding with --encoding");
+    bool has_text = false;
+    for (bool is_last = false; !is_last; piece = is_last ? piece : next_piece()) {
+      is_last = piece.size() < kPiece;
+      const std::u32string_view characters = decoder.decode(piece, is_last);
+      if (!characters.empty()) {
+        if (!has_text && last_ != '\n') {
+          add(U"\n");
+        }
+        add(characters);
+        has_text = true;
+      }
+    }
+    return has_text;
+  }
+
+  Corpus finish() && {
+    std::u32string sorted = seen_;
+    std::sort(sorted.begin(), sorted.end());
+    std::vector<std::int32_t> renumbered(sorted.size());
+    for (std::int32_t token = 0; token < std::ssize(sorted); ++token) {
+      renumbered[token_of_[sorted[token]]] = token;
+    }
+    at::Tensor tokens = std::move(tokens_).finish(renumbered);
+    std::string fingerprint = c10::str(tokens.numel(), " characters with hash ", std::hex, hash_);
+    return {std::move(tokens), Vocabulary(text::to_utf8(sorted)), std::move(fingerprint)};
+  }
+
+ private:
+  void add(std::u32string_view characters) {
+    piece_.resize(characters.size());
+    std::int32_t* next = piece_.data();
+    std::uint64_t hash = hash_;
+    for (const char32_t character : characters) {
+      std::int32_t& token = token_of_[character];
+      if (token < 0) {
+        token = static_cast<std::int32_t>(seen_.size());
+        seen_ += character;
+      }
+      *next++ = token;
+      hash = (hash ^ character) * 0x100000001b3;  // FNV-1a
+    }
+    hash_ = hash;
+    tokens_.append(piece_, std::ssize(seen_));
+    last_ = characters.back();
+  }
+
+  const std::string& encoding_;
+  std::vector<std::int32_t> token_of_ = std::vector<std::int32_t>(0x110000, -1);
+  std::u32string seen_;
+  std::vector<std::int32_t> piece_;
+  text::TokenBuffer tokens_;
+  std::uint64_t hash_ = 0xcbf29ce484222325;
+  char32_t last_ = '\n';
+};
+
+}  // namespace
+
+Corpus read_corpus(const std::vector<fs::path>& sources, const std::string& encoding) {
+  TORCH_CHECK(!sources.empty(), "no text was given");
+  CorpusBuilder builder(encoding);
+  for (const fs::path& source : sources) {
+    if (source == "-") {
+      TORCH_CHECK(builder.add_file(io::File::standard_input()), "standard input is empty");
+    } else if (fs::is_directory(source)) {
+      bool has_text = false;
+      for (const fs::path& file : files_below(source)) {
+        has_text = builder.add_file({file, O_RDONLY}) || has_text;
+      }
+      TORCH_CHECK(has_text, "the folder ", source.string(), " is empty: it holds no text");
+    } else {
+      TORCH_CHECK(builder.add_file({source, O_RDONLY}), source.string(), " is empty");
+    }
+  }
+  return std::move(builder).finish();
+}
+
+}  // namespace headwise

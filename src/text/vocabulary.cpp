@@ -1,0 +1,56 @@
+#include "headwise/text/vocabulary.h"
+
+#include <c10/util/Exception.h>
+
+#include <iomanip>
+#include <set>
+#include <sstream>
+
+#include "text/decoder.h"
+
+namespace headwise {
+namespace {
+
+/// 'é' (U+00E9), or just the number of a control code.
+std::string describe_character(char32_t character) {
+  std::ostringstream number;
+  number << "U+" << std::uppercase << std::hex << std::setfill('0') << std::setw(4)
+         << static_cast<std::uint32_t>(character);
+  const bool printable = character >= ' ' && (character < 0x7f || character > 0x9f);
+  return printable ? "'" + text::to_utf8({&character, 1}) + "' (" + number.str() + ")"
+                   : number.str();
+}
+
+}  // namespace
+
+Vocabulary::Vocabulary(std::string_view characters)
+    : characters_(text::from_utf8(characters, "the vocabulary")) {
+  for (const char32_t character : characters_) {
+    TORCH_CHECK(tokens_.emplace(character, tokens_.size()).second, "the vocabulary holds ",
+                describe_character(character), " twice");
+  }
+}
+
+std::string Vocabulary::characters() const { return text::to_utf8(characters_); }
+
+std::vector<std::int64_t> Vocabulary::encode(std::string_view text) const {
+  std::vector<std::int64_t> tokens;
+  std::set<std::string> unknown;
+  for (const char32_t character : text::from_utf8(text, "the text")) {
+    if (contains(character)) {
+      tokens.push_back(tokens_.at(character));
+    } else {
+      unknown.insert(describe_character(character));
+    }
+  }
+  TORCH_CHECK(unknown.empty(), "the model never saw these characters: ", c10::Join(", ", unknown));
+  return tokens;
+}
+
+std::string Vocabulary::decode(std::int64_t token) const {
+  TORCH_CHECK(token >= 0 && token < size(), "the vocabulary has ", size(), " tokens, so ", token,
+              " is not one");
+  return text::to_utf8({&characters_[token], 1});
+}
+
+}  // namespace headwise
