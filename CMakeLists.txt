@@ -6,6 +6,7 @@ option(HEADWISE_BUILD_PROGRAM "Build the trainer and the headwise program" ${PRO
 option(HEADWISE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(HEADWISE_KERNEL_ONLY "Build only the SIMD kernel, which needs no LibTorch" OFF)
 option(HEADWISE_PRECOMPILE "Precompile LibTorch's headers" ON)
+option(HEADWISE_REQUIRE_CUDA_GRAPHS "Fail if CUDA graphs cannot be built" OFF)
 
 if(PROJECT_IS_TOP_LEVEL)
   if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)

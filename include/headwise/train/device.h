@@ -1,0 +1,13 @@
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <string>
+
+namespace headwise {
+
+/// "cpu", "cuda", "cuda:N", or "auto" for a GPU where there is one. Throws c10::Error, saying
+/// why, for a GPU that is not there.
+c10::Device select_device(const std::string& name);
+
+}  // namespace headwise

@@ -1,0 +1,89 @@
+// The training loop, for any module and any data. docs/training.md has an example.
+#pragma once
+
+#include <torch/nn/module.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "headwise/train/train_options.h"
+
+namespace headwise {
+
+struct Evaluation {
+  double loss = 0;
+  std::optional<double> accuracy;
+};
+
+/// What to train. Only `model` and `loss` are required.
+struct Objective {
+  /// Already on its device.
+  std::shared_ptr<torch::nn::Module> model;
+  /// The scalar loss of the run's `batch`-th batch. A run resumes exactly if this depends only
+  /// on the model, that number and LibTorch's default generator, which is seeded for each step.
+  std::function<at::Tensor(std::int64_t batch)> loss;
+  /// Scores a sample of the held-out data, or the whole of it. Runs in evaluation mode.
+  std::function<Evaluation(bool whole)> evaluate;
+  /// The parameters that Muon updates, if it is chosen. AdamW takes the rest.
+  std::vector<at::Tensor> hidden_matrices;
+  /// Facts that must not have changed when the run is resumed.
+  std::map<std::string, std::string> identity;
+  /// Writes the model for its users, at each checkpoint. The default writes its parameters and
+  /// buffers to `model.safetensors`.
+  std::function<void(const std::filesystem::path& directory)> export_model;
+};
+
+struct RunOptions {
+  /// Where metrics and checkpoints go. It is made if need be.
+  std::filesystem::path directory;
+  /// Continues the run in `directory`, or starts one if it has no checkpoint.
+  bool resume = false;
+  /// Steps between checkpoints; 0 saves only when the run ends or is stopped.
+  std::int64_t save_every = 500;
+  /// Runs `loss` and `evaluate` under bfloat16 autocast. The weights keep their type.
+  bool bfloat16 = false;
+  /// Captures the step as a CUDA graph. `loss` then runs only for the first few steps, so it
+  /// must draw its batch on the GPU, and cannot depend on its argument.
+  bool cuda_graph = false;
+};
+
+/// One line of `metrics.jsonl`.
+struct StepReport {
+  std::int64_t step = 0;  ///< Counted from 1.
+  double loss = 0;
+  double seconds = 0;  ///< Training time so far, without evaluations and checkpoints.
+  std::optional<Evaluation> evaluation;
+};
+
+class Trainer {
+ public:
+  /// Locks the directory, and restores its checkpoint if the run resumes. Throws c10::Error if
+  /// another run is using it, if it holds a run and `resume` is not set, or if that run differs.
+  Trainer(Objective objective, const TrainOptions& options, const RunOptions& run);
+  ~Trainer();
+  Trainer(const Trainer&) = delete;
+  Trainer& operator=(const Trainer&) = delete;
+
+  /// Trains until the last step, or until `on_step` returns false, and saves a checkpoint either
+  /// way. Returns whether it finished. Throws c10::Error if the loss or a weight stops being
+  /// finite, leaving the last good checkpoint.
+  bool run(const std::function<bool(const StepReport&)>& on_step = {});
+
+  std::int64_t steps_done() const;
+  /// Every step so far, those before a resume included.
+  const std::vector<StepReport>& history() const;
+  /// The length that the resumed run had been given, where `options.steps` changes it.
+  std::optional<std::int64_t> earlier_steps() const;
+
+ private:
+  class Loop;
+  std::unique_ptr<Loop> loop_;
+};
+
+}  // namespace headwise

@@ -1,0 +1,115 @@
+#include "train/checkpoint.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+
+#include <cerrno>
+
+#include "headwise/io/safetensors.h"
+
+namespace headwise::train {
+namespace {
+
+constexpr const char* kHeaderKey = "headwise.checkpoint";
+
+const std::filesystem::path& made_directory(const std::filesystem::path& path) {
+  TORCH_CHECK(!path.empty(), "a run needs a directory");
+  std::error_code error;
+  std::filesystem::create_directories(path, error);
+  TORCH_CHECK(!error, "cannot make the directory ", path.string(), ": ", error.message());
+  return path;
+}
+
+void check_same_run(const RunDirectory::Identity& before, const RunDirectory::Identity& now,
+                    const std::string& source) {
+  std::vector<std::string> differences;
+  for (const auto& [key, value] : before) {
+    const auto found = now.find(key);
+    if (found == now.end() || found->second != value) {
+      differences.push_back(c10::str(key, " was ", value, " and is now ",
+                                     found == now.end() ? "absent" : found->second));
+    }
+  }
+  TORCH_CHECK(differences.empty(), "cannot resume from ", source,
+              ", which is of a different run: ", c10::Join("; ", differences));
+}
+
+void copy_state(const StateDict& saved, const StateDict& state, const std::string& source) {
+  for (const auto& [name, tensor] : state) {
+    const auto found = saved.find(name);
+    TORCH_CHECK(found != saved.end() && found->second.sizes() == tensor.sizes(), source,
+                " is of a different model: it has no ", name, " of shape ", tensor.sizes());
+  }
+  for (const auto& entry : saved) {
+    TORCH_CHECK(state.contains(entry.first), source, " is of a different model: it also has ",
+                entry.first);
+  }
+  for (const auto& [name, tensor] : state) {
+    tensor.copy_(saved.at(name));
+  }
+}
+
+}  // namespace
+
+void check_format_version(const io::Json& json, const std::string& source) {
+  TORCH_CHECK(json.contains("format_version") && json["format_version"].is_number_unsigned() &&
+                  json["format_version"] != 0,
+              source, " is not from headwise: it has no format_version");
+  TORCH_CHECK(json["format_version"].get<std::uint64_t>() <= kFormatVersion, source,
+              " has format version ", json["format_version"].dump(),
+              ", which is newer than this headwise reads (", kFormatVersion,
+              "); upgrade headwise to open it");
+}
+
+RunDirectory::RunDirectory(const std::filesystem::path& path, bool resume)
+    : lock_(made_directory(path), O_RDONLY | O_DIRECTORY) {
+  if (::flock(lock_.descriptor(), LOCK_EX | LOCK_NB) != 0) {
+    const int reason = errno;
+    TORCH_CHECK(reason != EWOULDBLOCK, "another run is using ", path.string());
+    TORCH_CHECK(false, "cannot lock ", path.string(), ": ",
+                std::generic_category().message(reason));
+  }
+  const auto holds = [&](const char* name) { return std::filesystem::exists(path / name); };
+  // The checkpoint is written first, so a model without one is not from an unfinished save.
+  TORCH_CHECK(holds(kCheckpointFile) || !(holds(kWeightsFile) || holds(kModelFile)), path.string(),
+              " already holds a model, and no ", kCheckpointFile,
+              " to resume it from; choose another directory");
+  TORCH_CHECK(resume || !(holds(kCheckpointFile) || holds(kMetricsFile) || holds(kChartFile)),
+              path.string(),
+              " already holds a run; continue it with --resume, or choose another directory");
+  io::remove_unfinished_writes(path);
+}
+
+void RunDirectory::save(const StateDict& state, const Progress& progress,
+                        const Identity& identity) const {
+  const io::Json header{{"format_version", kFormatVersion},
+                        {"step", progress.step},
+                        {"planned_steps", progress.planned_steps},
+                        {"seconds", progress.seconds},
+                        {"identity", identity}};
+  save_safetensors(path() / kCheckpointFile, state, {{kHeaderKey, header.dump()}});
+}
+
+std::optional<Progress> RunDirectory::restore(const StateDict& state,
+                                              const Identity& identity) const {
+  const std::filesystem::path file = path() / kCheckpointFile;
+  if (!std::filesystem::exists(file)) {
+    return std::nullopt;
+  }
+  const std::string source = file.string();
+  const auto metadata = load_safetensors_metadata(file);
+  TORCH_CHECK(metadata.contains(kHeaderKey), source, " is not a headwise checkpoint");
+  const io::Json header = io::parse_json(metadata.at(kHeaderKey), "the header of " + source);
+  check_format_version(header, source);
+  try {
+    check_same_run(header.at("identity").get<Identity>(), identity, source);
+    const Progress progress{header.at("step"), header.at("planned_steps"), header.at("seconds")};
+    TORCH_CHECK(progress.step >= 0, "the header of ", source, " is damaged: its step is negative");
+    copy_state(load_safetensors(file), state, source);
+    return progress;
+  } catch (const io::Json::exception& error) {
+    TORCH_CHECK(false, "the header of ", source, " is damaged: ", error.what());
+  }
+}
+
+}  // namespace headwise::train

@@ -1,0 +1,51 @@
+// A run's directory, and the one file in it that a run resumes from.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "headwise/nn/projections.h"
+#include "io/files.h"
+#include "io/json.h"
+
+namespace headwise::train {
+
+constexpr const char* kCheckpointFile = "checkpoint.safetensors";
+constexpr const char* kWeightsFile = "model.safetensors";
+constexpr const char* kModelFile = "model.json";
+constexpr const char* kMetricsFile = "metrics.jsonl";
+constexpr const char* kChartFile = "loss.svg";
+
+/// The version of `model.json` and of the checkpoint's header.
+constexpr std::int64_t kFormatVersion = 1;
+
+/// Throws unless `json` has a `format_version` that this release reads.
+void check_format_version(const io::Json& json, const std::string& source);
+
+struct Progress {
+  std::int64_t step = 0;
+  std::int64_t planned_steps = 0;
+  double seconds = 0;
+};
+
+/// Holds a lock on the directory for as long as it lives; the system drops it if the process dies.
+class RunDirectory {
+ public:
+  using Identity = std::map<std::string, std::string>;
+
+  /// Throws if it is locked, or if using it would overwrite a run or a model.
+  RunDirectory(const std::filesystem::path& path, bool resume);
+
+  const std::filesystem::path& path() const { return lock_.path(); }
+
+  void save(const StateDict& state, const Progress& progress, const Identity& identity) const;
+  /// Copies the checkpoint, if there is one, into `state`. Throws if it is of another run.
+  std::optional<Progress> restore(const StateDict& state, const Identity& identity) const;
+
+ private:
+  io::File lock_;
+};
+
+}  // namespace headwise::train

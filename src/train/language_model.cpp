@@ -1,0 +1,96 @@
+#include "headwise/train/language_model.h"
+
+#include <ATen/ATen.h>
+#include <torch/utils.h>
+
+#include "io/memory.h"
+#include "train/fields.h"
+
+namespace headwise {
+namespace {
+
+/// The sum over all targets, and their number.
+std::pair<at::Tensor, at::Tensor> summed_loss(const at::Tensor& logits, const Batch& batch) {
+  return {at::cross_entropy_loss(logits.flatten(0, 1), batch.targets.flatten(), {},
+                                 at::Reduction::Sum, Batch::kNoTarget),
+          (batch.targets != Batch::kNoTarget).sum()};
+}
+
+/// Scores `wanted` held-out sequences, spread evenly over all of them.
+Evaluation score(Transformer transformer, const Dataset& data, std::int64_t wanted,
+                 std::int64_t batch_size) {
+  const std::int64_t count = std::min(wanted, data.held_out_sequences());
+  const at::Device device = transformer->parameters().front().device();
+  const at::Tensor numbers =
+      (at::arange(count, device) * data.held_out_sequences()).floor_divide(count);
+  at::Tensor totals = at::zeros({3}, at::device(device).dtype(at::kDouble));
+  for (const at::Tensor& part : numbers.split(batch_size)) {
+    const Batch batch = data.held_out(part);
+    const at::Tensor logits = transformer(batch.inputs);
+    const auto [loss, targets] = summed_loss(logits, batch);
+    const at::Tensor right =
+        (logits.argmax(-1) == batch.targets) | (batch.targets == Batch::kNoTarget);
+    totals[0] += loss;
+    totals[1] += targets;
+    totals[2] += right.all(1).sum();
+  }
+  return {(totals[0] / totals[1]).item<double>(),
+          data.has_answers() ? std::optional((totals[2] / count).item<double>()) : std::nullopt};
+}
+
+void check_training_fits(const Recipe& recipe, at::Device device) {
+  const TransformerOptions& model = recipe.model;
+  // Weights, gradients, two moments and a copy to save. A GPU reports its own lack of memory.
+  double floats = model.parameter_count() * (device.is_cpu() ? 5 : 4);
+  if (device.is_cpu()) {
+    const std::int64_t longest =
+        recipe.data.task == Task::Text ? INT32_MAX : 4 * recipe.data.length;
+    floats += model.activations_per_token() *
+              static_cast<double>(recipe.train.batch * std::min(model.context, longest));
+  }
+  constexpr double kBytesOfModulesInALayer = 1e4;
+  io::check_fits_in_memory(
+      floats * sizeof(float) + kBytesOfModulesInALayer * static_cast<double>(model.layers),
+      c10::str("this model is too large: training its ", model.parameter_count(), " parameters"),
+      "; lower model.width, model.layers, model.context or train.batch");
+}
+
+}  // namespace
+
+LanguageModel new_language_model(Recipe recipe, const Vocabulary& vocabulary, at::Device device) {
+  recipe.model.vocab_size = vocabulary.size();
+  recipe.model.check();
+  recipe.train.check();
+  check_training_fits(recipe, device);
+  Transformer transformer(recipe.model);
+  torch::manual_seed(recipe.train.seed);
+  transformer->reset_parameters();
+  transformer->to(device);
+  return {std::move(recipe), vocabulary, transformer};
+}
+
+Objective language_objective(const LanguageModel& model,
+                             const std::shared_ptr<const Dataset>& data) {
+  TORCH_CHECK(data && data->vocabulary().characters() == model.vocabulary.characters(),
+              "the data must have the model's vocabulary");
+  const TrainOptions options = model.recipe.train;
+  Objective objective{.model = model.transformer.ptr(),
+                      .hidden_matrices = model.transformer->hidden_matrices(),
+                      .identity = train::fields_in("model", model.recipe)};
+  objective.identity.merge(train::fields_in("data", model.recipe));
+  objective.identity["the text"] = data->fingerprint();
+  objective.loss = [=, transformer = model.transformer](std::int64_t /*batch*/) mutable {
+    const Batch batch = data->draw(options.batch);
+    const auto [loss, targets] = summed_loss(transformer(batch.inputs), batch);
+    return loss / targets.clamp_min(1);
+  };
+  objective.evaluate = [=, transformer = model.transformer](bool whole) {
+    return score(transformer, *data, whole ? INT64_MAX : options.eval_sequences, options.batch);
+  };
+  objective.export_model = [model](const std::filesystem::path& directory) {
+    save_language_model(model, directory);
+  };
+  return objective;
+}
+
+}  // namespace headwise

@@ -1,0 +1,145 @@
+#include "train/optimizer.h"
+
+#include <ATen/ATen.h>
+#include <torch/utils.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "ops/linear.h"
+
+namespace headwise::train {
+
+at::Tensor orthogonalize(const at::Tensor& matrix) {
+  // Muon's published quintic, which is steep at 0 rather than exact at 1.
+  constexpr double kA = 3.4445;
+  constexpr double kB = -4.7750;
+  constexpr double kC = 2.0315;
+  const bool tall = matrix.size(0) > matrix.size(1);
+  at::Tensor x = (tall ? matrix.t() : matrix) / (matrix.norm() + 1e-7);
+  if (x.is_cuda()) {
+    x = x.to(at::kBFloat16);
+  }
+  for (int step = 0; step < 5; ++step) {
+    const at::Tensor gram = ops::matrix_product(x, x.t());
+    const at::Tensor polynomial = ops::matrix_product(gram, gram).mul_(kC).add_(gram, kB);
+    polynomial.diagonal().add_(kA);
+    x = ops::matrix_product(polynomial, x);
+  }
+  return (tall ? x.t() : x).to(matrix.scalar_type());
+}
+
+Optimizer::Optimizer(const torch::nn::Module& model, const std::vector<at::Tensor>& hidden_matrices,
+                     const TrainOptions& options)
+    : options_(options) {
+  const auto is_among = [](const at::Tensor& x, const std::vector<at::Tensor>& list) {
+    return std::any_of(list.begin(), list.end(), [&](const at::Tensor& y) { return x.is_same(y); });
+  };
+  const bool muon = options.optimizer == OptimizerKind::Muon;
+  std::vector<at::Tensor> seen;  // a tied weight has two names
+  for (const auto& named : model.named_parameters()) {
+    const at::Tensor& parameter = named.value();
+    if (!parameter.requires_grad() || is_among(parameter, seen)) {
+      continue;
+    }
+    TORCH_CHECK(parameter.is_contiguous(), "headwise::Trainer: the parameter ", named.key(),
+                " must be contiguous");
+    seen.push_back(parameter);
+    Slot& slot = slots_.emplace_back(Slot{named.key(), parameter, at::zeros_like(parameter)});
+    if (!muon || !is_among(parameter, hidden_matrices)) {
+      slot.variance = at::zeros_like(parameter);
+      slot.steps = at::zeros({}, parameter.options().dtype(at::kFloat));
+    }
+    TORCH_CHECK(!slot.uses_muon() || parameter.dim() == 2,
+                "headwise::Trainer: Muon needs matrices, but ", named.key(), " is ",
+                parameter.sizes());
+  }
+  TORCH_CHECK(!slots_.empty(), "headwise::Trainer: the model has no parameter to train");
+  TORCH_CHECK(!muon || std::any_of(slots_.begin(), slots_.end(), std::mem_fn(&Slot::uses_muon)),
+              "headwise::Trainer: Muon needs hidden_matrices, the parameters that it is to update");
+  adamw_rate_ = at::zeros({}, seen.front().options().dtype(at::kFloat));
+  muon_rate_ = at::zeros_like(adamw_rate_);
+  set_schedule(1);
+}
+
+void Optimizer::set_schedule(double share) {
+  adamw_rate_.fill_(share * options_.learning_rate);
+  muon_rate_.fill_(share * options_.muon_rate);
+}
+
+void Optimizer::step() {
+  const torch::NoGradGuard no_grad;
+  if (options_.clip > 0) {
+    clip();
+  }
+  step_adamw(/*matrices=*/true);
+  step_adamw(/*matrices=*/false);
+  for (const Slot& slot : slots_) {
+    if (slot.uses_muon() && slot.parameter.grad().defined()) {
+      step_muon(slot);
+    }
+  }
+}
+
+void Optimizer::clip() const {
+  std::vector<at::Tensor> grads;
+  for (const Slot& slot : slots_) {
+    if (slot.parameter.grad().defined()) {
+      grads.push_back(slot.parameter.grad());
+    }
+  }
+  TORCH_CHECK(!grads.empty(), "headwise::Trainer: the loss does not depend on the model");
+  const at::Tensor norm = at::stack(at::_foreach_norm(grads)).norm();
+  at::_foreach_mul_(grads, (options_.clip / (norm + 1e-6)).clamp_max(1));
+}
+
+/// Only matrices decay, so they and the vectors take a call each.
+void Optimizer::step_adamw(bool matrices) const {
+  std::vector<at::Tensor> parameters;
+  std::vector<at::Tensor> grads;
+  std::vector<at::Tensor> means;
+  std::vector<at::Tensor> variances;
+  std::vector<at::Tensor> steps;
+  for (const Slot& slot : slots_) {
+    const at::Tensor& grad = slot.parameter.grad();
+    if (!slot.uses_muon() && grad.defined() && (grad.dim() >= 2) == matrices) {
+      parameters.push_back(slot.parameter);
+      grads.push_back(grad.contiguous());
+      means.push_back(slot.mean);
+      variances.push_back(slot.variance);
+      steps.push_back(slot.steps);
+    }
+  }
+  if (parameters.empty()) {
+    return;
+  }
+  at::_foreach_add_(steps, 1);
+  at::_fused_adamw_(parameters, grads, means, variances, {}, steps, adamw_rate_, options_.beta1,
+                    options_.beta2, matrices ? options_.weight_decay : 0, /*eps=*/1e-8,
+                    /*amsgrad=*/false, /*maximize=*/false);
+}
+
+void Optimizer::step_muon(const Slot& slot) const {
+  const at::Tensor& weight = slot.parameter;
+  slot.mean.lerp_(weight.grad(), 1 - options_.muon_momentum);
+  const at::Tensor update = orthogonalize(weight.grad().lerp(slot.mean, options_.muon_momentum));
+  if (options_.weight_decay > 0) {
+    weight.mul_(1 - muon_rate_ * options_.weight_decay);
+  }
+  const double tallness = static_cast<double>(weight.size(0)) / static_cast<double>(weight.size(1));
+  weight.addcmul_(update, muon_rate_, -std::sqrt(std::max(tallness, 1.0)));
+}
+
+StateDict Optimizer::state() const {
+  StateDict state;
+  for (const Slot& slot : slots_) {
+    state[slot.name + ".mean"] = slot.mean;
+    if (!slot.uses_muon()) {
+      state[slot.name + ".variance"] = slot.variance;
+      state[slot.name + ".steps"] = slot.steps;
+    }
+  }
+  return state;
+}
+
+}  // namespace headwise::train

@@ -1,0 +1,178 @@
+#include "headwise/train/trainer.h"
+
+#include <ATen/ATen.h>
+#include <c10/core/DeviceGuard.h>
+
+#include <chrono>
+#include <cmath>
+
+#include "headwise/io/safetensors.h"
+#include "model/evaluation_mode.h"
+#include "ops/autocast.h"
+#include "train/checkpoint.h"
+#include "train/fields.h"
+#include "train/metrics.h"
+#include "train/step.h"
+
+namespace headwise {
+namespace {
+
+/// A GPU runs this many steps before the host waits to read their losses.
+constexpr std::int64_t kGpuStepsPerRead = 20;
+
+/// `objective`, checked, with its default export and the options in its identity.
+Objective completed(Objective objective, const TrainOptions& options, const RunOptions& run) {
+  TORCH_CHECK(objective.model && objective.loss,
+              "headwise::Trainer: the objective needs a model and a loss");
+  TORCH_CHECK(run.save_every >= 0, "save_every must be 0 or more, but is ", run.save_every);
+  options.check();
+  objective.identity.merge(train::fields_in("train", {.train = options}));
+  for (const char* may_change : {"train.steps", "train.eval_every", "train.eval_sequences"}) {
+    objective.identity.erase(may_change);
+  }
+  if (!objective.export_model) {
+    objective.export_model = [model = objective.model](const std::filesystem::path& directory) {
+      save_safetensors(directory / train::kWeightsFile, train::tensors_of(*model));
+    };
+  }
+  return objective;
+}
+
+}  // namespace
+
+class Trainer::Loop {
+ public:
+  Loop(Objective objective, const TrainOptions& options, const RunOptions& run)
+      : objective_(completed(std::move(objective), options, run)),
+        options_(options),
+        save_every_(run.save_every),
+        step_(objective_, options, run),
+        directory_(run.directory, run.resume),
+        saved_(restore()),
+        progress_{saved_.step, options.steps, saved_.seconds},
+        earlier_steps_(saved_.planned_steps),
+        metrics_(directory_.path() / train::kMetricsFile, saved_.step) {}
+
+  bool run(const std::function<bool(const StepReport&)>& on_step) {
+    const c10::DeviceGuard on_device(step_.device());
+    const at::AutoGradMode grad_mode(true);
+    objective_.model->train();
+    bool go_on = true;
+    while (go_on && !finished()) {
+      std::vector<StepReport> reports = run_steps(steps_until_a_pause());
+      if (objective_.evaluate && (finished() || is_due(options_.eval_every))) {
+        reports.back().evaluation = evaluate();
+      }
+      for (const StepReport& report : reports) {
+        metrics_.add(report);
+        go_on = (!on_step || on_step(report)) && go_on;
+      }
+      if (go_on && !finished() && is_due(save_every_)) {
+        save();
+      }
+    }
+    save();
+    io::write_atomically(directory_.path() / train::kChartFile, metrics_.chart());
+    return finished();
+  }
+
+  std::int64_t steps_done() const { return progress_.step; }
+  const std::vector<StepReport>& history() const { return metrics_.history(); }
+  std::optional<std::int64_t> earlier_steps() const {
+    return earlier_steps_ == options_.steps ? std::nullopt : std::optional(earlier_steps_);
+  }
+
+ private:
+  train::Progress restore() const {
+    const train::Progress found = directory_.restore(step_.state(), objective_.identity)
+                                      .value_or(train::Progress{.planned_steps = options_.steps});
+    TORCH_CHECK(found.step <= options_.steps, "cannot resume the run in ",
+                directory_.path().string(), ": it has done ", found.step,
+                " steps, but train.steps is now ", options_.steps);
+    return found;
+  }
+
+  bool finished() const { return progress_.step == options_.steps; }
+  bool is_due(std::int64_t every) const { return every > 0 && progress_.step % every == 0; }
+
+  std::int64_t steps_until_a_pause() const {
+    std::int64_t steps = options_.steps - progress_.step;
+    for (const std::int64_t every :
+         {options_.eval_every, save_every_, step_.device().is_cpu() ? 1 : kGpuStepsPerRead}) {
+      steps = every > 0 ? std::min(steps, every - progress_.step % every) : steps;
+    }
+    return steps;
+  }
+
+  /// Runs the steps back to back, and shares their time out equally.
+  std::vector<StepReport> run_steps(std::int64_t count) {
+    const auto start = std::chrono::steady_clock::now();
+    std::vector<at::Tensor> on_device(count);
+    for (std::int64_t i = 0; i < count; ++i) {
+      on_device[i] = step_.run(progress_.step + i);
+    }
+    const at::Tensor losses = at::stack(on_device).cpu();
+    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+
+    std::vector<StepReport> reports;
+    for (std::int64_t i = 0; i < count; ++i) {
+      ++progress_.step;
+      progress_.seconds += elapsed.count() / static_cast<double>(count);
+      reports.push_back({progress_.step, losses[i].item<double>(), progress_.seconds});
+      require_finite(std::isfinite(reports.back().loss), "the loss");
+    }
+    return reports;
+  }
+
+  Evaluation evaluate() const {
+    const model::EvaluationMode evaluating(*objective_.model);
+    const ops::AutocastScope autocast(step_.device().type(), step_.autocast_type());
+    const Evaluation evaluation = objective_.evaluate(/*whole=*/finished());
+    require_finite(std::isfinite(evaluation.loss), "the held-out loss");
+    return evaluation;
+  }
+
+  void save() {
+    for (const auto& parameter : objective_.model->named_parameters()) {
+      require_finite(parameter->isfinite().all().item<bool>(), parameter.key());
+    }
+    metrics_.sync();
+    directory_.save(step_.state(), progress_, objective_.identity);
+    saved_ = progress_;
+    objective_.export_model(directory_.path());
+  }
+
+  void require_finite(bool finite, const std::string& what) const {
+    TORCH_CHECK(finite, what, " is not finite at step ", progress_.step,
+                "; try a lower learning rate. ",
+                saved_.step > 0 ? c10::str("The checkpoint of step ", saved_.step, " is kept.")
+                                : "No checkpoint had been saved yet.");
+  }
+
+  Objective objective_;
+  TrainOptions options_;
+  std::int64_t save_every_;
+  train::Step step_;
+  train::RunDirectory directory_;
+  train::Progress saved_;
+  train::Progress progress_;
+  std::int64_t earlier_steps_;
+  train::Metrics metrics_;
+};
+
+Trainer::Trainer(Objective objective, const TrainOptions& options, const RunOptions& run)
+    : loop_(std::make_unique<Loop>(std::move(objective), options, run)) {}
+
+Trainer::~Trainer() = default;
+
+bool Trainer::run(const std::function<bool(const StepReport&)>& on_step) {
+  return loop_->run(on_step);
+}
+
+std::int64_t Trainer::steps_done() const { return loop_->steps_done(); }
+
+const std::vector<StepReport>& Trainer::history() const { return loop_->history(); }
+
+std::optional<std::int64_t> Trainer::earlier_steps() const { return loop_->earlier_steps(); }
+
+}  // namespace headwise
