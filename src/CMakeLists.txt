@@ -17,8 +17,49 @@ headwise_add_layer(nn USES ops SOURCES
   attention_head.cpp convert.cpp dot_product.cpp key_value_cache.cpp multi_head_attention.cpp
   multi_head_base.cpp per_head_attention.cpp projections.cpp state.cpp steps.cpp
   weight_layouts.cpp)
-headwise_add_layer(io SOURCES files.cpp json.cpp safetensors.cpp)
+headwise_add_layer(io SOURCES chart.cpp files.cpp json.cpp memory.cpp safetensors.cpp)
 
 add_library(headwise INTERFACE)
 add_library(headwise::headwise ALIAS headwise)
 target_link_libraries(headwise INTERFACE headwise_nn headwise_io)
+if(NOT HEADWISE_BUILD_PROGRAM)
+  return()
+endif()
+
+headwise_add_layer(text USES io SOURCES corpus.cpp decoder.cpp token_buffer.cpp vocabulary.cpp)
+headwise_add_layer(model USES nn ops SOURCES
+  block.cpp sampling.cpp transformer.cpp transformer_options.cpp)
+headwise_add_layer(train USES model text nn ops io SOURCES
+  checkpoint.cpp cuda_graph.cpp device.cpp generated_dataset.cpp language_model.cpp metrics.cpp
+  model_files.cpp optimizer.cpp recipe.cpp step.cpp text_dataset.cpp train_options.cpp trainer.cpp)
+add_library(headwise::train ALIAS headwise_train)
+
+# CUDA graphs need the toolkit's headers, but neither nvcc nor its libraries.
+if(EXISTS ${headwise_torch_root}/lib/libc10_cuda.so)
+  find_package(CUDAToolkit QUIET)
+endif()
+if(CUDAToolkit_FOUND)
+  message(STATUS "CUDA graphs: built, with CUDA Toolkit ${CUDAToolkit_VERSION}")
+  target_include_directories(headwise_train SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  target_compile_definitions(headwise_train PRIVATE HEADWISE_CUDA_GRAPHS)
+  target_link_libraries(headwise_train PRIVATE ${headwise_torch_root}/lib/libc10_cuda.so)
+elseif(HEADWISE_REQUIRE_CUDA_GRAPHS)
+  message(FATAL_ERROR "CUDA graphs need a CUDA build of LibTorch and the CUDA Toolkit")
+endif()
+
+headwise_add_layer(bench USES train nn ops kernel io SOURCES
+  attention_bench.cpp attention_case.cpp comparison.cpp contenders.cpp measure.cpp)
+
+add_executable(headwise_program
+  cli/bench_command.cpp cli/compare_command.cpp cli/comparison_report.cpp cli/flags.cpp
+  cli/generate_command.cpp cli/main.cpp cli/progress.cpp cli/run_summary.cpp cli/table.cpp
+  cli/train_command.cpp)
+headwise_configure_with_torch(headwise_program)
+target_link_libraries(headwise_program PRIVATE headwise_bench headwise_train CLI11::CLI11)
+target_compile_definitions(headwise_program PRIVATE HEADWISE_VERSION="${PROJECT_VERSION}")
+set_target_properties(headwise_program PROPERTIES
+  OUTPUT_NAME headwise RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin UNITY_BUILD_BATCH_SIZE 0)
+
+# The program finds its recipes in ../share, here as when installed.
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/headwise)
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/models ${PROJECT_BINARY_DIR}/share/headwise/models SYMBOLIC)

@@ -1,0 +1,33 @@
+// Six ways to compute the same multi-head self-attention, from the same weights.
+#pragma once
+
+#include <torch/nn/module.h>
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "headwise/nn/multi_head_attention.h"
+
+namespace headwise::bench {
+
+struct Contender {
+  std::string name;
+  std::shared_ptr<torch::nn::Module> module;
+  /// [B,L,E] -> [B,L,E]
+  std::function<at::Tensor(const at::Tensor&)> forward;
+  /// After a backward pass: the gradients of W_QKV, its bias, W_O and its bias.
+  std::function<std::vector<at::Tensor>()> gradients;
+};
+
+/// Each has its own copy of the weights of `source`, on its device and in its type.
+Contender fused_contender(const MultiHeadAttention& source, const AttentionOptions& call);
+
+/// The per-head and the fused form, each on the reference and then the fast backend; then
+/// LibTorch's two. The fused form on the fast backend is at `kFusedAndFast`.
+std::vector<Contender> all_contenders(const MultiHeadAttention& source, std::int64_t length,
+                                      bool causal);
+constexpr std::size_t kFusedAndFast = 3;
+
+}  // namespace headwise::bench

@@ -1,0 +1,55 @@
+// Clocks, memory gauges and error measures. docs/performance.md describes the method.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <vector>
+
+namespace headwise::bench {
+
+/// Milliseconds.
+struct Timing {
+  double median = 0;
+  double spread = 0;  // half the distance between the quartiles
+};
+
+struct Timed {
+  std::function<void()> prepare;  // before each run, off the clock
+  std::function<void()> run;
+};
+
+/// Warms each up, then times them in turn, for about `seconds` and at least five rounds.
+std::vector<Timing> time_in_turn(const std::vector<Timed>& contenders, at::Device device,
+                                 double seconds);
+
+/// The most memory, in bytes, that `work` adds at any moment: resident memory on the CPU, and
+/// LibTorch's allocations on a GPU.
+double peak_memory(at::Device device, const std::function<void()>& work);
+
+/// The multiply-add rate of all of LibTorch's threads together, in GFLOP/s.
+double measure_ceiling();
+
+/// Fills tensors with normal values that differ each time. They are copied from a pool, since
+/// drawing them anew takes one thread so long that the others fall asleep.
+class FreshValues {
+ public:
+  FreshValues(std::int64_t largest, const at::TensorOptions& options);
+  void fill(const at::Tensor& tensor);
+
+ private:
+  at::Tensor pool_;
+  std::int64_t fills_ = 0;
+};
+
+/// How far a result is from an exact one. A NaN in the result makes both infinite.
+struct Difference {
+  double largest = 0;  // as a share of the largest exact value
+  double rms = 0;
+};
+Difference difference(const at::Tensor& result, const at::Tensor& exact);
+
+/// The largest `Difference::largest` that rounding explains in the given type.
+double rounding_tolerance(at::ScalarType type);
+
+}  // namespace headwise::bench

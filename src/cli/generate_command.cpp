@@ -1,0 +1,59 @@
+#include <iostream>
+#include <random>
+
+#include "cli/commands.h"
+#include "cli/flags.h"
+#include "cli/run_summary.h"
+#include "headwise/model/sampling.h"
+
+namespace headwise::cli {
+namespace {
+
+class GenerateCommand {
+ public:
+  void declare(CLI::App& parser) {
+    parser.add_option("model_dir", directory_, "A directory that train wrote")->required();
+    parser.add_option("--prompt", prompt_, "The text to continue");
+    add_count(parser, "--tokens", tokens_, "How many tokens to add", 0);
+    add_amount(parser, "--temperature", sampling_.temperature, "0 takes the likeliest token");
+    add_count(parser, "--top-k", sampling_.top_k, "Draws from the N likeliest; 0 for all", 0);
+    add_amount(parser, "--top-p", sampling_.top_p, "Draws from the likeliest that add up to X");
+    add_count(parser, "--seed", seed_, "Repeats a sample; by default each differs", 0, INT64_MAX);
+    machine_.declare(parser);
+  }
+
+  void run() {
+    sampling_.seed = seed_ >= 0 ? seed_ : std::random_device()();
+    sampling_.check();
+    const at::Device device = machine_.apply();
+    LanguageModel model = load_language_model(directory_);
+    TORCH_CHECK(model.recipe.model.causal, "the model in ", directory_,
+                " is bidirectional, so it cannot continue a text");
+    model.transformer->to(device);
+    const std::vector<std::int64_t> prompt =
+        prompt_.empty() ? default_prompt(model.vocabulary) : model.vocabulary.encode(prompt_);
+    std::cout << prompt_ << std::flush;
+    generate(model.transformer, prompt, tokens_, sampling_, [&](std::int64_t token) {
+      return static_cast<bool>(std::cout << model.vocabulary.decode(token) << std::flush);
+    });
+    std::cout << '\n';
+  }
+
+ private:
+  std::string directory_;
+  std::string prompt_;
+  std::int64_t tokens_ = 200;
+  std::int64_t seed_ = -1;
+  SamplingOptions sampling_;
+  MachineFlags machine_;
+};
+
+}  // namespace
+
+void add_generate_command(CLI::App& app) {
+  add_command<GenerateCommand>(
+      app, "generate", "Continues a text with a trained model",
+      "  headwise generate runs/book --prompt \"ROMEO:\" --tokens 300 --temperature 0.8");
+}
+
+}  // namespace headwise::cli
