@@ -132,7 +132,7 @@ class BackwardPass {
     grad_out_.finish();
   }
 
-  void add(const Tile& tile, MatrixView k, MatrixView v, const KeyGradients& sums) {
+  HWY_NOINLINE void add(const Tile& tile, MatrixView k, MatrixView v, const KeyGradients& sums) {
     const Matrix weights = scorer_.scores(tile, k);
     const Matrix grad_scores = tile_matrix(scratch_.grad_scores, tile);
     grad_out_.dot_with(v, tile, grad_scores);

@@ -49,7 +49,7 @@ class ForwardPass {
   }
 
  private:
-  void add(const Tile& tile, MatrixView k, MatrixView v) {
+  HWY_NOINLINE void add(const Tile& tile, MatrixView k, MatrixView v) {
     const Matrix weights = scorer_.scores(tile, k);
     HWY_ALIGN float decay[kTileRows];
     for (std::int64_t lane = 0; lane < weights.stride; lane += kLanes) {

@@ -29,7 +29,7 @@ class PanelRows {
   PanelRows(const Panel& panel, std::int64_t width, Buffer<float>& rows, Buffer<float>& transposed)
       : width_(width),
         count_(panel.size()),
-        few_(panel.problem().group_rows() <= kLanes / 4),
+        few_(panel.problem().group_rows() <= kFewRows),
         rows_{rows.reserve(padded(count_) * padded(width)), padded(width)},
         transposed_(transposed.reserve(round_up(count_, kTileRows) * padded(width))) {}
 
@@ -37,11 +37,8 @@ class PanelRows {
 
   /// Call once the rows are filled in.
   void finish() const {
-    if (few_) {
-      return;
-    }
-    std::fill(rows_[count_], rows_[padded(count_)], 0.0F);
-    for (std::int64_t row = 0; row < count_; row += kTileRows) {
+    std::fill(rows_[count_], rows_[few_ ? kFewRows : padded(count_)], 0.0F);
+    for (std::int64_t row = 0; !few_ && row < count_; row += kTileRows) {
       transpose(rows_.from(row).view(), padded(std::min(kTileRows, count_ - row)), rows_.stride,
                 transposed_at(row));
     }
@@ -58,16 +55,33 @@ class PanelRows {
                             .depth = width_});
       return;
     }
-    // So few rows would leave most lanes empty: the vectors run along the width instead.
-    for (std::int64_t key = 0; key < tile.keys.size(); ++key) {
-      store(hn::Zero(kFloats), to[key]);
-      for (std::int64_t row = 0; row < count_; ++row) {
-        to[key][row] = dot(keys[key], rows_[row], rows_.stride);
-      }
-    }
+    count_ == 1 ? dot_along_width<1>(keys, tile, to) : dot_along_width<kFewRows>(keys, tile, to);
   }
 
  private:
+  /// So few rows, as in decoding, would leave most lanes empty.
+  static constexpr std::int64_t kFewRows = kLanes / 4;
+
+  /// Runs the vectors along the width instead. Each key is read once and little is done with
+  /// it, so this waits for memory unless it asks ahead.
+  template <std::int64_t kRows>
+  void dot_along_width(MatrixView keys, const Tile& tile, Matrix to) const {
+    constexpr std::int64_t kKeysAhead = 16;
+    for (std::int64_t key = 0; key < tile.keys.size(); ++key) {
+      Vec sums[std::max<std::int64_t>(kRows, 1)];
+      for (Vec& sum : sums) {
+        sum = hn::Zero(kFloats);
+      }
+      for (std::int64_t c = 0; c < rows_.stride; c += kLanes) {
+        __builtin_prefetch(keys[key + kKeysAhead] + c, 0, 2);
+        for (std::int64_t row = 0; row < kRows; ++row) {
+          sums[row] = hn::MulAdd(load(keys[key] + c), load(rows_[row] + c), sums[row]);
+        }
+      }
+      store(sum_each(sums), to[key]);
+    }
+  }
+
   /// Every kTileRows rows are transposed on their own, so that a tile reads adjacent memory.
   Matrix transposed_at(std::int64_t row) const {
     const std::int64_t lane = row % kTileRows;
@@ -86,7 +100,7 @@ class BlockRows {
  public:
   BlockRows() = default;
 
-  BlockRows(const Panel& panel, const Input& array, std::int64_t width, Range keys,
+  HWY_NOINLINE BlockRows(const Panel& panel, const Input& array, std::int64_t width, Range keys,
             Buffer<float>& buffer)
       : first_key_(keys.begin) {
     // A copy is dense and aligned, which pays only if several tiles read it.

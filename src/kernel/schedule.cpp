@@ -17,6 +17,8 @@ namespace {
 constexpr std::int64_t kTasksPerWorker = 8;
 /// A share of fewer keys costs more to set up and merge than it saves.
 constexpr std::int64_t kLeastKeysPerSplit = 4 * kBlockKeys;
+/// With no more query rows than this, reading K and V takes longer than the arithmetic.
+constexpr std::int64_t kFewQueryRows = 8;
 
 /// The floats that fill half of the L2 cache, which is taken as 512 KiB where it is unknown.
 std::int64_t half_of_l2() {
@@ -118,21 +120,31 @@ void forward(const Problem& problem, const ForwardResult& result, const Workers&
   const Range keys =
       Range{0, problem.keys}.within({problem.query_offset - problem.reach_back,
                                      problem.query_offset + problem.queries + problem.reach_ahead});
-  const std::int64_t splits = parts_to_fill(tasks, workers.count, keys.size() / kLeastKeysPerSplit);
+  // Few queries, as in decoding, make too few tasks and wait for memory. So the workers share
+  // out the keys, and where a token's heads lie side by side, one task reads them all.
+  const bool heads_together = problem.group_rows() <= kFewQueryRows && problem.kv_heads > 1 &&
+                              problem.k.strides.head < problem.k.strides.row;
+  const std::int64_t most_splits = std::max<std::int64_t>(keys.size() / kLeastKeysPerSplit, 1);
+  const std::int64_t splits = heads_together && most_splits >= workers.count
+                                  ? most_splits
+                                  : parts_to_fill(tasks, workers.count, most_splits);
   if (splits == 1) {
     workers.run(tasks,
                 [&](std::int64_t task) { run_forward(panel_of(task), {0, problem.keys}, result); });
     return;
   }
 
-  // Too few queries to go round, as in decoding: the workers share out the keys.
   SplitResults parts(problem, splits);
+  const std::int64_t run = heads_together && splits >= workers.count ? problem.kv_heads : 1;
   const auto edge = [&](std::int64_t split) {
     return split == 0 ? 0 : keys.begin + keys.size() * split / splits;
   };
-  workers.run(tasks * splits, [&](std::int64_t task) {
-    const std::int64_t split = task % splits;
-    run_forward(panel_of(task / splits), {edge(split), edge(split + 1)}, parts.part(split));
+  workers.run(tasks / run * splits, [&](std::int64_t index) {
+    const std::int64_t split = index % splits;
+    for (std::int64_t i = 0; i < run; ++i) {
+      run_forward(panel_of(index / splits * run + i), {edge(split), edge(split + 1)},
+                  parts.part(split));
+    }
   });
   parts.merge_into(result);
 }

@@ -8,6 +8,7 @@
 
 #include <hwy/highway.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <limits>
 
@@ -40,6 +41,25 @@ HWY_INLINE float dot(const float* a, const float* b, std::int64_t width) {
     sum = hn::MulAdd(load(a + c), load(b + c), sum);
   }
   return hn::GetLane(hn::SumOfLanes(kFloats, sum));
+}
+
+/// Lane i of the result is the sum of all lanes of `vectors[i % kCount]`.
+template <std::size_t kCount>
+HWY_INLINE Vec sum_each(Vec (&vectors)[kCount]) {
+#if HWY_TARGET != HWY_SCALAR
+  // Each pass adds neighbouring lanes, and packs two vectors of the results into one.
+#pragma GCC unroll 4
+  for (std::size_t pass = 1; pass < kLanes; pass *= 2) {
+    const std::size_t left = std::max<std::size_t>(kCount / pass, 1);
+    for (std::size_t i = 0; i < left; i += 2) {
+      const Vec first = vectors[i];
+      const Vec second = vectors[(i + 1) % left];
+      vectors[i / 2] =
+          hn::Add(hn::ConcatEven(kFloats, second, first), hn::ConcatOdd(kFloats, second, first));
+    }
+  }
+#endif
+  return vectors[0];
 }
 
 /// e^x for x <= 0, as 2^n * 2^r with n whole and |r| <= 1/2. NaN stays NaN. Results below
