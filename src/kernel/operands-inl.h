@@ -66,14 +66,14 @@ class PanelRows {
   /// it, so this waits for memory unless it asks ahead.
   template <std::int64_t kRows>
   void dot_along_width(MatrixView keys, const Tile& tile, Matrix to) const {
-    constexpr std::int64_t kKeysAhead = 16;
+    constexpr std::int64_t kKeysAhead = 8;
     for (std::int64_t key = 0; key < tile.keys.size(); ++key) {
       Vec sums[std::max<std::int64_t>(kRows, 1)];
       for (Vec& sum : sums) {
         sum = hn::Zero(kFloats);
       }
       for (std::int64_t c = 0; c < rows_.stride; c += kLanes) {
-        __builtin_prefetch(keys[key + kKeysAhead] + c, 0, 2);
+        __builtin_prefetch(keys[key + kKeysAhead] + c);
         for (std::int64_t row = 0; row < kRows; ++row) {
           sums[row] = hn::MulAdd(load(keys[key] + c), load(rows_[row] + c), sums[row]);
         }
