@@ -109,6 +109,13 @@ HWY_NOINLINE inline void read_any_row(const Input& array, const void* row, std::
 /// last vector.
 HWY_INLINE void read_row(const Input& array, const void* row, std::int64_t count, float* to,
                          float factor = 1) {
+  // Rows lie a whole projection apart, which is too far for the hardware to fetch ahead.
+  constexpr std::int64_t kRowsAhead = 8;
+  const std::int64_t bytes = size_of(array.type);
+  const char* ahead = static_cast<const char*>(row) + kRowsAhead * array.strides.row * bytes;
+  for (std::int64_t offset = 0; offset < count * bytes; offset += kCacheLine) {
+    __builtin_prefetch(ahead + offset);
+  }
   if (array.type != Element::Float32 || array.strides.column != 1 || count % kLanes != 0) {
     return read_any_row(array, row, count, to, factor);
   }

@@ -101,7 +101,7 @@ class BlockRows {
   BlockRows() = default;
 
   HWY_NOINLINE BlockRows(const Panel& panel, const Input& array, std::int64_t width, Range keys,
-            Buffer<float>& buffer)
+                         Buffer<float>& buffer)
       : first_key_(keys.begin) {
     // A copy is dense and aligned, which pays only if several tiles read it.
     const bool in_place = panel.size() <= kTileRows && array.type == Element::Float32 &&

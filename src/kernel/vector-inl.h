@@ -26,6 +26,7 @@ constexpr hn::RebindToUnsigned<Floats> kWords;
 constexpr hn::RebindToSigned<Floats> kInts;
 
 constexpr std::int64_t kLanes = HWY_LANES(float);
+constexpr std::int64_t kCacheLine = 64;
 constexpr float kHidden = -std::numeric_limits<float>::infinity();
 
 constexpr std::int64_t padded(std::int64_t count) { return round_up(count, kLanes); }

@@ -87,6 +87,18 @@ TEST_P(Rotary, TurnsEachPairByItsOwnAngle) {
   EXPECT_TRUE(holds(rotary(last, one, halves), {0, -std::sin(0.01), 0, std::cos(0.01)}));
 }
 
+TEST_P(Rotary, TakesAnyStridesAndTurnsGradientsBack) {
+  const at::Tensor positions = (random({2, 3}) * 50).to(at::kLong);
+  const at::Tensor x = random({2, 3, 7}).slice(2, 1).requires_grad_();
+  const at::Tensor grad_out = random({37}).slice(0, 1).view({2, 3, 6});
+  for (const auto pairing : {RotaryPairing::Adjacent, RotaryPairing::SplitHalves}) {
+    const RotaryOptions with = RotaryOptions().pairing(pairing);
+    const auto results = with_gradients(rotary(x, positions, with), grad_out, {x});
+    EXPECT_TRUE(close(rotary(results[0], -positions, with), x));
+    EXPECT_TRUE(close(results[1], rotary(grad_out, -positions, with)));
+  }
+}
+
 TEST_P(Rotary, KeepsLargePositionsApartInBFloat16) {
   const at::Tensor x = floats({1, 0, 1, 0}).view({2, 2}).to(at::kBFloat16);
   EXPECT_TRUE(holds(rotary(x, floats({256, 257}).to(at::kLong)),
