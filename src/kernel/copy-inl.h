@@ -144,15 +144,15 @@ HWY_NOINLINE inline void transpose(MatrixView from, std::int64_t rows, std::int6
                                    Matrix to) {
   for (std::int64_t i = 0; i < rows; i += kLanes) {
     for (std::int64_t j = 0; j < columns; j += kLanes) {
-      Square square;
+      Vec square[kLanes];
 #pragma GCC unroll 16
       for (std::int64_t lane = 0; lane < kLanes; ++lane) {
-        square.rows[lane] = load(from[i + lane] + j);
+        square[lane] = load(from[i + lane] + j);
       }
-      square.transpose();
+      transpose_square(square);
 #pragma GCC unroll 16
       for (std::int64_t lane = 0; lane < kLanes; ++lane) {
-        store(square.rows[lane], to[j + lane] + i);
+        store(square[lane], to[j + lane] + i);
       }
     }
   }

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <numeric>
 
 #include "kernel/product-inl.h"
 #include "kernel/scratch.h"
@@ -36,7 +37,42 @@ HWY_NOINLINE inline void pack(const Factor& factor, Range rows, Range columns, M
   }
 }
 
+/// For a few rows against weights that lie [columns, depth], as in decoding: packing the weights
+/// would cost more than the product, so this streams through them once, several at a time.
+inline void multiply_few_rows(const MatrixProduct& product, Range rows, Range columns) {
+  constexpr std::int64_t kAtOnce = std::min<std::int64_t>(kLanes, 4);
+  const MatrixView a{product.a.data, product.a.stride};
+  const MatrixView b{product.b.data, product.b.stride};
+  const std::int64_t whole = product.depth / kLanes * kLanes;
+  // Columns far apart make long, separate streams, which the hardware fetches ahead.
+  const std::int64_t gap = divide_up(columns.size(), kAtOnce);
+  for (std::int64_t first = columns.begin; first < columns.begin + gap; ++first) {
+    const auto column = [&](std::int64_t j) { return std::min(first + j * gap, columns.end - 1); };
+    for (std::int64_t i = rows.begin; i < rows.end; ++i) {
+      Vec sums[kAtOnce];
+      for (Vec& sum : sums) {
+        sum = hn::Zero(kFloats);
+      }
+      for (std::int64_t k = 0; k < whole; k += kLanes) {
+        for (std::int64_t j = 0; j < kAtOnce; ++j) {
+          sums[j] = hn::MulAdd(load(a[i] + k), load(b[column(j)] + k), sums[j]);
+        }
+      }
+      float totals[kLanes];
+      store(sum_each(sums), totals);
+      for (std::int64_t j = 0; j < kAtOnce; ++j) {
+        const float bias = product.bias != nullptr ? product.bias[column(j)] : 0;
+        product.c[i * product.columns + column(j)] = std::inner_product(
+            a[i] + whole, a[i] + product.depth, b[column(j)] + whole, totals[j] + bias);
+      }
+    }
+  }
+}
+
 inline void multiply_block(const MatrixProduct& product, Range rows, Range columns) {
+  if (product.rows <= 4 && !product.a.transposed && product.b.transposed) {
+    return multiply_few_rows(product, rows, columns);
+  }
   constexpr std::int64_t kStrip = kMostVectors * kLanes;
   Scratch& scratch = Scratch::of_this_thread();
   const Matrix b{scratch.right.reserve(kProductDepth * kStrip), kStrip};

@@ -193,7 +193,7 @@ void multiply(const MatrixProduct& product, const Workers& workers) {
   // A block's part of A stays in the L2 cache. Each block packs its own part of B, so more
   // blocks are made, until every worker has as many, by cutting whichever side is longer.
   constexpr std::int64_t kColumnStep = 64;      // a multiple of every strip's width
-  constexpr std::int64_t kLeastWork = 1 << 19;  // less does not pay for waking a thread
+  constexpr std::int64_t kLeastWork = 1 << 16;  // less does not pay for waking a thread
   const std::int64_t work = product.rows * product.columns * product.depth;
   const std::int64_t wanted = std::clamp<std::int64_t>(work / kLeastWork, 1, workers.count);
   const std::int64_t strips = divide_up(product.columns, kColumnStep);

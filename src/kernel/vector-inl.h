@@ -87,29 +87,25 @@ HWY_INLINE Vec finite_shift(Vec max) {
   return hn::IfThenZeroElse(hn::Eq(max, splat(kHidden)), max);
 }
 
-/// A square of kLanes x kLanes floats, held in registers.
-struct Square {
-  Vec rows[kLanes];
-
-  /// Each pass moves the lowest bit of the column's number to the top of the row's.
-  HWY_INLINE void transpose() {
+/// Transposes kLanes x kLanes floats in registers. Each pass moves the lowest bit of the
+/// column's number to the top of the row's.
+HWY_INLINE void transpose_square([[maybe_unused]] Vec (&rows)[kLanes]) {
 #if HWY_TARGET != HWY_SCALAR
 #pragma GCC unroll 4
-    for (std::int64_t pass = 1; pass < kLanes; pass *= 2) {
-      Square next;
+  for (std::int64_t pass = 1; pass < kLanes; pass *= 2) {
+    Vec next[kLanes];
 #pragma GCC unroll 8
-      for (std::int64_t i = 0; i < kLanes / 2; ++i) {
-        next.rows[i] = hn::ConcatEven(kFloats, rows[2 * i + 1], rows[2 * i]);
-        next.rows[i + kLanes / 2] = hn::ConcatOdd(kFloats, rows[2 * i + 1], rows[2 * i]);
-      }
-#pragma GCC unroll 16
-      for (std::int64_t i = 0; i < kLanes; ++i) {
-        rows[i] = next.rows[i];
-      }
+    for (std::int64_t i = 0; i < kLanes / 2; ++i) {
+      next[i] = hn::ConcatEven(kFloats, rows[2 * i + 1], rows[2 * i]);
+      next[i + kLanes / 2] = hn::ConcatOdd(kFloats, rows[2 * i + 1], rows[2 * i]);
     }
-#endif
+#pragma GCC unroll 16
+    for (std::int64_t i = 0; i < kLanes; ++i) {
+      rows[i] = next[i];
+    }
   }
-};
+#endif
+}
 
 }  // namespace headwise::kernel::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -14,9 +14,6 @@
 namespace headwise::ops {
 namespace {
 
-/// With fewer rows, packing the weights costs more than the wider vectors save.
-constexpr std::int64_t kLeastRows = 8;
-
 bool kernel_beats_blas() {
 #ifdef __x86_64__
   static const bool kBeats = at::hasMKL() && __builtin_cpu_is("amd") != 0 &&
@@ -97,7 +94,7 @@ at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tenso
   const bool suits_kernel =
       kernel_beats_blas() && is_plain_float(x) && is_plain_float(weight) &&
       !autocast_is_on(at::kCPU) && x.dim() >= 2 && weight.dim() == 2 &&
-      x.size(-1) == weight.size(1) && x.numel() >= kLeastRows * x.size(-1) &&
+      x.size(-1) == weight.size(1) &&
       (!bias.defined() || (is_plain_float(bias) && bias.sizes() == weight.sizes().slice(0, 1)));
   return suits_kernel ? linear_in_kernel(x, weight, bias) : at::linear(x, weight, bias);
 }

@@ -255,10 +255,10 @@ TEST_P(Kernel, HandlesMoreRowsThanOnePanelHolds) {
 }
 
 TEST_P(Kernel, MultipliesMatricesOfAnySizeAndOrder) {
-  for (unsigned seed = 0; seed < 60; ++seed) {
+  for (unsigned seed = 0; seed < 100; ++seed) {
     Case c(seed);
     const auto size = [&](unsigned turn) { return c.draw(1, seed % 4 == turn ? 700 : 70); };
-    const std::int64_t rows = size(0);
+    const std::int64_t rows = seed % 3 == 1 ? c.draw(1, 5) : size(0);
     const std::int64_t columns = size(1);
     const std::int64_t depth = size(2);
     const auto small_integers = [&](std::int64_t length) {  // whose sums are exact
