@@ -8,15 +8,27 @@ add_test(NAME kernel COMMAND kernel_tests)
 if(HEADWISE_KERNEL_ONLY)
   return()
 endif()
+if(NOT HEADWISE_BUILD_PROGRAM)
+  message(FATAL_ERROR "The tests need HEADWISE_BUILD_PROGRAM; turn HEADWISE_BUILD_TESTS off too")
+endif()
 
 add_executable(library_tests
   support/testing.cpp
   ops/arguments_test.cpp ops/known_answers_test.cpp ops/property_test.cpp ops/random_case.cpp
   ops/torch_backend_test.cpp
   nn/cache_test.cpp nn/modules_test.cpp nn/weights_test.cpp nn/worked_examples_test.cpp
-  io/safetensors_test.cpp)
+  io/safetensors_test.cpp
+  text/corpus_test.cpp
+  model/transformer_test.cpp
+  train/dataset_test.cpp train/recipe_test.cpp train/trainer_test.cpp
+  bench/bench_test.cpp)
 headwise_configure_with_torch(library_tests)
 target_include_directories(library_tests PRIVATE .)
 target_compile_definitions(library_tests PRIVATE HEADWISE_TESTS="${CMAKE_CURRENT_SOURCE_DIR}")
-target_link_libraries(library_tests PRIVATE headwise::headwise GTest::gtest_main)
-add_test(NAME library COMMAND library_tests --gtest_brief=1)
+target_link_libraries(library_tests PRIVATE headwise_bench GTest::gtest_main)
+add_test(NAME library COMMAND library_tests)
+
+# What tests/python compares with real PyTorch.
+add_executable(probe python/probe.cpp)
+headwise_configure_with_torch(probe)
+target_link_libraries(probe PRIVATE headwise::train)

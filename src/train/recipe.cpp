@@ -69,15 +69,23 @@ class Fields {
       }
     }
     const std::string name = key.substr(key.rfind('.') + 1);
+    const auto distance = [&](const Field& field) {
+      return name == initials(field.name) ? 0 : edit_distance(name, field.name);
+    };
     const auto nearest =
-        std::min_element(fields_.begin(), fields_.end(), [&](const Field& a, const Field& b) {
-          return edit_distance(name, a.name) < edit_distance(name, b.name);
-        });
+        std::min_element(fields_.begin(), fields_.end(),
+                         [&](const Field& a, const Field& b) { return distance(a) < distance(b); });
     TORCH_CHECK(false, source, "the key ", io::brief(key), " is unknown; did you mean ",
                 nearest->key(), "?");
   }
 
  private:
+  /// "lr" for "learning_rate".
+  static std::string initials(const std::string& name) {
+    const std::size_t gap = name.find('_');
+    return gap == std::string::npos ? name : std::string{name[0], name[gap + 1]};
+  }
+
   /// The fewest insertions and deletions that turn one word into the other. A substitution
   /// counts as two, which favours names that hold what was typed.
   static std::size_t edit_distance(std::string_view a, std::string_view b) {

@@ -1,0 +1,98 @@
+#include "headwise/model/sampling.h"
+#include "support/testing.h"
+
+namespace headwise::test {
+namespace {
+
+std::vector<TransformerOptions> architectures() {
+  const TransformerOptions base{
+      .vocab_size = 11, .context = 12, .layers = 2, .heads = 3, .width = 12, .init_std = 0.3};
+  std::vector<TransformerOptions> all(4, base);
+  all[1].positions = Positions::Sinusoidal;
+  all[1].mlp = Mlp::SwiGlu;
+  all[1].bias = true;
+  all[2].positions = Positions::Rotary;
+  all[2].kv_heads = 1;
+  all[2].window = 3;
+  all[2].norm = Norm::Rms;
+  all[3].positions = Positions::Alibi;
+  all[3].mlp = Mlp::None;
+  all[3].tied = false;
+  return all;
+}
+
+std::vector<std::int64_t> generated(const Transformer& model, const SamplingOptions& sampling) {
+  std::vector<std::int64_t> tokens;
+  generate(model, {1, 2, 3}, 40, sampling, [&](std::int64_t token) {
+    tokens.push_back(token);
+    return true;
+  });
+  return tokens;
+}
+
+class Transformers : public OnDevice {};
+HEADWISE_ON_EVERY_DEVICE(Transformers);
+
+TEST_P(Transformers, CountTheirParametersAndClone) {
+  for (const TransformerOptions& architecture : architectures()) {
+    Transformer model(architecture);
+    model->to(device());
+    EXPECT_EQ(at::flatten_dense_tensors(model->parameters()).numel(),
+              architecture.parameter_count());
+    const at::Tensor tokens = at::randint(11, {2, 12}, at::kLong).to(device());
+    EXPECT_TRUE(model->clone()->as<Transformer>()->forward(tokens).equal(model(tokens)));
+  }
+}
+
+TEST_P(Transformers, DecodeThroughTheCacheAsInOnePass) {
+  const torch::NoGradGuard no_grad;
+  for (const TransformerOptions& architecture : architectures()) {
+    Transformer model(architecture);
+    model->to(device());
+    const at::Tensor tokens = at::randint(11, {2, 12}, at::kLong).to(device());
+    const at::Tensor expected = model(tokens);
+    TransformerImpl::Cache cache = model->make_cache(2);
+    for (const at::Tensor& chunk : tokens.split_with_sizes({5, 1, 1, 4, 1}, 1)) {
+      const at::Tensor logits = model->next_logits(chunk, cache);
+      EXPECT_TRUE(close(logits, expected.select(1, cache[0].length() - 1)));
+    }
+    EXPECT_TRUE(refuses([&] { model->next_logits(tokens, cache); }, {"context is 12"}));
+  }
+}
+
+TEST_P(Transformers, GenerateGreedilyPastTheContextInEitherForm) {
+  TransformerOptions architecture = architectures()[3];
+  architecture.attention = AttentionForm::PerHead;
+  Transformer model(architecture);
+  model->to(device());
+  std::vector<std::int64_t> seen{1, 2, 3};
+  for (const std::int64_t token : generated(model, {.temperature = 0})) {
+    if (seen.size() > 12) {
+      seen.erase(seen.begin(), seen.end() - 6);
+    }
+    const at::Tensor logits = model(at::tensor(seen).view({1, -1}).to(device()));
+    ASSERT_EQ(token, logits[0][-1].argmax().item<std::int64_t>());
+    seen.push_back(token);
+  }
+  EXPECT_EQ(generated(model, {.seed = 1}), generated(model, {.seed = 1}));
+  EXPECT_NE(generated(model, {.seed = 1}), generated(model, {.seed = 2}));
+  EXPECT_EQ(generated(model, {.top_k = 1}), generated(model, {.temperature = 0}));
+}
+
+TEST(Sampling, ShapesTheChances) {
+  const at::Tensor logits = at::tensor({0.1, 0.4, 0.2, 0.3}).log();
+  const auto chances = [&](const SamplingOptions& with) {
+    return sampling_probabilities(logits, with);
+  };
+  EXPECT_TRUE(holds(chances({}), {0.1, 0.4, 0.2, 0.3}));
+  EXPECT_TRUE(holds(chances({.temperature = 0.5}), {1 / 30.0, 16 / 30.0, 4 / 30.0, 9 / 30.0}));
+  EXPECT_TRUE(holds(chances({.temperature = 1e-320}), {0, 1, 0, 0}));
+  EXPECT_TRUE(holds(chances({.top_k = 2}), {0, 4 / 7.0, 0, 3 / 7.0}));
+  EXPECT_TRUE(holds(chances({.top_k = 99}), {0.1, 0.4, 0.2, 0.3}));
+  EXPECT_TRUE(holds(chances({.top_p = 0.75}), {0, 4 / 9.0, 2 / 9.0, 3 / 9.0}));
+  EXPECT_TRUE(holds(chances({.top_p = 0.01}), {0, 1, 0, 0}));
+  EXPECT_TRUE(refuses([&] { chances({.top_p = 0}); }, {"top_p"}));
+}
+
+}  // namespace
+}  // namespace headwise::test

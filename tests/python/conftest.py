@@ -1,0 +1,62 @@
+"""Finds the built programs, through HEADWISE_BUILD or in the default place."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("HEADWISE_BUILD", ROOT / "build"))
+PROGRAM = BUILD / "bin" / "headwise"
+
+
+def run(program, *arguments, ok=True, **options):
+    result = subprocess.run(
+        [program, *map(str, arguments)],
+        capture_output=True,
+        encoding="utf-8",
+        timeout=600,
+        **options,
+    )
+    if ok:
+        assert result.returncode == 0, result.stderr
+    else:
+        assert 0 < result.returncode < 128, result.stdout + result.stderr
+        assert result.stderr and "frame #" not in result.stderr
+        assert "Exception raised" not in result.stderr
+    return result.stdout if ok else result.stderr
+
+
+def headwise(*arguments, **options):
+    """What the program prints."""
+    return run(PROGRAM, *arguments, **options)
+
+
+def refusal(*arguments, **options):
+    """The message of a command that must fail without a stack trace."""
+    return run(PROGRAM, *arguments, ok=False, **options)
+
+
+def probe(*arguments, **options):
+    return run(BUILD / "tests" / "probe", *arguments, **options)
+
+
+def metrics(directory):
+    return [json.loads(line) for line in (directory / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture(scope="session")
+def story(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "story.txt"
+    lines = (f"{n} 匹の猫 😺 sat on </script> mat {n % 7}.\n" for n in range(300))
+    path.write_text("".join(lines), encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def story_model(tmp_path_factory, story):
+    directory = tmp_path_factory.mktemp("model")
+    headwise("train", "char-fast", "--text", story, "--out", directory, "--steps", 80)
+    return directory

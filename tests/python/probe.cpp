@@ -1,0 +1,99 @@
+// Runs the library on files that the Python tests write, and writes what they compare.
+//
+//   probe fused|per-head INPUTS WEIGHTS RESULTS SAVED
+//       a multi-head module, described in INPUTS' metadata
+//   probe train RECIPE DIR
+//       a run, with its first weights and all its batches
+#include <ATen/ATen.h>
+
+#include <iostream>
+
+#include "headwise/headwise.h"
+#include "headwise/train/language_model.h"
+
+namespace {
+
+using Paths = std::vector<std::filesystem::path>;
+
+template <class Module>
+void probe_module(const Paths& paths) {
+  auto inputs = headwise::load_safetensors(paths[0]);
+  auto settings = headwise::load_safetensors_metadata(paths[0]);
+  const at::Tensor query = inputs["query"].requires_grad_();
+  const at::Tensor key = inputs.contains("key") ? inputs["key"] : query;
+  const at::Tensor value = inputs.contains("value") ? inputs["value"] : query;
+  Module module(headwise::MultiHeadAttentionOptions(query.size(-1), std::stoi(settings["heads"]))
+                    .kdim(key.size(-1))
+                    .vdim(value.size(-1))
+                    .bias(settings["bias"] == "True"));
+  module->load_state_dict(headwise::load_safetensors(paths[1]));
+
+  const auto call = headwise::AttentionOptions().mask(inputs["mask"]).key_mask(inputs["key_mask"]);
+  const at::Tensor output = module(query, key, value, call);
+  output.square().sum().backward();
+  headwise::save_safetensors(paths[2], {{"output", output},
+                                        {"weights", module->weights(query, key, call)},
+                                        {"query_gradient", query.grad()},
+                                        {"w_o_gradient", module->linear_o->weight.grad()}});
+  headwise::save_safetensors(paths[3], module->state_dict(headwise::WeightLayout::PyTorch));
+}
+
+void probe_training(const Paths& paths) {
+  const headwise::Recipe recipe = headwise::read_recipe(paths[0]);
+  const auto data = headwise::generated_dataset(recipe.data, recipe.model, at::kCPU);
+  headwise::LanguageModel model =
+      headwise::new_language_model(recipe, data->vocabulary(), at::kCPU);
+  const headwise::StateDict first_weights = model.transformer->state_dict();
+
+  // The gradients are written through a model that holds them as its weights.
+  const auto holder = model.transformer->clone();
+
+  // Drawing from a copy of the generator's state gives the batch that the loss is about to draw.
+  headwise::StateDict record;
+  headwise::Objective objective = headwise::language_objective(model, data);
+  objective.loss = [&, loss = objective.loss](std::int64_t number) {
+    at::Generator generator = at::globalContext().defaultGenerator(at::kCPU);
+    const at::Tensor state = generator.get_state();
+    const headwise::Batch batch = data->draw(recipe.train.batch);
+    generator.set_state(state);
+    record[c10::str("inputs.", number)] = batch.inputs;
+    record[c10::str("targets.", number)] = batch.targets;
+    if (number == 0) {
+      record["logits"] = model.transformer(batch.inputs);
+      loss(number).backward();
+      for (const auto& parameter : model.transformer->named_parameters()) {
+        holder->named_parameters()[parameter.key()].detach().copy_(parameter->grad());
+      }
+      headwise::save_safetensors(paths[1] / "gradients.safetensors",
+                                 holder->as<headwise::Transformer>()->state_dict());
+      model.transformer->zero_grad();
+      generator.set_state(state);
+    }
+    return loss(number);
+  };
+  headwise::Trainer(objective, recipe.train, {paths[1]}).run();
+  headwise::save_safetensors(paths[1] / "first.safetensors", first_weights);
+  headwise::save_safetensors(paths[1] / "record.safetensors", record);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  const std::string mode = argc > 1 ? argv[1] : "";
+  const Paths paths(argv + std::min(argc, 2), argv + argc);
+  if (mode == "fused" && paths.size() == 4) {
+    probe_module<headwise::MultiHeadAttention>(paths);
+  } else if (mode == "per-head" && paths.size() == 4) {
+    probe_module<headwise::PerHeadMultiHeadAttention>(paths);
+  } else {
+    TORCH_CHECK(mode == "train" && paths.size() == 2, "unknown arguments; see probe.cpp");
+    probe_training(paths);
+  }
+  return 0;
+} catch (const c10::Error& error) {
+  std::cerr << error.msg() << '\n';
+  return 1;
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}

@@ -1,0 +1,68 @@
+"""`headwise bench` and `compare`: what they report and refuse, never how fast."""
+
+import json
+from xml.etree import ElementTree
+
+import pytest
+from conftest import headwise, refusal
+
+SMALL = ["--batch", 2, "--length", 20, "--width", 24, "--seconds", 0]
+
+
+def test_bench_reports_a_shape_given_by_flags(tmp_path):
+    shape = ["--batch", 2, "--heads", 4, "--kv-heads", 2, "--length", 70, "--head-width", 24]
+    options = ["--causal", "--window", 30, "--segments", 2, "--padded", "--bias", "--dropout", 0.1]
+    output = ["--json", "--svg", tmp_path / "b.svg"]
+    report = json.loads(
+        headwise("bench", *shape, *options, *output, "--seconds", 0, "--threads", 1)
+    )
+    (row,) = report["rows"]
+    assert report["threads"] == 1 and row["shape"].startswith("2 x 4/2 x 70 x 24")
+    assert row["both"]["ratio"] == pytest.approx(row["both"]["peer_ms"] / row["both"]["ms"])
+    assert 0 < row["error_ratio"] < 2
+    assert "custom" in ElementTree.parse(tmp_path / "b.svg").getroot().itertext()
+
+
+def test_compare_agrees_and_trains_alike(tmp_path):
+    report = json.loads(
+        headwise("compare", *SMALL, "--heads", 3, "--train", 20, "--json", "--svg", tmp_path / "c")
+    )
+    contenders = report["shapes"][0]["contenders"]
+    assert report["agree"] and len(contenders) == 6
+    for contender in contenders:
+        assert contender["parameters"] == 4 * 24 * 25
+        assert 0 < contender["gradient_difference"] < 1e-5
+        assert contender["losses"] == pytest.approx(contenders[0]["losses"], rel=1e-4)
+    assert len(ElementTree.parse(tmp_path / "c").findall("{*}polyline")) == 6
+
+
+@pytest.mark.parametrize(
+    ("sweep", "sizes"), [("heads", [1, 2, 4, 8]), ("length", [1, 2, 5, 10, 20])]
+)
+def test_compare_sweeps(sweep, sizes):
+    report = json.loads(headwise("compare", *SMALL, "--sweep", sweep, "--json"))
+    assert [shape[sweep] for shape in report["shapes"]] == sizes
+
+
+@pytest.mark.parametrize("dtype", ["float64", "bfloat16", "float16"])
+def test_compare_takes_every_type(dtype):
+    assert "All agree" in headwise("compare", *SMALL, "--dtype", dtype, "--no-causal")
+
+
+def test_compare_fails_on_a_disagreement():
+    assert "disagree" in refusal("compare", *SMALL, "--tolerance", 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["compare", "--heads", 7], "must divide"),
+        (["compare", "--length", 10**6], "GB of memory"),
+        (["bench", "--length", -1], "whole number"),
+        (["bench", "--row", "toy", "--causal"], "excludes"),
+        (["bench", "--dropout", 1], "[0, 1)"),
+        (["benchmark"], "not a command"),
+    ],
+)
+def test_a_mistake_is_named(arguments, words):
+    assert words in refusal(*arguments)

@@ -1,0 +1,141 @@
+"""`headwise train` and `generate`, as a user runs them."""
+
+import json
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import time
+from xml.etree import ElementTree
+
+import pytest
+from conftest import PROGRAM, headwise, metrics, refusal
+
+
+def tiny_run(story, directory, steps):
+    settings = ["--set", "layers=1", "width=32", "context=16", "dropout=0.2", "eval_every=40"]
+    run = ["--out", directory, "--steps", steps, "--device", "cpu"]
+    return ["train", "char-fast", "--text", story, *settings, *run]
+
+
+def start_and_wait_for(arguments, directory, lines):
+    process = subprocess.Popen([PROGRAM, *map(str, arguments)], stdout=subprocess.PIPE, text=True)
+    assert process.stdout.readline().startswith("Training on cpu")
+    while process.poll() is None:
+        if (directory / "metrics.jsonl").read_text().count("\n") >= lines:
+            break
+        time.sleep(0.002)
+    return process
+
+
+def without_times(directory):
+    return [{**line, "seconds": None} for line in metrics(directory)]
+
+
+def test_reverse_is_learned_and_reported(tmp_path):
+    output = headwise("train", "reverse", "--out", tmp_path, "--device", "cpu")
+    assert "float32, flash backend" in output.splitlines()[0]
+    assert "tokens/s" in output and "\r" not in output and "\x1b" not in output
+    lines = metrics(tmp_path)
+    assert [line["step"] for line in lines] == list(range(1, 401))
+    assert [line["seconds"] for line in lines] == sorted(line["seconds"] for line in lines)
+    assert [line["step"] for line in lines if "val_loss" in line] == [100, 200, 300, 400]
+    assert lines[-1]["val_accuracy"] >= 0.99
+    assert len(ElementTree.parse(tmp_path / "loss.svg").findall("{*}polyline")) == 2
+    answer = headwise(
+        "generate", tmp_path, "--prompt", "abcdefghij>", "--tokens", 10, "--temperature", 0
+    )
+    assert answer == "abcdefghij>jihgfedcba\n"
+
+
+def test_a_run_killed_at_random_moments_ends_bit_for_bit_the_same(story, tmp_path):
+    alone, killed = tmp_path / "alone", tmp_path / "killed"
+    headwise(*tiny_run(story, alone, 400))
+
+    arguments = [*tiny_run(story, killed, 400), "--resume", "--save-every", 3]
+    chance = random.Random(0)
+    for lines in sorted(chance.sample(range(300), 6)):
+        process = start_and_wait_for(arguments, killed, lines)
+        time.sleep(chance.uniform(0, 0.02))
+        process.kill()
+        process.communicate()
+        assert process.returncode == -signal.SIGKILL
+    assert "Resuming after step" in headwise(*arguments)
+
+    weights = "model.safetensors"
+    assert (killed / weights).read_bytes() == (alone / weights).read_bytes()
+    assert without_times(killed) == without_times(alone)
+    assert {file.name for file in killed.iterdir()} == {file.name for file in alone.iterdir()}
+
+
+def test_ctrl_c_saves_and_a_second_run_is_kept_out(story, tmp_path):
+    arguments = tiny_run(story, tmp_path, 10**6)
+    process = start_and_wait_for(arguments, tmp_path, 5)
+    try:
+        assert "another run" in refusal(*arguments, "--resume")
+    finally:
+        process.send_signal(signal.SIGINT)
+        output = process.communicate()[0]
+    step = metrics(tmp_path)[-1]["step"]
+    assert process.returncode == 130 and f"saved at step {step}" in output
+    assert f"Resuming after step {step}" in headwise(
+        *tiny_run(story, tmp_path, step + 1), "--resume"
+    )
+
+
+def test_a_full_disk_leaves_the_checkpoint_whole(story, tmp_path):
+    headwise(*tiny_run(story, tmp_path, 5))
+    before = (tmp_path / "checkpoint.safetensors").read_bytes()
+
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+    arguments = [*tiny_run(story, tmp_path, 10), "--resume"]
+    assert "cannot write" in refusal(*arguments, preexec_fn=limit_file_size)
+    assert (tmp_path / "checkpoint.safetensors").read_bytes() == before
+    headwise(*arguments)
+    assert [line["step"] for line in metrics(tmp_path)] == list(range(1, 11))
+
+
+def test_standard_input_gives_the_same_run_and_another_text_is_noticed(story, tmp_path):
+    text = story.read_text(encoding="utf-8")
+    headwise(*tiny_run(story, tmp_path / "file", 3))
+    headwise(*tiny_run("-", tmp_path / "pipe", 3), input=text.replace("\n", "\r\n"))
+    assert without_times(tmp_path / "pipe") == without_times(tmp_path / "file")
+    message = refusal(*tiny_run("-", tmp_path / "pipe", 3), "--resume", input=text + "1")
+    assert "the text was" in message
+
+
+def test_generate_streams_utf8_past_the_context(story_model):
+    arguments = ["generate", story_model, "--prompt", "7 匹", "--tokens", 300, "--seed", 1]
+    text = headwise(*arguments)
+    assert text.startswith("7 匹の猫 😺") and len(text) == 3 + 300 + 1
+    assert headwise(*arguments) == text
+    assert "'犬' (U+72AC)" in refusal("generate", story_model, "--prompt", "犬")
+
+
+def test_a_newer_format_is_refused(story_model, tmp_path):
+    copy = shutil.copytree(story_model, tmp_path / "copy")
+    description = json.loads((copy / "model.json").read_bytes())
+    (copy / "model.json").write_text(json.dumps({**description, "format_version": 99}))
+    assert "version 99, which is newer" in refusal("generate", copy)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["revers"], "reverse"),
+        (["char-small"], "--text"),
+        (["reverse", "--text", "x"], "no --text"),
+        (["reverse", "--set", "layer=2"], "model.layers"),
+        (["reverse", "--set", "heads=5"], "must divide"),
+        (["reverse", "--set", "width=1000000"], "too large"),
+        (["reverse", "--steps", "0"], "train.steps"),
+        (["reverse", "--device", "cuda:99"], "cuda:99"),
+        (["reverse", "--device", "cpu", "--cuda-graph"], "needs a GPU"),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_no_directory(arguments, words, tmp_path):
+    assert words in refusal("train", *arguments, "--out", tmp_path / "run")
+    assert not (tmp_path / "run").exists()

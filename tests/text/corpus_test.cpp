@@ -1,0 +1,117 @@
+#include "headwise/text/corpus.h"
+
+#include "support/testing.h"
+#include "text/decoder.h"
+
+namespace headwise::test {
+namespace {
+
+using namespace std::string_literals;
+
+std::string text_of(const Corpus& corpus) {
+  const std::u32string characters = text::from_utf8(corpus.vocabulary.characters(), "");
+  const at::Tensor tokens = corpus.tokens.to(at::kLong);
+  std::u32string text;
+  for (const std::int64_t token :
+       std::span(tokens.const_data_ptr<std::int64_t>(), tokens.numel())) {
+    text += characters.at(token);
+  }
+  return text::to_utf8(text);
+}
+
+std::string utf16(std::u16string_view text, bool big_endian) {
+  std::string bytes;
+  for (const char16_t unit : text) {
+    bytes += static_cast<char>(big_endian ? unit >> 8 : unit);
+    bytes += static_cast<char>(big_endian ? unit : unit >> 8);
+  }
+  return bytes;
+}
+
+TEST(ReadCorpus, GivesTheSameTextForEveryEncodingAndLineEnd) {
+  const ScratchFolder folder;
+  const std::string text = "the café\n猫 😀\n\nend\n";
+  const Corpus plain = read_corpus({folder.write("plain", text)});
+  EXPECT_EQ(plain.vocabulary.characters(), "\n acdefhnté猫😀");
+  const std::u16string windows = u"the café\r\n猫 😀\r\n\r\nend\r\n";
+  for (const std::string& bytes :
+       {text, "\xEF\xBB\xBF" + text, "the café\r猫 😀\r\r\nend\n"s,
+        utf16(u"\uFEFF" + windows, false), utf16(u"\uFEFF" + windows, true), utf16(windows, false),
+        utf16(windows, true)}) {
+    const Corpus corpus = read_corpus({folder.write("variant", bytes)});
+    EXPECT_EQ(text_of(corpus), text);
+    EXPECT_EQ(corpus.fingerprint, plain.fingerprint);
+  }
+  EXPECT_NE(read_corpus({folder.write("other", "the cafe\n猫 😀\n\nend\n")}).fingerprint,
+            plain.fingerprint);
+}
+
+TEST(ReadCorpus, ReadsOtherEncodingsOnlyWhenTheyAreNamed) {
+  const ScratchFolder folder;
+  const std::filesystem::path latin = folder.write("latin", "un caf\xE9 noir");
+  EXPECT_EQ(text_of(read_corpus({latin}, "latin-1")), "un café noir");
+  EXPECT_EQ(text_of(read_corpus({folder.write("sjis", "\x94\x4C")}, "shift_jis")), "猫");
+  EXPECT_TRUE(refuses([&] { read_corpus({latin}); }, {"latin", "offset 6", "--encoding"}));
+  EXPECT_TRUE(refuses([&] { read_corpus({latin}, "klingon"); }, {"klingon", "unknown"}));
+}
+
+TEST(ReadCorpus, JoinsCharactersAndLineEndsThatItsPiecesCutInTwo) {
+  const ScratchFolder folder;
+  std::string bytes;
+  std::string expected;
+  for (int i = 0; i < 300000; ++i) {  // 7 bytes each, so the cuts fall at every place in turn
+    bytes += "😀a\r\n";
+    expected += "😀a\n";
+  }
+  EXPECT_TRUE(text_of(read_corpus({folder.write("long", bytes)})) == expected);
+  EXPECT_TRUE(refuses([&] { read_corpus({folder.write("bad", bytes + "\xFF")}); }, {"2100000"}));
+}
+
+TEST(ReadCorpus, WidensItsTokensAsTheVocabularyGrows) {
+  const ScratchFolder folder;
+  std::u32string text;
+  for (const auto& [distinct, type] :
+       {std::pair{200, at::kByte}, {3000, at::kShort}, {40000, at::kInt}}) {
+    for (int i = 0; i < 100000; ++i) {
+      text += static_cast<char32_t>(0x2A000 - i % distinct);
+    }
+    const Corpus corpus = read_corpus({folder.write("wide", text::to_utf8(text))});
+    EXPECT_EQ(corpus.tokens.scalar_type(), type);
+    EXPECT_TRUE(text_of(corpus) == text::to_utf8(text));
+  }
+}
+
+TEST(ReadCorpus, TakesFoldersInOrderWithoutHiddenFiles) {
+  const ScratchFolder folder;
+  folder.write("books/b.txt", "two\n");
+  folder.write("books/a/first.txt", "one");
+  folder.write("books/empty.txt", "");
+  folder.write("books/.git/index", "\0\0\0"s);
+  EXPECT_EQ(text_of(read_corpus({folder / "books", folder.write("c", "three")})),
+            "one\ntwo\nthree");
+}
+
+TEST(ReadCorpus, SaysWhatIsWrongWithAFile) {
+  const ScratchFolder folder;
+  const auto refused = [&](const std::string& bytes, std::string_view word) {
+    return refuses([&] { read_corpus({folder.write("file.txt", bytes)}); }, {"file.txt", word});
+  };
+  EXPECT_TRUE(refused("", "empty"));
+  EXPECT_TRUE(refused("\xEF\xBB\xBF", "empty"));
+  EXPECT_TRUE(refused("\x89PNG\r\n\x1a\n\0\0\0\rIHDR"s, "binary"));
+  EXPECT_TRUE(refused("\1\0\2\0\3\0\4\0"s, "binary"));
+  EXPECT_TRUE(refused("cut \xE7\x8C", "inside a character"));
+  EXPECT_TRUE(refused("\xED\xA0\x80", "offset 0"));
+  EXPECT_TRUE(refuses([&] { read_corpus({folder / "absent"}); }, {"absent", "No such file"}));
+}
+
+TEST(Vocabulary, NamesTheCharactersThatItLacks) {
+  const Vocabulary vocabulary("ab猫");
+  EXPECT_EQ(vocabulary.encode("猫a"), (std::vector<std::int64_t>{2, 0}));
+  EXPECT_TRUE(refuses([&] { vocabulary.encode("a😀\t"); }, {"'😀' (U+1F600)", "U+0009"}));
+  EXPECT_TRUE(refuses([&] { vocabulary.encode("a\xFF"); }, {"UTF-8", "byte 1"}));
+  EXPECT_TRUE(refuses([] { Vocabulary("aba"); }, {"twice"}));
+}
+
+}  // namespace
+}  // namespace headwise::test

@@ -1,0 +1,200 @@
+#include <torch/nn/modules/linear.h>
+
+#include <fstream>
+
+#include "headwise/io/safetensors.h"
+#include "headwise/train/device.h"
+#include "headwise/train/language_model.h"
+#include "support/testing.h"
+#include "train/optimizer.h"
+
+namespace headwise::test {
+namespace {
+
+at::Tensor losses_of(const Trainer& trainer) {
+  std::vector<double> losses;
+  for (const StepReport& report : trainer.history()) {
+    losses.push_back(report.loss);
+  }
+  return at::tensor(losses);
+}
+
+class Training : public OnDevice {
+ protected:
+  struct Session {
+    std::shared_ptr<Dataset> data;
+    LanguageModel model;
+    Trainer trainer;
+
+    Session(const Recipe& recipe, const RunOptions& run, at::Device where = device())
+        : data(generated_dataset(recipe.data, recipe.model, where)),
+          model(new_language_model(recipe, data->vocabulary(), where)),
+          trainer(language_objective(model, data), recipe.train, run) {}
+
+    bool run_until(std::int64_t step) {
+      return trainer.run([=](const StepReport& report) { return report.step < step; });
+    }
+  };
+
+  /// A user's own model and data: a line through fixed points, `rows` of them at a time.
+  static Objective line_fit(std::int64_t rows) {
+    torch::manual_seed(3);
+    torch::nn::Linear line(2, 1);
+    line->to(device());
+    const at::Tensor points = random({400, 2});
+    return {line.ptr(), [=](std::int64_t batch) mutable {
+              const at::Tensor x = points.narrow(0, batch * rows % 400, rows);
+              return (line(x) - x.sum(1, true)).square().mean();
+            }};
+  }
+
+  Recipe recipe{
+      .data = {.task = Task::Reverse, .length = 4},
+      .model = {.context = 8, .layers = 2, .heads = 2, .width = 16},
+      .train = {.steps = 50, .batch = 64, .learning_rate = 3e-3, .warmup = 5, .eval_every = 20}};
+  ScratchFolder folder;
+};
+HEADWISE_ON_EVERY_DEVICE(Training);
+
+TEST_P(Training, FusedAndPerHeadFollowTheSameLossesAndMoveAllFourMatrices) {
+  Session fused(recipe, {folder / "fused"});
+  recipe.model.attention = AttentionForm::PerHead;
+  Session per_head(recipe, {folder / "per-head"});
+  const StateDict before = fused.model.transformer->state_dict();
+  fused.trainer.run();
+  per_head.trainer.run();
+
+  const at::Tensor losses = losses_of(fused.trainer);
+  ASSERT_EQ(losses.numel(), 50);
+  EXPECT_TRUE(close(losses_of(per_head.trainer), losses, 1e-4));
+  EXPECT_LT(losses[-1].item<double>(), losses[0].item<double>() - 0.2);
+  for (const Session* session : {&fused, &per_head}) {
+    const StateDict after = session->model.transformer->state_dict();
+    for (const char* matrix : {"W_q", "W_k", "W_v", "W_o"}) {
+      const std::string name = c10::str("blocks.1.attention.", matrix, ".weight");
+      EXPECT_FALSE(close(after.at(name), before.at(name), 0.01)) << name;
+    }
+  }
+}
+
+TEST_P(Training, ResumesWhereItStopped) {
+  recipe.model.dropout = 0.2;
+  recipe.train.accumulation = 2;
+  recipe.train.optimizer = OptimizerKind::Muon;
+  Session whole(recipe, {folder / "whole"});
+  whole.trainer.run();
+
+  EXPECT_FALSE(Session(recipe, {.directory = folder / "parts", .resume = true}).run_until(20));
+  std::ofstream(folder / "parts/metrics.jsonl", std::ios::app)
+      << R"({"step":21,"loss":9,"seconds":9})" << '\n'
+      << R"({"step":22,"lo)";
+  Session resumed(recipe, {.directory = folder / "parts", .resume = true});
+  EXPECT_EQ(resumed.trainer.steps_done(), 20);
+  EXPECT_TRUE(resumed.trainer.run());
+
+  const double tolerance = device().is_cpu() ? 0 : 1e-2;  // a GPU's sums have no fixed order
+  EXPECT_TRUE(close(losses_of(resumed.trainer), losses_of(whole.trainer), tolerance));
+  const StateDict saved = load_language_model(folder / "parts").transformer->state_dict();
+  for (const auto& [name, tensor] : whole.model.transformer->state_dict()) {
+    EXPECT_TRUE(close(saved.at(name), tensor, tolerance)) << name;
+  }
+}
+
+TEST_P(Training, MovesBetweenItsDeviceAndTheCpu) {
+  const RunOptions run{.directory = folder.path(), .resume = true};
+  Session(recipe, run).run_until(20);
+  Session(recipe, run, at::kCPU).run_until(40);
+  Session last(recipe, run);
+  EXPECT_EQ(last.trainer.steps_done(), 40);
+  EXPECT_TRUE(last.trainer.run());
+  EXPECT_LT(last.trainer.history().back().loss, last.trainer.history().front().loss - 0.2);
+}
+
+TEST_P(Training, InBFloat16StaysCloseToFloat32) {
+  recipe.train.steps = 10;
+  Session exact(recipe, {folder / "exact"});
+  Session narrow(recipe, {.directory = folder / "narrow", .bfloat16 = true});
+  exact.trainer.run();
+  narrow.trainer.run();
+  EXPECT_TRUE(close(losses_of(narrow.trainer), losses_of(exact.trainer), 0.02));
+  EXPECT_FALSE(close(losses_of(narrow.trainer), losses_of(exact.trainer), 1e-6));
+}
+
+TEST_P(Training, AsACudaGraphMatchesTheEagerStep) {
+  const RunOptions graphed{.directory = folder / "graphed", .cuda_graph = true};
+  if (device().is_cpu()) {
+    EXPECT_TRUE(refuses([&] { Session(recipe, graphed); }, {"needs a GPU"}));
+    return;
+  }
+  Session eager(recipe, {folder / "eager"});
+  Session replayed(recipe, graphed);
+  eager.trainer.run();
+  replayed.trainer.run();
+  EXPECT_TRUE(close(losses_of(replayed.trainer), losses_of(eager.trainer), 1e-3));
+}
+
+TEST_P(Training, NeverOverwritesSharesOrMixesUpRuns) {
+  const RunOptions resume{.directory = folder.path(), .resume = true};
+  {
+    Session running(recipe, resume);
+    EXPECT_TRUE(refuses([&] { Session(recipe, resume); }, {"another run"}));
+    running.run_until(20);
+  }
+  EXPECT_TRUE(refuses([&] { Session(recipe, {folder.path()}); }, {"already holds a run"}));
+  Recipe other = recipe;
+  other.model.layers = 1;
+  other.train.seed = 7;
+  EXPECT_TRUE(refuses([&] { Session(other, resume); },
+                      {"model.layers was 2 and is now 1", "train.seed was 1 and is now 7"}));
+  recipe.train.steps = 10;
+  EXPECT_TRUE(refuses([&] { Session(recipe, resume); }, {"20 steps"}));
+  recipe.train.steps = 60;
+  EXPECT_EQ(Session(recipe, resume).trainer.earlier_steps(), 50);
+
+  std::filesystem::remove(folder / "checkpoint.safetensors");
+  EXPECT_TRUE(refuses([&] { Session(recipe, resume); }, {"already holds a model"}));
+}
+
+TEST_P(Training, AccumulatedBatchesEqualOneLargeBatch) {
+  TrainOptions options{.steps = 80, .learning_rate = 0.1, .weight_decay = 0, .warmup = 0};
+  Trainer large(line_fit(20), options, {folder / "large"});
+  options.accumulation = 4;
+  Trainer accumulated(line_fit(5), options, {folder / "accumulated"});
+  large.run();
+  accumulated.run();
+  EXPECT_TRUE(close(losses_of(accumulated), losses_of(large)));
+  EXPECT_TRUE(
+      holds(load_safetensors(folder / "large/model.safetensors").at("weight"), {1, 1}, 0.05));
+}
+
+TEST_P(Training, StopsAtALossThatIsNotFiniteAndKeepsTheLastCheckpoint) {
+  Objective objective = line_fit(5);
+  objective.loss = [loss = objective.loss](std::int64_t batch) {
+    return loss(batch) * (batch < 25 ? 1 : kNaN);
+  };
+  const RunOptions run{.directory = folder.path(), .resume = true, .save_every = 10};
+  EXPECT_TRUE(refuses([&] { Trainer(objective, {}, run).run(); }, {"step 26", "step 20 is kept"}));
+  EXPECT_EQ(Trainer(objective, {}, run).steps_done(), 20);
+  EXPECT_TRUE(objective.model->parameters()[0].isfinite().all().item<bool>());
+}
+
+TEST(Muon, KeepsSingularVectorsAndEvensOutTheirValues) {
+  torch::manual_seed(0);
+  for (const at::Tensor& matrix : {at::randn({20, 50}), at::randn({50, 20})}) {
+    const auto [u, values, vt] = at::linalg_svd(matrix, /*full_matrices=*/false);
+    const at::Tensor inner = u.t().mm(train::orthogonalize(matrix)).mm(vt.t());
+    EXPECT_TRUE(close(inner, inner.diag().diag(), 1e-4));
+    EXPECT_TRUE(close(inner.diag(), at::ones({20}), 0.33));
+  }
+}
+
+TEST(Devices, ThatAreNotThereAreRefusedWithTheReason) {
+  EXPECT_EQ(select_device("auto").is_cuda(), at::getNumGPUs() > 0);
+  EXPECT_TRUE(refuses([] { select_device("cuda:99"); }, {"cuda:99"}));
+  for (const char* name : {"gpu", "cuda:", "cuda:-1", "cuda:0x"}) {
+    EXPECT_TRUE(refuses([&] { select_device(name); }, {"auto, cpu, cuda or cuda:N"}));
+  }
+}
+
+}  // namespace
+}  // namespace headwise::test
