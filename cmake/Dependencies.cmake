@@ -1,7 +1,46 @@
+include(FetchContent)
+
+# Makes `target` available: from the system's `package`, else from the sources of a pinned tag.
+# Sources that scripts/bundle left in HEADWISE_BUNDLE/`package` are used instead of either.
+# Any further arguments are options of the dependency to turn off.
+function(headwise_require target package least_version repository tag)
+  if(TARGET ${target})
+    return()
+  endif()
+  if(HEADWISE_BUNDLE)
+    string(TOUPPER ${package} upper)
+    set(FETCHCONTENT_SOURCE_DIR_${upper} ${HEADWISE_BUNDLE}/${package})
+  else()
+    find_package(${package} ${least_version} CONFIG QUIET)
+    if(TARGET ${target})
+      return()
+    endif()
+    message(STATUS "${package} ${least_version} is not installed; fetching ${tag}")
+  endif()
+
+  set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)  # lets these variables set its options
+  set(CMAKE_POLICY_VERSION_MINIMUM 3.5)
+  set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+  foreach(option BUILD_SHARED_LIBS BUILD_TESTING CMAKE_UNITY_BUILD ${ARGN})
+    set(${option} OFF)
+  endforeach()
+  # Naming a folder that has no CMakeLists.txt fetches the sources without adding them.
+  FetchContent_Declare(${package} GIT_REPOSITORY https://github.com/${repository}.git
+                       GIT_TAG ${tag} GIT_SHALLOW ON SOURCE_SUBDIR not-added)
+  FetchContent_MakeAvailable(${package})
+  string(TOLOWER ${package} lower)
+  add_subdirectory(${${lower}_SOURCE_DIR} ${${lower}_BINARY_DIR} EXCLUDE_FROM_ALL SYSTEM)
+endfunction()
+
 find_package(Threads REQUIRED)
-find_package(hwy 1.0.3 CONFIG REQUIRED)
+headwise_require(hwy::hwy hwy 1.0.3 google/highway 1.0.3
+                 HWY_ENABLE_CONTRIB HWY_ENABLE_EXAMPLES HWY_ENABLE_INSTALL HWY_ENABLE_TESTS)
+if(NOT TARGET hwy::hwy)
+  add_library(hwy::hwy ALIAS hwy)
+endif()
 if(HEADWISE_BUILD_TESTS)
-  find_package(GTest CONFIG REQUIRED)
+  headwise_require(GTest::gtest_main GTest 1.11 google/googletest release-1.12.1
+                   BUILD_GMOCK INSTALL_GTEST)
 endif()
 if(HEADWISE_KERNEL_ONLY)
   return()
@@ -9,9 +48,17 @@ endif()
 
 # at::parallel_for is a header template: without OpenMP it runs on one thread.
 find_package(OpenMP REQUIRED COMPONENTS CXX)
-find_package(nlohmann_json 3.11 CONFIG REQUIRED)
+headwise_require(nlohmann_json::nlohmann_json nlohmann_json 3.11 nlohmann/json v3.11.2)
 if(HEADWISE_BUILD_PROGRAM)
-  find_package(CLI11 2.1 CONFIG REQUIRED)
+  headwise_require(CLI11::CLI11 CLI11 2.1 CLIUtils/CLI11 v2.1.2)
+  if(NOT HEADWISE_BUNDLE)
+    include(${CMAKE_CURRENT_LIST_DIR}/SystemPcre2.cmake)
+  endif()
+  headwise_require(PCRE2::8BIT pcre2 10.42 PCRE2Project/pcre2 pcre2-10.42
+                   PCRE2_BUILD_TESTS PCRE2_BUILD_PCRE2GREP PCRE2_SHOW_REPORT)
+  if(NOT TARGET PCRE2::8BIT)
+    add_library(PCRE2::8BIT ALIAS pcre2-8-static)
+  endif()
 endif()
 
 set(HEADWISE_TORCH_ROOT "" CACHE PATH "LibTorch's folder; empty to search for one")
