@@ -1,6 +1,9 @@
 // Everything in the headwise::headwise target.
 #pragma once
 
+#include <torch/types.h>
+#include <torch/utils.h>
+
 #include "headwise/io/safetensors.h"
 #include "headwise/nn/attention_head.h"
 #include "headwise/nn/convert.h"

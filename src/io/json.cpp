@@ -35,8 +35,7 @@ class Validator : public nlohmann::json_sax<Json> {
 
   bool parse_error(std::size_t /*position*/, const std::string& /*token*/,
                    const Json::exception& error) override {
-    const std::string_view message = error.what();  // "[json.exception.name] the reason"
-    TORCH_CHECK(false, source_, " is not valid JSON: ", message.substr(message.find(' ') + 1, 300));
+    TORCH_CHECK(false, source_, " is not valid JSON: ", reason_of(error));
   }
 
  private:
@@ -64,6 +63,16 @@ Json parse_json(std::string_view text, const std::string& source, Comments comme
   Validator validator(source);
   Json::sax_parse(text, &validator, Json::input_format_t::json, /*strict=*/true, ignore_comments);
   return Json::parse(text, nullptr, /*allow_exceptions=*/true, ignore_comments);
+}
+
+std::string reason_of(const Json::exception& error) {
+  const std::string message = error.what();
+  return message.substr(message.find(' ') + 1, 300);
+}
+
+const Json& field(const Json& object, const char* key) {
+  static const Json kNull;
+  return object.contains(key) ? object[key] : kNull;
 }
 
 std::string brief(const Json& value) {

@@ -18,10 +18,9 @@ void Normalization::reset() {
 }
 
 at::Tensor Normalization::forward(const at::Tensor& x) const {
-  constexpr double kEpsilon = 1e-5;
   return options_.norm == Norm::Layer
-             ? at::layer_norm(x, {options_.width}, weight_, bias_, kEpsilon)
-             : at::rms_norm(x, {options_.width}, weight_, kEpsilon);
+             ? at::layer_norm(x, {options_.width}, weight_, bias_, options_.norm_epsilon)
+             : at::rms_norm(x, {options_.width}, weight_, options_.norm_epsilon);
 }
 
 Block::Block(const TransformerOptions& options) : options_(options) { Block::reset(); }
@@ -33,7 +32,8 @@ void Block::reset() {
                                .dropout(options_.dropout)
                                .qk_norm(options_.qk_norm);
   if (options_.positions == Positions::Rotary) {
-    attention_options.rotary(RotaryOptions());
+    attention_options.rotary(
+        RotaryOptions().pairing(options_.rotary_pairing).base(options_.rotary_base));
   }
   attention_norm_ = register_module("attention_norm", std::make_shared<Normalization>(options_));
   if (options_.attention == AttentionForm::Fused) {
@@ -69,8 +69,8 @@ at::Tensor Block::attend(const at::Tensor& x, const AttentionOptions& call,
 
 at::Tensor Block::mlp(const at::Tensor& x) const {
   at::Tensor hidden = nn::project(mlp_in_, x);  // [B,L,hidden], or twice that for SwiGLU
-  if (options_.mlp == Mlp::Gelu) {
-    hidden = at::gelu(hidden);
+  if (options_.mlp == Mlp::Gelu || options_.mlp == Mlp::GeluTanh) {
+    hidden = at::gelu(hidden, options_.mlp == Mlp::Gelu ? "none" : "tanh");
   } else if (options_.mlp == Mlp::SquaredRelu) {
     hidden = hidden.relu().square();
   } else {

@@ -23,10 +23,9 @@ Transformer in_fused_form(Transformer model) {
   }
   TransformerOptions options = model->options;
   options.attention = AttentionForm::Fused;
-  Transformer fused(options);
+  Transformer fused(options, model->state_dict());
   const at::Tensor like = model->parameters().front();
   fused->to(like.device(), like.scalar_type());
-  fused->load_state_dict(model->state_dict());
   for (std::int64_t layer = 0; layer < options.layers; ++layer) {
     fused->attention(layer).set_head_gate(model->attention(layer).head_gate());
   }

@@ -56,6 +56,15 @@ TransformerImpl::TransformerImpl(const TransformerOptions& model_options) : opti
   reset_parameters();
 }
 
+TransformerImpl::TransformerImpl(const TransformerOptions& model_options, const StateDict& state)
+    : options(model_options) {
+  options.check();
+  TORCH_CHECK(options.layers <= std::ssize(state), kTransformerName, ": ", state.size(),
+              " tensors cannot be the weights of ", options.layers, " layers");
+  TransformerImpl::reset();
+  load_state_dict(state);
+}
+
 void TransformerImpl::reset() {
   const auto add_table = [&](const char* name, std::int64_t rows) {
     return register_parameter(name, at::empty({rows, options.width}));

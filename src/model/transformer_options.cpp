@@ -28,13 +28,19 @@ void TransformerOptions::check() const {
   TORCH_CHECK(positions != Positions::Rotary || width / heads % 2 == 0,
               "rotary positions need an even model.width / model.heads, but that is ",
               width / heads);
+  const TransformerOptions defaults;
+  TORCH_CHECK(positions == Positions::Rotary || (rotary_base == defaults.rotary_base &&
+                                                 rotary_pairing == defaults.rotary_pairing),
+              "model.rotary_base and model.rotary_pairing need model.positions to be rotary");
   TORCH_CHECK(mlp != Mlp::None || mlp_width == 0, "model.mlp_width is ", mlp_width,
               ", but model.mlp is none; set it to 0");
   TORCH_CHECK(dropout >= 0 && dropout < 1, "model.dropout must be in [0, 1), but is ", dropout);
-  for (const auto& [name, deviation] :
-       {std::pair{"init_std", init_std}, {"embedding_std", embedding_std}}) {
-    TORCH_CHECK(deviation > 0 && std::isfinite(deviation), "model.", name,
-                " must be positive, but is ", deviation);
+  for (const auto& [name, value] : {std::pair{"init_std", init_std},
+                                    {"embedding_std", embedding_std},
+                                    {"rotary_base", rotary_base},
+                                    {"norm_epsilon", norm_epsilon}}) {
+    TORCH_CHECK(value > 0 && std::isfinite(value), "model.", name, " must be positive, but is ",
+                value);
   }
 }
 

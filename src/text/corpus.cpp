@@ -1,5 +1,6 @@
 #include "headwise/text/corpus.h"
 
+#include <ATen/ops/tensor.h>
 #include <fcntl.h>
 
 #include <algorithm>
@@ -33,15 +34,14 @@ class CorpusBuilder {
 
   /// Returns whether the file held any text.
   bool add_file(io::File file) {
-    constexpr std::size_t kPiece = 1 << 18;
-    std::string bytes(kPiece, '\0');
+    std::string bytes(text::kPieceBytes, '\0');
     const auto next_piece = [&] { return std::string_view(bytes.data(), file.read(bytes)); };
     std::string_view piece = next_piece();
     text::Decoder decoder(file.path().string(), piece, encoding_,
                           "; name its encoding with --encoding");
     bool has_text = false;
     for (bool is_last = false; !is_last; piece = is_last ? piece : next_piece()) {
-      is_last = piece.size() < kPiece;
+      is_last = piece.size() < text::kPieceBytes;
       const std::u32string_view characters = decoder.decode(piece, is_last);
       if (!characters.empty()) {
         if (!has_text && last_ != '\n') {
@@ -63,7 +63,8 @@ class CorpusBuilder {
     }
     at::Tensor tokens = std::move(tokens_).finish(renumbered);
     std::string fingerprint = c10::str(tokens.numel(), " characters with hash ", std::hex, hash_);
-    return {std::move(tokens), Vocabulary(text::to_utf8(sorted)), std::move(fingerprint)};
+    return {std::move(tokens), std::make_shared<CharacterTokenizer>(text::to_utf8(sorted)),
+            std::move(fingerprint)};
   }
 
  private:
@@ -113,6 +114,22 @@ Corpus read_corpus(const std::vector<fs::path>& sources, const std::string& enco
     }
   }
   return std::move(builder).finish();
+}
+
+Corpus retokenize(const Corpus& corpus, std::shared_ptr<const Tokenizer> tokenizer) {
+  std::vector<std::string> spellings(corpus.tokenizer->size());
+  for (std::int64_t token = 0; token < std::ssize(spellings); ++token) {
+    spellings[token] = corpus.tokenizer->decode(token);
+  }
+  std::string text;
+  for (const at::Tensor& piece : corpus.tokens.split(text::kPieceBytes)) {
+    const at::Tensor wide = piece.to(at::kCPU, at::kLong);
+    for (const std::int64_t token : std::span(wide.const_data_ptr<std::int64_t>(), wide.numel())) {
+      text += spellings.at(token);
+    }
+  }
+  at::Tensor tokens = at::tensor(tokenizer->encode(text), at::kInt);
+  return {std::move(tokens), std::move(tokenizer), corpus.fingerprint};
 }
 
 }  // namespace headwise

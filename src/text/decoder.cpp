@@ -1,11 +1,14 @@
 #include "text/decoder.h"
 
 #include <c10/util/Exception.h>
+#include <fcntl.h>
 
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <cerrno>
+
+#include "io/files.h"
 
 namespace headwise::text {
 namespace {
@@ -146,8 +149,21 @@ std::size_t Decoder::normalize(std::size_t count) {
   return kept;
 }
 
-std::string decode_file(std::string_view bytes, const std::string& source) {
-  return to_utf8(Decoder(source, bytes, "", "; save it as UTF-8").decode(bytes, /*is_last=*/true));
+std::string decode_file(std::string_view bytes, const std::string& source,
+                        const std::string& encoding) {
+  Decoder decoder(source, bytes.substr(0, kPieceBytes), encoding, "; save it as UTF-8");
+  std::string text;
+  for (std::size_t done = 0; done < bytes.size(); done += kPieceBytes) {
+    text += to_utf8(
+        decoder.decode(bytes.substr(done, kPieceBytes), done + kPieceBytes >= bytes.size()));
+  }
+  return text;
+}
+
+std::string read_text_file(const std::filesystem::path& path, std::uint64_t most_bytes) {
+  std::string text = decode_file(io::File(path, O_RDONLY).read_all(most_bytes), path.string());
+  TORCH_CHECK(!text.empty(), path.string(), " is empty");
+  return text;
 }
 
 std::u32string from_utf8(std::string_view text, const std::string& source) {

@@ -4,10 +4,14 @@
 #include <iconv.h>
 
 #include <cstdint>
+#include <filesystem>
 #include <string>
 #include <string_view>
 
 namespace headwise::text {
+
+/// Large enough to be efficient, and small enough to stay in the cache.
+constexpr std::size_t kPieceBytes = 1 << 18;
 
 /// Decodes a text a piece at a time, and turns every kind of line end into '\n'.
 class Decoder {
@@ -39,7 +43,11 @@ class Decoder {
 };
 
 /// A whole file's bytes, in any encoding that needs no naming, as UTF-8.
-std::string decode_file(std::string_view bytes, const std::string& source);
+std::string decode_file(std::string_view bytes, const std::string& source,
+                        const std::string& encoding = "");
+
+/// The same for the file at `path`. Throws past `most_bytes`.
+std::string read_text_file(const std::filesystem::path& path, std::uint64_t most_bytes);
 
 /// Exactly the code points of `text`. Throws if it is not valid UTF-8.
 std::u32string from_utf8(std::string_view text, const std::string& source);

@@ -101,15 +101,13 @@ std::optional<Progress> RunDirectory::restore(const StateDict& state,
   TORCH_CHECK(metadata.contains(kHeaderKey), source, " is not a headwise checkpoint");
   const io::Json header = io::parse_json(metadata.at(kHeaderKey), "the header of " + source);
   check_format_version(header, source);
-  try {
+  return io::reading("the header of " + source, [&] {
     check_same_run(header.at("identity").get<Identity>(), identity, source);
     const Progress progress{header.at("step"), header.at("planned_steps"), header.at("seconds")};
     TORCH_CHECK(progress.step >= 0, "the header of ", source, " is damaged: its step is negative");
     copy_state(load_safetensors(file), state, source);
     return progress;
-  } catch (const io::Json::exception& error) {
-    TORCH_CHECK(false, "the header of ", source, " is damaged: ", error.what());
-  }
+  });
 }
 
 }  // namespace headwise::train

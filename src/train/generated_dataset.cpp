@@ -26,12 +26,12 @@ class GeneratedDataset : public Dataset {
   GeneratedDataset(const DataOptions& data, bool causal, at::Device device)
       : data_(data),
         causal_(causal),
-        vocabulary_(c10::str(kLetters.substr(0, data.symbols),
-                             data.task == Task::Recall ? kDigits : "", ">_")) {
+        tokenizer_(std::make_shared<CharacterTokenizer>(c10::str(
+            kLetters.substr(0, data.symbols), data.task == Task::Recall ? kDigits : "", ">_"))) {
     // Fixed, and on the CPU, so that every seed and device is scored on the same sequences.
     const at::Generator fixed = at::make_generator<at::CPUGeneratorImpl>(0);
     hash_terms_ =
-        at::randint(kHeldOutOneIn, {prompt_length(data) * vocabulary_.size()}, fixed, at::kLong);
+        at::randint(kHeldOutOneIn, {prompt_length(data) * tokenizer_->size()}, fixed, at::kLong);
     const at::Tensor pool = sequences(2 * kHeldOutOneIn * kHeldOutSequences, at::kCPU, fixed);
     held_out_ = pool.index({is_held_out(pool)}).slice(0, 0, kHeldOutSequences).to(device);
     hash_terms_ = hash_terms_.to(device);
@@ -40,7 +40,7 @@ class GeneratedDataset : public Dataset {
                 "data.length or data.symbols");
   }
 
-  const Vocabulary& vocabulary() const override { return vocabulary_; }
+  std::shared_ptr<const Tokenizer> tokenizer() const override { return tokenizer_; }
   std::string fingerprint() const override { return "generated"; }
   std::int64_t sequence_length() const override { return 2 * prompt_length(data_); }
   bool has_answers() const override { return true; }
@@ -58,8 +58,8 @@ class GeneratedDataset : public Dataset {
   }
 
  private:
-  std::int64_t separator() const { return vocabulary_.size() - 2; }
-  std::int64_t blank() const { return vocabulary_.size() - 1; }
+  std::int64_t separator() const { return tokenizer_->size() - 2; }
+  std::int64_t blank() const { return tokenizer_->size() - 1; }
 
   /// [count, 2 * prompt length + 1]
   at::Tensor sequences(std::int64_t count, at::Device device,
@@ -85,7 +85,7 @@ class GeneratedDataset : public Dataset {
 
   at::Tensor is_held_out(const at::Tensor& drawn) const {
     const std::int64_t n = prompt_length(data_);
-    const at::Tensor rows = at::arange(n, drawn.options()) * vocabulary_.size();
+    const at::Tensor rows = at::arange(n, drawn.options()) * tokenizer_->size();
     return hash_terms_.take(rows + drawn.slice(1, 0, n)).sum(1) % kHeldOutOneIn == 0;
   }
 
@@ -101,16 +101,17 @@ class GeneratedDataset : public Dataset {
 
   DataOptions data_;
   bool causal_;
-  Vocabulary vocabulary_;
+  std::shared_ptr<const Tokenizer> tokenizer_;
   at::Tensor hash_terms_;  // a number for each token at each place in the prompt
   at::Tensor held_out_;
 };
 
 }  // namespace
 
-std::shared_ptr<Dataset> generated_dataset(const DataOptions& data, const TransformerOptions& model,
+std::shared_ptr<Dataset> generated_dataset(DataOptions data, const TransformerOptions& model,
                                            at::Device device) {
   constexpr std::int64_t kLongestTask = 512;
+  data.length = data.length == 0 ? 8 : data.length;
   TORCH_CHECK(data.task != Task::Text, "data.task is text, which is read, not generated");
   TORCH_CHECK(data.held_out == DataOptions().held_out,
               "data.held_out is for a text; a generated task holds out one prompt in ",

@@ -38,15 +38,24 @@ Evaluation score(Transformer transformer, const Dataset& data, std::int64_t want
           data.has_answers() ? std::optional((totals[2] / count).item<double>()) : std::nullopt};
 }
 
-void check_training_fits(const Recipe& recipe, at::Device device) {
+bool same_tokens(const Tokenizer& a, const Tokenizer& b) {
+  for (std::int64_t token = 0; token < std::max(a.size(), b.size()); ++token) {
+    if (a.decode(token) != b.decode(token)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+void check_trainable(const Recipe& recipe, const Dataset& data, at::Device device) {
   const TransformerOptions& model = recipe.model;
+  model.check();
+  recipe.train.check();
   // Weights, gradients, two moments and a copy to save. A GPU reports its own lack of memory.
   double floats = model.parameter_count() * (device.is_cpu() ? 5 : 4);
   if (device.is_cpu()) {
-    const std::int64_t longest =
-        recipe.data.task == Task::Text ? INT32_MAX : 4 * recipe.data.length;
     floats += model.activations_per_token() *
-              static_cast<double>(recipe.train.batch * std::min(model.context, longest));
+              static_cast<double>(recipe.train.batch * data.sequence_length());
   }
   constexpr double kBytesOfModulesInALayer = 1e4;
   io::check_fits_in_memory(
@@ -57,22 +66,59 @@ void check_training_fits(const Recipe& recipe, at::Device device) {
 
 }  // namespace
 
-LanguageModel new_language_model(Recipe recipe, const Vocabulary& vocabulary, at::Device device) {
-  recipe.model.vocab_size = vocabulary.size();
-  recipe.model.check();
-  recipe.train.check();
-  check_training_fits(recipe, device);
+std::vector<std::int64_t> LanguageModel::encode_prompt(std::string_view prompt) const {
+  std::vector<std::int64_t> tokens = tokenizer->encode(prompt);
+  if (!tokens.empty()) {
+    return tokens;
+  }
+  for (std::int64_t token = 0; !start_token && token < tokenizer->size(); ++token) {
+    if (tokenizer->decode(token) == "\n") {
+      return {token};
+    }
+  }
+  return {start_token.value_or(0)};
+}
+
+void LanguageModel::continue_text(std::string_view prompt, std::int64_t tokens,
+                                  const SamplingOptions& sampling,
+                                  const std::function<bool(const std::string&)>& on_text) const {
+  Utf8Stream stream;
+  generate(transformer, encode_prompt(prompt), tokens, sampling, [&](std::int64_t token) {
+    const bool ends = std::find(end_tokens.begin(), end_tokens.end(), token) != end_tokens.end();
+    return !ends && on_text(stream.add(tokenizer->decode(token)));
+  });
+  if (const std::string rest = stream.finish(); !rest.empty()) {
+    on_text(rest);
+  }
+}
+
+LanguageModel new_language_model(Recipe recipe, const Dataset& data, at::Device device) {
+  recipe.model.vocab_size = data.tokenizer()->size();
+  check_trainable(recipe, data, device);
   Transformer transformer(recipe.model);
   torch::manual_seed(recipe.train.seed);
   transformer->reset_parameters();
   transformer->to(device);
-  return {std::move(recipe), vocabulary, transformer};
+  return {std::move(recipe), data.tokenizer(), transformer};
+}
+
+LanguageModel model_to_fine_tune(LanguageModel base, Recipe recipe, const Dataset& data,
+                                 at::Device device) {
+  TransformerOptions architecture = base.recipe.model;
+  architecture.dropout = recipe.model.dropout;
+  architecture.attention = recipe.model.attention;
+  recipe.model = architecture;
+  check_trainable(recipe, data, device);
+  base.transformer = Transformer(architecture, base.transformer->state_dict());
+  base.transformer->to(device);
+  base.recipe = std::move(recipe);
+  return base;
 }
 
 Objective language_objective(const LanguageModel& model,
                              const std::shared_ptr<const Dataset>& data) {
-  TORCH_CHECK(data && data->vocabulary().characters() == model.vocabulary.characters(),
-              "the data must have the model's vocabulary");
+  TORCH_CHECK(data && same_tokens(*data->tokenizer(), *model.tokenizer),
+              "the data must have the model's tokens");
   const TrainOptions options = model.recipe.train;
   Objective objective{.model = model.transformer.ptr(),
                       .hidden_matrices = model.transformer->hidden_matrices(),

@@ -1,13 +1,10 @@
 #include "headwise/train/recipe.h"
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <cmath>
 #include <functional>
 #include <numeric>
 
-#include "io/files.h"
 #include "text/decoder.h"
 #include "train/fields.h"
 
@@ -143,8 +140,11 @@ class Fields {
     add("window", model.window);
     add("causal", model.causal);
     add("positions", model.positions, {"learned", "sinusoidal", "rotary", "alibi"});
+    add("rotary_pairing", model.rotary_pairing, {"adjacent", "split-halves"});
+    add("rotary_base", model.rotary_base);
+    add("norm_epsilon", model.norm_epsilon);
     add("norm", model.norm, {"layer", "rms"});
-    add("mlp", model.mlp, {"gelu", "squared-relu", "swiglu", "none"});
+    add("mlp", model.mlp, {"gelu", "squared-relu", "swiglu", "none", "gelu-tanh"});
     add("attention", model.attention, {"fused", "per-head"});
     add("scaled", model.scaled);
     add("qk_norm", model.qk_norm);
@@ -192,9 +192,7 @@ void Recipe::set(const std::string& key, const std::string& value) {
 }
 
 Recipe read_recipe(const std::filesystem::path& path) {
-  const std::string bytes = io::File(path, O_RDONLY).read_all(kLargestRecipe);
-  const std::string json = text::decode_file(bytes, path.string());
-  TORCH_CHECK(!json.empty(), path.string(), " is empty");
+  const std::string json = text::read_text_file(path, kLargestRecipe);
   return train::recipe_from_json(io::parse_json(json, path.string(), io::Comments::Allowed),
                                  path.string());
 }

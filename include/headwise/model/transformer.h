@@ -20,6 +20,8 @@ class TransformerImpl : public torch::nn::Cloneable<TransformerImpl> {
   using Cache = std::vector<KeyValueCache>;
 
   explicit TransformerImpl(const TransformerOptions& model_options);
+  /// With the given weights, as `load_state_dict` takes them, instead of random ones.
+  TransformerImpl(const TransformerOptions& model_options, const StateDict& state);
 
   /// Integer tokens [B,L], with L at most the context -> logits [B,L,vocab_size].
   at::Tensor forward(const at::Tensor& tokens);

@@ -2,11 +2,13 @@
 
 #include <cstdint>
 
+#include "headwise/ops/rotary.h"
+
 namespace headwise {
 
 enum class Positions : std::uint8_t { Learned, Sinusoidal, Rotary, Alibi };
 enum class Norm : std::uint8_t { Layer, Rms };
-enum class Mlp : std::uint8_t { Gelu, SquaredRelu, SwiGlu, None };
+enum class Mlp : std::uint8_t { Gelu, SquaredRelu, SwiGlu, None, GeluTanh };
 enum class AttentionForm : std::uint8_t { Fused, PerHead };
 
 /// The `model` part of a recipe; docs/recipes.md describes each field.
@@ -21,7 +23,10 @@ struct TransformerOptions {
   std::int64_t window = 0;     ///< 0: none.
   bool causal = true;
   Positions positions = Positions::Learned;
+  RotaryPairing rotary_pairing = RotaryPairing::Adjacent;
+  double rotary_base = 10000;
   Norm norm = Norm::Layer;
+  double norm_epsilon = 1e-5;
   Mlp mlp = Mlp::Gelu;
   AttentionForm attention = AttentionForm::Fused;
   bool scaled = true;

@@ -6,26 +6,29 @@
 #include <string>
 #include <vector>
 
-#include "headwise/text/vocabulary.h"
+#include "headwise/text/tokenizer.h"
 
 namespace headwise {
 
 struct Corpus {
-  /// One token for each character, in the narrowest integer type that holds them.
+  /// 1-D, in an integer type that may be narrow.
   at::Tensor tokens;
-  /// The characters that occur, in the order of their code points.
-  Vocabulary vocabulary;
+  std::shared_ptr<const Tokenizer> tokenizer;
   /// Equal for equal text, however it was encoded or divided into files.
   std::string fingerprint;
 };
 
 /// Reads files, folders (all files below, by name, except hidden and empty ones) and "-" for
-/// standard input, with a line end between files. CRLF and CR become LF.
+/// standard input, with a line end between files. CRLF and CR become LF. The tokens are the
+/// characters that occur, in the order of their code points.
 ///
 /// A byte order mark decides a file's encoding. Without one it is `encoding`, any name that
 /// iconv knows; or, if that is empty, UTF-8 or else UTF-16 where the zero bytes show it.
 /// Throws c10::Error for a file that is unreadable, empty, binary or wrongly encoded.
 Corpus read_corpus(const std::vector<std::filesystem::path>& sources,
                    const std::string& encoding = "");
+
+/// The same text in another tokenizer's tokens. Throws as `Tokenizer::encode` does.
+Corpus retokenize(const Corpus& corpus, std::shared_ptr<const Tokenizer> tokenizer);
 
 }  // namespace headwise

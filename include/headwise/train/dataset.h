@@ -9,7 +9,6 @@
 
 #include "headwise/model/transformer_options.h"
 #include "headwise/text/corpus.h"
-#include "headwise/text/vocabulary.h"
 
 namespace headwise {
 
@@ -19,7 +18,7 @@ enum class Task : std::uint8_t { Text, Reverse, Sort, Recall };
 struct DataOptions {
   Task task = Task::Text;
   double held_out = 0.1;
-  std::int64_t length = 8;
+  std::int64_t length = 0;  ///< 0: the model's context for a text, and 8 for a task.
   std::int64_t symbols = 10;
 };
 
@@ -36,7 +35,7 @@ class Dataset {
  public:
   virtual ~Dataset() = default;
 
-  virtual const Vocabulary& vocabulary() const = 0;
+  virtual std::shared_ptr<const Tokenizer> tokenizer() const = 0;
   /// Tells this data from other data that the same recipe could be given.
   virtual std::string fingerprint() const = 0;
   /// The L of every batch.
@@ -51,14 +50,14 @@ class Dataset {
   virtual Batch held_out(const at::Tensor& numbers) const = 0;
 };
 
-/// Next-character prediction, with the end of the text held out. Throws c10::Error if the text
+/// Next-token prediction, with the end of the text held out. Throws c10::Error if the text
 /// is too short for the model's context, or the model is not causal.
 std::shared_ptr<Dataset> text_dataset(Corpus corpus, const DataOptions& data,
                                       const TransformerOptions& model, at::Device device);
 
 /// `reverse`, `sort` or `recall`. No held-out prompt is ever trained on. Throws c10::Error if
 /// the task does not fit the model's context.
-std::shared_ptr<Dataset> generated_dataset(const DataOptions& data, const TransformerOptions& model,
+std::shared_ptr<Dataset> generated_dataset(DataOptions data, const TransformerOptions& model,
                                            at::Device device);
 
 }  // namespace headwise

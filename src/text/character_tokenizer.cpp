@@ -1,11 +1,10 @@
-#include "headwise/text/vocabulary.h"
-
 #include <c10/util/Exception.h>
 
 #include <iomanip>
 #include <set>
 #include <sstream>
 
+#include "headwise/text/tokenizer.h"
 #include "text/decoder.h"
 
 namespace headwise {
@@ -23,7 +22,7 @@ std::string describe_character(char32_t character) {
 
 }  // namespace
 
-Vocabulary::Vocabulary(std::string_view characters)
+CharacterTokenizer::CharacterTokenizer(std::string_view characters)
     : characters_(text::from_utf8(characters, "the vocabulary")) {
   for (const char32_t character : characters_) {
     TORCH_CHECK(tokens_.emplace(character, tokens_.size()).second, "the vocabulary holds ",
@@ -31,13 +30,13 @@ Vocabulary::Vocabulary(std::string_view characters)
   }
 }
 
-std::string Vocabulary::characters() const { return text::to_utf8(characters_); }
+std::string CharacterTokenizer::characters() const { return text::to_utf8(characters_); }
 
-std::vector<std::int64_t> Vocabulary::encode(std::string_view text) const {
+std::vector<std::int64_t> CharacterTokenizer::encode(std::string_view text) const {
   std::vector<std::int64_t> tokens;
   std::set<std::string> unknown;
   for (const char32_t character : text::from_utf8(text, "the text")) {
-    if (contains(character)) {
+    if (tokens_.contains(character)) {
       tokens.push_back(tokens_.at(character));
     } else {
       unknown.insert(describe_character(character));
@@ -47,10 +46,8 @@ std::vector<std::int64_t> Vocabulary::encode(std::string_view text) const {
   return tokens;
 }
 
-std::string Vocabulary::decode(std::int64_t token) const {
-  TORCH_CHECK(token >= 0 && token < size(), "the vocabulary has ", size(), " tokens, so ", token,
-              " is not one");
-  return text::to_utf8({&characters_[token], 1});
+std::string CharacterTokenizer::decode(std::int64_t token) const {
+  return token >= 0 && token < size() ? text::to_utf8({&characters_[token], 1}) : "";
 }
 
 }  // namespace headwise
