@@ -34,7 +34,7 @@ endfunction()
 
 find_package(Threads REQUIRED)
 headwise_require(hwy::hwy hwy 1.0.3 google/highway 1.0.3
-                 HWY_ENABLE_CONTRIB HWY_ENABLE_EXAMPLES HWY_ENABLE_INSTALL HWY_ENABLE_TESTS)
+                 HWY_ENABLE_CONTRIB HWY_ENABLE_EXAMPLES HWY_ENABLE_TESTS)
 if(NOT TARGET hwy::hwy)
   add_library(hwy::hwy ALIAS hwy)
 endif()

@@ -34,7 +34,10 @@ class ModelOptions:
     window: int = 0
     causal: bool = True
     positions: str = "learned"
+    rotary_pairing: str = "adjacent"
+    rotary_base: float = 10000
     norm: str = "layer"
+    norm_epsilon: float = 1e-5
     mlp: str = "gelu"
     attention: str = "fused"  # both forms compute the same
     scaled: bool = True
@@ -94,20 +97,21 @@ def packed(state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def make_norm(options: ModelOptions) -> nn.Module:
     if options.norm == "layer":
-        return nn.LayerNorm(options.width, bias=options.bias)
-    return nn.RMSNorm(options.width, eps=1e-5)
+        return nn.LayerNorm(options.width, options.norm_epsilon, bias=options.bias)
+    return nn.RMSNorm(options.width, eps=options.norm_epsilon)
 
 
-def angles(length: int, width: int, device: torch.device) -> Tensor:
-    frequencies = 10000 ** (-torch.arange(0, width, 2, device=device) / width)
+def angles(length: int, width: int, device: torch.device, base: float = 10000) -> Tensor:
+    frequencies = base ** (-torch.arange(0, width, 2, device=device) / width)
     return torch.arange(length, device=device)[:, None] * frequencies
 
 
-def rotate(x: Tensor) -> Tensor:
-    angle = angles(x.shape[-2], x.shape[-1], x.device)
-    a, b = x[..., 0::2], x[..., 1::2]
+def rotate(x: Tensor, options: ModelOptions) -> Tensor:
+    angle = angles(x.shape[-2], x.shape[-1], x.device, options.rotary_base)
+    adjacent = options.rotary_pairing == "adjacent"
+    a, b = (x[..., 0::2], x[..., 1::2]) if adjacent else x.chunk(2, -1)
     turned = [a * angle.cos() - b * angle.sin(), a * angle.sin() + b * angle.cos()]
-    return torch.stack(turned, -1).flatten(-2).to(x.dtype)
+    return torch.stack(turned, -1 if adjacent else -2).flatten(-2).to(x.dtype)
 
 
 def alibi_slopes(heads: int) -> list[float]:
@@ -140,7 +144,7 @@ class Block(nn.Module):
         if options.qk_norm:
             q, k = F.rms_norm(q, [head_width], eps=1e-6), F.rms_norm(k, [head_width], eps=1e-6)
         if options.positions == "rotary":
-            q, k = rotate(q), rotate(k)
+            q, k = rotate(q, options), rotate(k, options)
         heads = self.attend(
             q,
             k,
@@ -159,8 +163,10 @@ class Block(nn.Module):
         if self.options.mlp == "swiglu":
             gate, value = hidden.chunk(2, -1)
             hidden = F.silu(gate) * value
+        elif self.options.mlp == "squared-relu":
+            hidden = hidden.relu().square()
         else:
-            hidden = F.gelu(hidden) if self.options.mlp == "gelu" else hidden.relu().square()
+            hidden = F.gelu(hidden, approximate="none" if self.options.mlp == "gelu" else "tanh")
         output: Tensor = self.mlp_out(hidden)
         return output
 

@@ -26,9 +26,12 @@ if(NOT HEADWISE_BUILD_PROGRAM)
   return()
 endif()
 
-headwise_add_layer(text USES io SOURCES corpus.cpp decoder.cpp token_buffer.cpp vocabulary.cpp)
-headwise_add_layer(model USES nn ops SOURCES
-  block.cpp sampling.cpp transformer.cpp transformer_options.cpp)
+headwise_add_layer(text USES io SOURCES
+  bpe.cpp character_tokenizer.cpp corpus.cpp decoder.cpp pattern.cpp token_buffer.cpp
+  tokenizer_file.cpp utf8_stream.cpp)
+target_link_libraries(headwise_text PRIVATE PCRE2::8BIT)
+headwise_add_layer(model USES nn ops io SOURCES
+  block.cpp hugging_face.cpp sampling.cpp transformer.cpp transformer_options.cpp)
 headwise_add_layer(train USES model text nn ops io SOURCES
   checkpoint.cpp cuda_graph.cpp device.cpp generated_dataset.cpp language_model.cpp metrics.cpp
   model_files.cpp optimizer.cpp recipe.cpp step.cpp text_dataset.cpp train_options.cpp trainer.cpp)
@@ -50,12 +53,24 @@ endif()
 headwise_add_layer(bench USES train nn ops kernel io SOURCES
   attention_bench.cpp attention_case.cpp comparison.cpp contenders.cpp measure.cpp)
 
+headwise_add_layer(arrays USES text io SOURCES cells.cpp npy.cpp number.cpp read_array.cpp table.cpp)
+
+headwise_add_layer(inspect USES train model io SOURCES inspection.cpp page.cpp)
+foreach(part css js html)
+  file(READ inspect/page.${part} page_${part})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS inspect/page.${part})
+endforeach()
+file(CONFIGURE OUTPUT generated/inspect_page.inc CONTENT "R\"page(${page_html})page\"" @ONLY)
+target_include_directories(headwise_inspect PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
+
 add_executable(headwise_program
+  cli/attend_command.cpp cli/attention_steps.cpp cli/heat_map.cpp cli/inspect_command.cpp
   cli/bench_command.cpp cli/compare_command.cpp cli/comparison_report.cpp cli/flags.cpp
   cli/generate_command.cpp cli/main.cpp cli/progress.cpp cli/run_summary.cpp cli/table.cpp
   cli/train_command.cpp)
 headwise_configure_with_torch(headwise_program)
-target_link_libraries(headwise_program PRIVATE headwise_bench headwise_train CLI11::CLI11)
+target_link_libraries(headwise_program PRIVATE
+  headwise_arrays headwise_bench headwise_inspect headwise_train CLI11::CLI11)
 target_compile_definitions(headwise_program PRIVATE HEADWISE_VERSION="${PROJECT_VERSION}")
 set_target_properties(headwise_program PROPERTIES
   OUTPUT_NAME headwise RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin UNITY_BUILD_BATCH_SIZE 0)

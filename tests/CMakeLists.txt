@@ -21,11 +21,12 @@ add_executable(library_tests
   text/corpus_test.cpp
   model/transformer_test.cpp
   train/dataset_test.cpp train/recipe_test.cpp train/trainer_test.cpp
+  arrays/read_array_test.cpp
   bench/bench_test.cpp)
 headwise_configure_with_torch(library_tests)
 target_include_directories(library_tests PRIVATE .)
 target_compile_definitions(library_tests PRIVATE HEADWISE_TESTS="${CMAKE_CURRENT_SOURCE_DIR}")
-target_link_libraries(library_tests PRIVATE headwise_bench GTest::gtest_main)
+target_link_libraries(library_tests PRIVATE headwise_arrays headwise_bench GTest::gtest_main)
 add_test(NAME library COMMAND library_tests)
 
 # What tests/python compares with real PyTorch.

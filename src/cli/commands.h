@@ -7,6 +7,8 @@ namespace headwise::cli {
 
 void add_train_command(CLI::App& app);
 void add_generate_command(CLI::App& app);
+void add_attend_command(CLI::App& app);
+void add_inspect_command(CLI::App& app);
 void add_compare_command(CLI::App& app);
 void add_bench_command(CLI::App& app);
 

@@ -3,8 +3,7 @@
 
 #include "cli/commands.h"
 #include "cli/flags.h"
-#include "cli/run_summary.h"
-#include "headwise/model/sampling.h"
+#include "headwise/train/language_model.h"
 
 namespace headwise::cli {
 namespace {
@@ -12,9 +11,10 @@ namespace {
 class GenerateCommand {
  public:
   void declare(CLI::App& parser) {
-    parser.add_option("model_dir", directory_, "A directory that train wrote")->required();
+    parser.add_option("model_dir", directory_, "A directory from train, or from Hugging Face")
+        ->required();
     parser.add_option("--prompt", prompt_, "The text to continue");
-    add_count(parser, "--tokens", tokens_, "How many tokens to add", 0);
+    add_count(parser, "--tokens", tokens_, "The most tokens to add", 0);
     add_amount(parser, "--temperature", sampling_.temperature, "0 takes the likeliest token");
     add_count(parser, "--top-k", sampling_.top_k, "Draws from the N likeliest; 0 for all", 0);
     add_amount(parser, "--top-p", sampling_.top_p, "Draws from the likeliest that add up to X");
@@ -30,11 +30,10 @@ class GenerateCommand {
     TORCH_CHECK(model.recipe.model.causal, "the model in ", directory_,
                 " is bidirectional, so it cannot continue a text");
     model.transformer->to(device);
-    const std::vector<std::int64_t> prompt =
-        prompt_.empty() ? default_prompt(model.vocabulary) : model.vocabulary.encode(prompt_);
+    model.encode_prompt(prompt_);  // so that a refused prompt is not printed first
     std::cout << prompt_ << std::flush;
-    generate(model.transformer, prompt, tokens_, sampling_, [&](std::int64_t token) {
-      return static_cast<bool>(std::cout << model.vocabulary.decode(token) << std::flush);
+    model.continue_text(prompt_, tokens_, sampling_, [](const std::string& text) {
+      return static_cast<bool>(std::cout << text << std::flush);
     });
     std::cout << '\n';
   }

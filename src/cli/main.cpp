@@ -24,6 +24,8 @@ int run(int argc, char** argv) {
   app.require_subcommand(1);
   headwise::cli::add_train_command(app);
   headwise::cli::add_generate_command(app);
+  headwise::cli::add_inspect_command(app);
+  headwise::cli::add_attend_command(app);
   headwise::cli::add_compare_command(app);
   headwise::cli::add_bench_command(app);
   try {

@@ -5,7 +5,6 @@
 #include <iostream>
 
 #include "cli/table.h"
-#include "headwise/model/sampling.h"
 #include "model/evaluation_mode.h"
 
 namespace headwise::cli {
@@ -36,7 +35,7 @@ void print_answers(const LanguageModel& model, const Dataset& data) {
   for (const at::Tensor& line : lines.unbind()) {
     std::cout << "  ";
     for (const at::Tensor& token : line.unbind()) {
-      std::cout << model.vocabulary.decode(token.item<std::int64_t>());
+      std::cout << model.tokenizer->decode(token.item<std::int64_t>());
     }
     std::cout << '\n';
   }
@@ -45,10 +44,8 @@ void print_answers(const LanguageModel& model, const Dataset& data) {
 void print_sample(const LanguageModel& model) {
   constexpr std::int64_t kSampleTokens = 240;
   std::cout << "A sample:\n";
-  generate(model.transformer, default_prompt(model.vocabulary), kSampleTokens, {.temperature = 0.8},
-           [&](std::int64_t token) {
-             return static_cast<bool>(std::cout << model.vocabulary.decode(token));
-           });
+  model.continue_text("", kSampleTokens, {.temperature = 0.8},
+                      [](const std::string& text) { return static_cast<bool>(std::cout << text); });
   std::cout << '\n';
 }
 
@@ -81,10 +78,6 @@ void print_run_summary(const LanguageModel& model, const Dataset& data, const St
   print_movement(initial_matrices, attention_matrices(model.transformer));
   std::cout << '\n';
   data.has_answers() ? print_answers(model, data) : print_sample(model);
-}
-
-std::vector<std::int64_t> default_prompt(const Vocabulary& vocabulary) {
-  return vocabulary.contains(U'\n') ? vocabulary.encode("\n") : std::vector<std::int64_t>{0};
 }
 
 }  // namespace headwise::cli

@@ -11,7 +11,4 @@ std::vector<at::Tensor> attention_matrices(const Transformer& transformer);
 void print_run_summary(const LanguageModel& model, const Dataset& data, const StepReport& last,
                        const std::vector<at::Tensor>& initial_matrices);
 
-/// What generation starts from when there is no prompt: a line end, if the model knows one.
-std::vector<std::int64_t> default_prompt(const Vocabulary& vocabulary);
-
 }  // namespace headwise::cli

@@ -11,6 +11,7 @@
 #include "cli/run_summary.h"
 #include "cli/table.h"
 #include "ops/torch_device.h"
+#include "train/fields.h"
 
 namespace headwise::cli {
 namespace {
@@ -54,7 +55,13 @@ fs::path find_recipe(const std::string& name) {
 class TrainCommand {
  public:
   void declare(CLI::App& parser) {
-    parser.add_option("recipe", recipe_, "A JSON file, or the name of one in models/")->required();
+    parser.add_option(
+        "recipe", recipe_,
+        "A JSON file, or the name of one in models/; with --init, fine-tune by default");
+    parser
+        .add_option("--init", base_directory_,
+                    "Starts from this model, trained here or from Hugging Face")
+        ->type_name("DIR");
     parser.add_option("--text", texts_, "Text to learn: files, folders, or - for standard input")
         ->type_name("PATH");
     parser.add_option("--encoding", encoding_, "The encoding of files with no byte order mark")
@@ -80,9 +87,8 @@ class TrainCommand {
 
   void run() {
     const at::Device device = machine_.apply();
-    const Recipe recipe = configured_recipe();
-    const std::shared_ptr<const Dataset> data = load_data(recipe, device);
-    const LanguageModel model = new_language_model(recipe, data->vocabulary(), device);
+    const auto [data, model] = base_directory_.empty() ? from_scratch(device) : from_base(device);
+    const Recipe& recipe = model.recipe;
     const std::vector<at::Tensor> initial_matrices = attention_matrices(model.transformer);
 
     keep_freed_memory();
@@ -106,8 +112,45 @@ class TrainCommand {
   }
 
  private:
-  Recipe configured_recipe() const {
-    Recipe recipe = read_recipe(find_recipe(recipe_));
+  using Start = std::pair<std::shared_ptr<const Dataset>, LanguageModel>;
+
+  Start from_scratch(at::Device device) const {
+    TORCH_CHECK(!recipe_.empty(), "name a recipe, such as reverse or char-small, or give --init");
+    const Recipe recipe = overridden(read_recipe(find_recipe(recipe_)));
+    const std::shared_ptr<const Dataset> data = load_data(recipe, nullptr, device);
+    return {data, new_language_model(recipe, *data, device)};
+  }
+
+  /// The base gives the architecture; the recipe's context only limits the sequences' length.
+  Start from_base(at::Device device) {
+    recipe_ = recipe_.empty() ? "fine-tune" : recipe_;
+    const Recipe written = read_recipe(find_recipe(recipe_));
+    const LanguageModel base = load_language_model(base_directory_);
+    Recipe recipe = written;
+    recipe.model = base.recipe.model;
+    recipe.model.dropout = written.model.dropout;
+    recipe.model.context = std::min(written.model.context, base.recipe.model.context);
+    const auto fixed_fields = [](const Recipe& of) {
+      auto fields = train::fields_in("model", of);
+      for (const char* free : {"model.context", "model.dropout", "model.attention"}) {
+        fields.erase(free);
+      }
+      return fields;
+    };
+    recipe = overridden(recipe);
+    TORCH_CHECK(fixed_fields(recipe) == fixed_fields(base.recipe) &&
+                    recipe.model.context <= base.recipe.model.context,
+                "with --init the architecture is that of ", base_directory_,
+                ": only model.dropout, model.attention and a model.context of up to ",
+                base.recipe.model.context, " can be set");
+    if (recipe.data.task == Task::Text && recipe.data.length == 0) {
+      recipe.data.length = recipe.model.context;
+    }
+    const std::shared_ptr<const Dataset> data = load_data(recipe, base.tokenizer, device);
+    return {data, model_to_fine_tune(base, recipe, *data, device)};
+  }
+
+  Recipe overridden(Recipe recipe) const {
     for (const std::string& setting : settings_) {
       const std::size_t equals = setting.find('=');
       TORCH_CHECK(equals != std::string::npos, "--set takes KEY=VALUE, but got '", setting, "'");
@@ -119,7 +162,9 @@ class TrainCommand {
     return recipe;
   }
 
-  std::shared_ptr<const Dataset> load_data(const Recipe& recipe, at::Device device) const {
+  std::shared_ptr<const Dataset> load_data(const Recipe& recipe,
+                                           const std::shared_ptr<const Tokenizer>& tokenizer,
+                                           at::Device device) const {
     if (recipe.data.task != Task::Text) {
       TORCH_CHECK(texts_.empty(), "the recipe ", recipe_,
                   " generates its data, so it takes no --text");
@@ -127,7 +172,8 @@ class TrainCommand {
     }
     TORCH_CHECK(!texts_.empty(), "the recipe ", recipe_,
                 " learns from a text; give one with --text");
-    return text_dataset(read_corpus({texts_.begin(), texts_.end()}, encoding_), recipe.data,
+    const Corpus corpus = read_corpus({texts_.begin(), texts_.end()}, encoding_);
+    return text_dataset(tokenizer ? retokenize(corpus, tokenizer) : corpus, recipe.data,
                         recipe.model, device);
   }
 
@@ -138,7 +184,11 @@ class TrainCommand {
               << backend_name(choose_backend(like, like, like).backend) << " backend"
               << (run_.cuda_graph ? ", CUDA graph" : "") << ": "
               << fixed(model.recipe.model.parameter_count(), 0) << " parameters, "
-              << model.vocabulary.size() << " tokens in the vocabulary\n";
+              << model.tokenizer->size() << " tokens in the vocabulary\n";
+    if (!base_directory_.empty()) {
+      std::cout << "The architecture, tokenizer and first weights are those of " << base_directory_
+                << '\n';
+    }
     if (trainer.steps_done() > 0) {
       std::cout << "Resuming after step " << trainer.steps_done() << '\n';
     }
@@ -159,6 +209,7 @@ class TrainCommand {
   }
 
   std::string recipe_;
+  std::string base_directory_;
   std::vector<std::string> texts_;
   std::string encoding_;
   std::string directory_;

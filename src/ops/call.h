@@ -58,6 +58,12 @@ struct Call : Settings {
   /// Whether `causal` or `window` hides any key from any query, on either side.
   bool hides_ahead() const { return query_offset + reach_ahead < keys() - 1; }
   bool hides_behind() const { return query_offset + queries() - 1 - reach_back > 0; }
+  bool may_hide_a_whole_row() const {
+    const bool band_misses_the_keys =
+        query_offset + reach_ahead < 0 || query_offset + queries() - 1 - reach_back >= keys();
+    return band_misses_the_keys || mask.defined() || key_mask.defined() || key_segments.defined() ||
+           bias.defined();
+  }
   /// The type that scores and sums are kept in.
   at::ScalarType sum_type() const { return at::promote_types(q.scalar_type(), at::kFloat); }
 

@@ -15,7 +15,7 @@ at::Tensor for_each_query_head(const Call& call, const at::Tensor& x) {
 
 }  // namespace
 
-at::Tensor reference_weights(const Call& call) {
+at::Tensor reference_scores(const Call& call) {
   const at::Tensor q = call.q.to(call.sum_type());
   at::Tensor scores = (q * call.scale).matmul(for_each_query_head(call, call.k).mT());
   if (call.softcap != 0) {
@@ -25,14 +25,16 @@ at::Tensor reference_weights(const Call& call) {
     scores = scores + bias;
   }
   const at::Tensor hidden = hidden_keys(call);
-  if (hidden.defined()) {
-    scores = scores.masked_fill(hidden, kMinusInfinity);
-  }
+  return hidden.defined() ? scores.masked_fill(hidden, kMinusInfinity) : scores;
+}
+
+at::Tensor reference_weights(const Call& call) {
+  at::Tensor scores = reference_scores(call);
   if (call.sinks.defined()) {  // one more key, whose weight is thrown away
     const at::Tensor sinks = call.sinks.view({1, -1, 1, 1});
     scores = at::cat({scores, sinks.expand({call.batch(), -1, call.queries(), 1})}, -1);
   }
-  if (!hidden.defined() && !call.bias.defined()) {
+  if (!call.may_hide_a_whole_row()) {
     return scores.softmax(-1).narrow(-1, 0, call.keys());
   }
   // The softmax of a row that sees nothing would be NaN, and so would its gradient.

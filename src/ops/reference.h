@@ -5,6 +5,9 @@
 
 namespace headwise::ops {
 
+/// What the softmax takes: [B,H,L,S], with -inf for hidden keys.
+at::Tensor reference_scores(const Call& call);
+
 /// [B,H,L,S], in `call.sum_type()`.
 at::Tensor reference_weights(const Call& call);
 

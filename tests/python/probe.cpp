@@ -4,6 +4,10 @@
 //       a multi-head module, described in INPUTS' metadata
 //   probe train RECIPE DIR
 //       a run, with its first weights and all its batches
+//   probe tokenize TOKENIZER TEXTS RESULTS
+//       the tokens of each text in TEXTS' metadata
+//   probe model DIR TEXTS RESULTS
+//       a model's logits and attention weights for the text called "prompt"
 #include <ATen/ATen.h>
 
 #include <iostream>
@@ -41,8 +45,7 @@ void probe_module(const Paths& paths) {
 void probe_training(const Paths& paths) {
   const headwise::Recipe recipe = headwise::read_recipe(paths[0]);
   const auto data = headwise::generated_dataset(recipe.data, recipe.model, at::kCPU);
-  headwise::LanguageModel model =
-      headwise::new_language_model(recipe, data->vocabulary(), at::kCPU);
+  headwise::LanguageModel model = headwise::new_language_model(recipe, *data, at::kCPU);
   const headwise::StateDict first_weights = model.transformer->state_dict();
 
   // The gradients are written through a model that holds them as its weights.
@@ -76,6 +79,24 @@ void probe_training(const Paths& paths) {
   headwise::save_safetensors(paths[1] / "record.safetensors", record);
 }
 
+void probe_tokenizer(const Paths& paths) {
+  const auto tokenizer = headwise::load_tokenizer(paths[0]);
+  headwise::StateDict results;
+  for (const auto& [name, text] : headwise::load_safetensors_metadata(paths[1])) {
+    results[name] = at::tensor(tokenizer->encode(text));
+  }
+  headwise::save_safetensors(paths[2], results);
+}
+
+void probe_model(const Paths& paths) {
+  headwise::LanguageModel model = headwise::load_language_model(paths[0]);
+  const std::string prompt = headwise::load_safetensors_metadata(paths[1]).at("prompt");
+  const at::Tensor tokens = at::tensor(model.encode_prompt(prompt)).unsqueeze(0);
+  headwise::save_safetensors(
+      paths[2], {{"logits", model.transformer(tokens)},
+                 {"weights", at::stack(model.transformer->attention_weights(tokens))}});
+}
+
 }  // namespace
 
 int main(int argc, char** argv) try {
@@ -85,6 +106,10 @@ int main(int argc, char** argv) try {
     probe_module<headwise::MultiHeadAttention>(paths);
   } else if (mode == "per-head" && paths.size() == 4) {
     probe_module<headwise::PerHeadMultiHeadAttention>(paths);
+  } else if (mode == "tokenize" && paths.size() == 3) {
+    probe_tokenizer(paths);
+  } else if (mode == "model" && paths.size() == 3) {
+    probe_model(paths);
   } else {
     TORCH_CHECK(mode == "train" && paths.size() == 2, "unknown arguments; see probe.cpp");
     probe_training(paths);

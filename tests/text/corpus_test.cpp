@@ -8,8 +8,12 @@ namespace {
 
 using namespace std::string_literals;
 
+std::string characters_of(const Corpus& corpus) {
+  return dynamic_cast<const CharacterTokenizer&>(*corpus.tokenizer).characters();
+}
+
 std::string text_of(const Corpus& corpus) {
-  const std::u32string characters = text::from_utf8(corpus.vocabulary.characters(), "");
+  const std::u32string characters = text::from_utf8(characters_of(corpus), "");
   const at::Tensor tokens = corpus.tokens.to(at::kLong);
   std::u32string text;
   for (const std::int64_t token :
@@ -32,7 +36,7 @@ TEST(ReadCorpus, GivesTheSameTextForEveryEncodingAndLineEnd) {
   const ScratchFolder folder;
   const std::string text = "the café\n猫 😀\n\nend\n";
   const Corpus plain = read_corpus({folder.write("plain", text)});
-  EXPECT_EQ(plain.vocabulary.characters(), "\n acdefhnté猫😀");
+  EXPECT_EQ(characters_of(plain), "\n acdefhnté猫😀");
   const std::u16string windows = u"the café\r\n猫 😀\r\n\r\nend\r\n";
   for (const std::string& bytes :
        {text, "\xEF\xBB\xBF" + text, "the café\r猫 😀\r\r\nend\n"s,
@@ -105,12 +109,21 @@ TEST(ReadCorpus, SaysWhatIsWrongWithAFile) {
   EXPECT_TRUE(refuses([&] { read_corpus({folder / "absent"}); }, {"absent", "No such file"}));
 }
 
-TEST(Vocabulary, NamesTheCharactersThatItLacks) {
-  const Vocabulary vocabulary("ab猫");
+TEST(CharacterTokenizer, NamesTheCharactersThatItLacks) {
+  const CharacterTokenizer vocabulary("ab猫");
   EXPECT_EQ(vocabulary.encode("猫a"), (std::vector<std::int64_t>{2, 0}));
   EXPECT_TRUE(refuses([&] { vocabulary.encode("a😀\t"); }, {"'😀' (U+1F600)", "U+0009"}));
   EXPECT_TRUE(refuses([&] { vocabulary.encode("a\xFF"); }, {"UTF-8", "byte 1"}));
-  EXPECT_TRUE(refuses([] { Vocabulary("aba"); }, {"twice"}));
+  EXPECT_TRUE(refuses([] { CharacterTokenizer("aba"); }, {"twice"}));
+}
+
+TEST(Utf8Stream, HoldsBackPartsOfCharactersAndReplacesBadBytes) {
+  Utf8Stream stream;
+  EXPECT_EQ(stream.add("a\xF0\x9F"), "a");
+  EXPECT_EQ(stream.add("\x98\x80"), "😀");
+  EXPECT_EQ(stream.add("\xE7\x8Cx\x80"), "\uFFFDx\uFFFD");
+  EXPECT_EQ(stream.add("\xED\xA0\xE7"), "\uFFFD\uFFFD");
+  EXPECT_EQ(stream.finish(), "\uFFFD");
 }
 
 }  // namespace

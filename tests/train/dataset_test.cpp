@@ -12,7 +12,7 @@ std::string spelled(const Dataset& data, const at::Tensor& row) {
   std::string text;
   for (const at::Tensor& each : row.cpu().unbind()) {
     const auto token = each.item<std::int64_t>();
-    text += token == Batch::kNoTarget ? "." : data.vocabulary().decode(token);
+    text += token == Batch::kNoTarget ? "." : data.tokenizer()->decode(token);
   }
   return text;
 }

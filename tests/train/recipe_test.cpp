@@ -62,11 +62,11 @@ TEST(Recipes, CanBeOverriddenFromText) {
 }
 
 TEST(Recipes, TooLargeForMemoryAreRefused) {
+  const auto data = generated_dataset({.task = Task::Sort}, {}, at::kCPU);
   for (const char* key : {"width", "layers", "batch", "context"}) {
     Recipe recipe;
     recipe.set(key, "2000000000");
-    EXPECT_TRUE(refuses([&] { new_language_model(recipe, Vocabulary("ab"), at::kCPU); },
-                        {"too large", "GB"}));
+    EXPECT_TRUE(refuses([&] { new_language_model(recipe, *data, at::kCPU); }, {"too large", "GB"}));
   }
 }
 

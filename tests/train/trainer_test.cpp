@@ -28,7 +28,7 @@ class Training : public OnDevice {
 
     Session(const Recipe& recipe, const RunOptions& run, at::Device where = device())
         : data(generated_dataset(recipe.data, recipe.model, where)),
-          model(new_language_model(recipe, data->vocabulary(), where)),
+          model(new_language_model(recipe, *data, where)),
           trainer(language_objective(model, data), recipe.train, run) {}
 
     bool run_until(std::int64_t step) {

@@ -1,0 +1,99 @@
+#include "inspect/inspection.h"
+
+#include <ATen/ATen.h>
+
+#include "model/evaluation_mode.h"
+
+namespace headwise::inspect {
+namespace {
+
+Batch text_example(const LanguageModel& model, const std::string& prompt) {
+  const at::Tensor tokens = at::tensor(model.tokenizer->encode(prompt)).unsqueeze(0);
+  TORCH_CHECK(tokens.numel() >= 2,
+              "give a --prompt of at least two tokens, so that one can be predicted");
+  return {tokens, at::constant_pad_nd(tokens.slice(1, 1), {0, 1}, Batch::kNoTarget)};
+}
+
+Batch task_example(const LanguageModel& model, std::string prompt) {
+  const Recipe& recipe = model.recipe;
+  if (prompt.empty()) {
+    return generated_dataset(recipe.data, recipe.model, at::kCPU)
+        ->held_out(at::zeros({1}, at::kLong));
+  }
+  if (prompt.ends_with('>') && recipe.model.causal) {
+    model.continue_text(std::string(prompt), std::ssize(prompt) - 1, {.temperature = 0},
+                        [&](const std::string& text) {
+                          prompt += text;
+                          return true;
+                        });
+  }
+  const std::size_t separator = prompt.find('>');
+  if (separator == prompt.npos || separator + 1 == prompt.size()) {
+    return text_example(model, prompt);
+  }
+  // As in training: only the answer is scored, and a bidirectional model sees blanks for it.
+  Batch batch = text_example(model, prompt);
+  for (std::size_t i = 1; i < prompt.size(); ++i) {
+    const bool is_key = recipe.data.task == Task::Recall && (prompt[i] < '0' || prompt[i] > '9');
+    if (i <= separator || is_key) {
+      batch.targets[0][i - 1] = Batch::kNoTarget;
+    } else if (!recipe.model.causal) {
+      batch.inputs[0][i] = model.tokenizer->encode("_")[0];
+    }
+  }
+  return {batch.inputs.slice(1, 0, -1), batch.targets.slice(1, 0, -1)};
+}
+
+void check_limits(const TransformerOptions& options, const Batch& batch) {
+  const auto by_weights =
+      static_cast<std::int64_t>(std::sqrt(kMostWeights / (options.layers * options.heads)));
+  const std::int64_t most = std::min({options.context, kMostTokens, by_weights});
+  TORCH_CHECK(batch.inputs.numel() <= most, "the prompt has ", batch.inputs.numel(),
+              " tokens, but the limit for this model is ", most, " (its context is ",
+              options.context, "; a page holds up to ", kMostTokens, " tokens and ", kMostWeights,
+              " weights)");
+  TORCH_CHECK((batch.targets != Batch::kNoTarget).any().item<bool>(),
+              "the prompt has no answer to score");
+}
+
+}  // namespace
+
+Inspection inspect_prompt(const LanguageModel& model, const std::string& prompt) {
+  Transformer transformer = model.transformer;
+  const TransformerOptions& options = transformer->options;
+  const Batch batch = model.recipe.data.task == Task::Text ? text_example(model, prompt)
+                                                           : task_example(model, prompt);
+  check_limits(options, batch);
+
+  const model::EvaluationMode evaluating(*transformer);
+  const at::Device device = transformer->parameters().front().device();
+  const at::Tensor inputs = batch.inputs.to(device);
+  const auto loss = [&] {
+    return at::cross_entropy_loss(transformer(inputs)[0], batch.targets[0].to(device))
+        .item<double>();
+  };
+  Inspection result{.weights = at::cat(transformer->attention_weights(inputs), 1)[0].cpu(),
+                    .heads_per_layer = options.heads,
+                    .loss = loss()};
+  Utf8Stream stream;
+  for (const at::Tensor& token : batch.inputs[0].unbind()) {
+    result.tokens.push_back(stream.add(model.tokenizer->decode(token.item<std::int64_t>())));
+  }
+
+  const at::Tensor places = at::arange(inputs.numel());
+  const at::Tensor distances = (places.unsqueeze(1) - places).abs();
+  for (std::int64_t layer = 0; layer < options.layers; ++layer) {
+    MultiHeadAttentionBase& attention = transformer->attention(layer);
+    for (std::int64_t head = 0; head < options.heads; ++head) {
+      const at::Tensor weights = result.weights[layer * options.heads + head];
+      attention.set_head_gate(at::arange(options.heads) != head);
+      result.heads.push_back({layer, head, at::special_entr(weights).sum(1).mean().item<double>(),
+                              (weights * distances).sum(1).mean().item<double>(),
+                              loss() - result.loss});
+    }
+    attention.set_head_gate({});
+  }
+  return result;
+}
+
+}  // namespace headwise::inspect

@@ -1,0 +1,160 @@
+"use strict";
+
+const byId = (id) => document.getElementById(id);
+const { title, tokens, heads, headsPerLayer, loss } = JSON.parse(byId("data").textContent);
+const size = tokens.length;
+const dark = matchMedia("(prefers-color-scheme: dark)");
+const THUMBNAIL_PIXELS = 48;
+
+let chosen = heads.reduce((best, head) => (head.lossChange > best.lossChange ? head : best));
+let query = size - 1;
+let palette = [];
+
+// Text only ever enters the page as textContent.
+function add(parent, tag, textContent = "") {
+  return parent.appendChild(Object.assign(document.createElement(tag), { textContent }));
+}
+
+const nameOf = (head) => `Layer ${head.layer}, head ${head.head}`;
+const weightOf = (level) => (level / 255) ** 2;
+const labelOf = (index) => JSON.stringify(tokens[index] || "…");
+
+// One hue, from the page's colour to the farthest from it: lightness alone carries the weight.
+function makePalette() {
+  const stops = dark.matches
+    ? [[16, 20, 24], [30, 100, 180], [205, 235, 255]]
+    : [[255, 255, 255], [100, 165, 220], [6, 36, 96]];
+  return Array.from({ length: 256 }, (_, level) => {
+    const [from, to] = level < 128 ? stops : stops.slice(1);
+    const share = (level % 128) / 127;
+    return from.map((start, channel) => Math.round(start + (to[channel] - start) * share));
+  });
+}
+
+function paint(canvas, levels, width, height) {
+  Object.assign(canvas, { width, height });
+  const image = new ImageData(width, height);
+  image.data.fill(255);
+  levels.forEach((level, i) => image.data.set(palette[level], 4 * i));
+  canvas.getContext("2d").putImageData(image, 0, 0);
+}
+
+// A thumbnail's pixel shows the largest weight under it, so that thin lines survive.
+function drawHead(canvas, head, pixels) {
+  const levels = new Uint8Array(pixels * pixels);
+  const pixelOf = tokens.map((_, i) => Math.floor((i * pixels) / size));
+  for (let i = 0; i < size; i++) {
+    for (let j = 0; j < size; j++) {
+      const at = pixelOf[i] * pixels + pixelOf[j];
+      levels[at] = Math.max(levels[at], head.levels.charCodeAt(i * size + j));
+    }
+  }
+  paint(canvas, levels, pixels, pixels);
+}
+
+function showQuery(index) {
+  query = Math.max(0, Math.min(size - 1, index));
+  const row = tokens.map((_, key) => chosen.levels.charCodeAt(query * size + key));
+  spans.forEach((span, key) => {
+    const [red, green, blue] = palette[row[key]];
+    span.style.backgroundColor = `rgb(${red} ${green} ${blue})`;
+    span.style.color = 0.2126 * red + 0.7152 * green + 0.0722 * blue > 118 ? "#000" : "#fff";
+    span.classList.toggle("query", key === query);
+    span.tabIndex = key === query ? 0 : -1;
+  });
+  const strongest = [...row.keys()]
+    .filter((key) => weightOf(row[key]) >= 0.005)
+    .sort((a, b) => row[b] - row[a])
+    .slice(0, 4)
+    .map((key) => `${labelOf(key)} (${key}) ${weightOf(row[key]).toFixed(2)}`);
+  byId("reading").textContent =
+    `${labelOf(query)} (${query}) attends to ${strongest.join(", ") || "every token a little"}`;
+  Object.assign(byId("row").style, { top: `${(100 * query) / size}%`, height: `${100 / size}%` });
+}
+
+function choose(head) {
+  chosen = head;
+  byId("chosen").textContent = nameOf(head);
+  for (const each of heads) {
+    each.button.setAttribute("aria-pressed", each === head);
+    each.row.classList.toggle("chosen", each === head);
+  }
+  drawHead(byId("heat"), head, size);
+  showQuery(query);
+}
+
+function drawAll() {
+  palette = makePalette();
+  paint(byId("scale"), [...palette.keys()], 256, 1);
+  for (const head of heads) {
+    drawHead(head.button.firstChild, head, Math.min(size, THUMBNAIL_PIXELS));
+  }
+  choose(chosen);
+}
+
+function buildOverview() {
+  const overview = byId("overview");
+  overview.style.gridTemplateColumns = `1.4rem repeat(${headsPerLayer}, minmax(0, 6rem))`;
+  for (let column = -1; column < headsPerLayer; column++) {
+    add(overview, "span", column < 0 ? "" : column);
+  }
+  for (const head of heads) {
+    if (head.head === 0) add(overview, "span", head.layer);
+    head.button = add(overview, "button");
+    head.button.title = nameOf(head);
+    head.button.onclick = () => choose(head);
+    add(head.button, "canvas");
+  }
+}
+
+function buildText() {
+  byId("text").onkeydown = (event) => {
+    const step = { ArrowLeft: -1, ArrowRight: 1, Home: -size, End: size }[event.key];
+    if (step === undefined) return;
+    event.preventDefault();
+    showQuery(query + step);
+    spans[query].focus();
+  };
+  byId("heat").onpointermove = (event) =>
+    showQuery(Math.floor((event.offsetY / event.target.clientHeight) * size));
+  return tokens.map((token, index) => {
+    const span = add(byId("text"), "span", (token || "…").replaceAll("\n", "↵\n"));
+    span.onpointerenter = span.onfocus = () => showQuery(index);
+    return span;
+  });
+}
+
+function buildTable() {
+  const columns = [
+    ["Layer", "layer", 0],
+    ["Head", "head", 0],
+    ["Entropy", "entropy", 2],
+    ["Mean distance", "distance", 1],
+    ["Loss change when off", "lossChange", 4],
+  ];
+  const body = document.querySelector("tbody");
+  for (const head of heads) {
+    head.row = add(body, "tr");
+    head.row.onclick = () => choose(head);
+    columns.forEach(([, field, decimals]) => add(head.row, "td", head[field]?.toFixed(decimals)));
+  }
+  for (const [label, field] of columns) {
+    const heading = add(document.querySelector("thead tr"), "th");
+    add(heading, "button", label).onclick = () => {
+      const sign = heading.getAttribute("aria-sort") === "ascending" ? -1 : 1;
+      document.querySelector("[aria-sort]")?.removeAttribute("aria-sort");
+      heading.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
+      body.append(...[...heads].sort((a, b) => sign * (a[field] - b[field])).map((head) => head.row));
+    };
+  }
+}
+
+for (const head of heads) head.levels = atob(head.levels);
+document.title = byId("title").textContent = `Attention in ${title}`;
+byId("summary").textContent =
+  `${size} tokens, ${heads.length} heads. The loss with every head on is ${loss?.toFixed(4)}.`;
+const spans = buildText();
+buildOverview();
+buildTable();
+drawAll();
+dark.onchange = drawAll;

@@ -1,0 +1,96 @@
+"""`headwise attend` gives the worked examples from every form of file."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+from conftest import ROOT, headwise, refusal
+from safetensors.numpy import load_file, save_file
+
+EXAMPLES = json.loads((ROOT / "tests/nn/worked_examples.json").read_text())
+SINGLE_HEAD = {name: example for name, example in EXAMPLES.items() if "q" in example}
+
+
+def lines(matrix, delimiter):
+    return [delimiter.join(map(str, row)) for row in matrix]
+
+
+def spreadsheet(matrix):
+    header = ";".join(["token", *(f"d{i}" for i in range(len(matrix[0])))])
+    rows = [f"t{i};{line.replace('.', ',')}" for i, line in enumerate(lines(matrix, ";"))]
+    return "\r\n".join(["My matrix", "", header, *rows, ""])
+
+
+FORMS = {
+    "csv": lambda path, m: path.write_text("\n".join(lines(m, ","))),
+    "txt": lambda path, m: np.savetxt(path, m, header="a comment"),
+    "tsv": lambda path, m: path.write_text("\r\n".join(lines(m, "\t")), encoding="utf-16"),
+    "european.csv": lambda path, m: path.write_text(spreadsheet(m), encoding="utf-8-sig"),
+    "json": lambda path, m: path.write_text(json.dumps(m)),
+    "npy": lambda path, m: np.save(path, np.array(m)),
+    "fortran.npy": lambda path, m: np.save(path, np.asfortranarray(m, dtype=">i2")),
+    "safetensors": lambda path, m: save_file({"x": np.array(m, dtype=np.float16)}, path),
+}
+
+
+@pytest.mark.parametrize("form", ["inline", *FORMS])
+def test_the_worked_examples_come_out(form, tmp_path):
+    assert len(SINGLE_HEAD) == 6
+    for example in SINGLE_HEAD.values():
+        arguments = ["--scale", 1] if example["scale"] == 1 else []
+        for name in "qkv":
+            given = ";".join(lines(example[name], ","))
+            if form != "inline":
+                given = tmp_path / f"{name}.{form}"
+                FORMS[form](given, example[name])
+            arguments += [f"--{name}", given]
+        result = json.loads(headwise("attend", *arguments, "--json"))
+        for step in ("weights", "output"):
+            np.testing.assert_allclose(result[step], example[step], rtol=0, atol=1e-14)
+
+
+@pytest.mark.parametrize(
+    ("change", "name", "weights_line"),
+    [
+        ("q:0=0,1", "three_positions_query_changed", "row  (before -> after)"),
+        ("v:0=2,0", "three_positions_value_changed", "row  (unchanged)"),
+    ],
+)
+def test_vary_shows_before_and_after(change, name, weights_line, tmp_path):
+    out = tmp_path / "steps.safetensors"
+    assert weights_line in headwise("attend", "--q", "1,0;0,1;1,1", "--vary", change, "--out", out)
+    steps = load_file(out)
+    np.testing.assert_allclose(steps["output"], EXAMPLES["three_positions"]["output"])
+    np.testing.assert_allclose(steps["after.output"], EXAMPLES[name]["output"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--causal", "--key-mask", "0,1,1"], [0, 2, 2.5]),
+        (["--causal", "--query-offset", "-1", "--backend", "flash"], [0, 1, 1.5]),
+        (["--window", 2], [1.5, 2, 2.5]),
+        (["--segments", "0;0;1"], [1.5, 1.5, 3]),
+        (["--mask", "1,0,1"], [2, 2, 2]),
+        (["--bias", f"0,-inf,{math.log(3)}"], [2.5, 2.5, 2.5]),
+        (["--alibi", math.log(2)], [11 / 7, 2, 17 / 7]),
+        (["--sinks", 0, "--softcap", 5], [1.5, 1.5, 1.5]),
+    ],
+)
+def test_the_options_are_flags(flags, expected):
+    result = json.loads(headwise("attend", "--q", "0;0;0", "--v", "1;2;3", *flags, "--json"))
+    assert [row[0] for row in result["output"]] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--k", "1,2,3"], "same width"),
+        (["--mask", "0.5"], "--bias"),
+        (["--vary", "q:3=1,1"], "rows 0 to 0"),
+        (["--vary", "x"], "q:0=0,1"),
+    ],
+)
+def test_a_mistake_is_named(flags, words):
+    assert words in refusal("attend", "--q", "1,2", *flags)

@@ -1,0 +1,152 @@
+"""GPT-2 and Llama folders against `transformers` and `tokenizers`. Skipped when offline."""
+
+import functools
+import json
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+from conftest import headwise, metrics, probe, refusal
+
+torch = pytest.importorskip("torch")
+import huggingface_hub  # noqa: E402
+import tokenizers  # noqa: E402
+import transformers  # noqa: E402
+from safetensors.torch import load_file, save_file  # noqa: E402
+
+GPT2, LLAMA = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = "In 1905, a clerk in Zürich wrote 光 on a page, and then"
+TEXTS = [
+    "I'm sure they'll say it's 3.14159, or 1,000,000 — isn't it?  WE'VE   seen\tworse.\n\n",
+    "Größe, naïve, déjà vu; Ελληνικά; русский язык; עברית; العربية ١٢٣; हिन्दी में; ไทย",
+    "吾輩は猫である。名前はまだ無い。我能吞下玻璃。한국어 ２０２６ ½ Ⅷ",
+    "👩‍👩‍👧 🇯🇵 e\u0301 a\u00a0b\u2003c\u2028d\u0085e\u200bf \r\n",
+    "<|endoftext|>def f(x):\n    return x**2  # <|im_start|> <|endoftext| ",
+    " " * 300 + "a" * 3000 + "!" * 500,
+]
+
+
+@functools.cache
+def folder_of(name):
+    files = ["config.json", "model.safetensors", "tokenizer.json"]
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
+    except OSError as error:
+        pytest.skip(f"cannot download {name}: {error}")
+
+
+def probe_texts(mode, subject, texts, tmp_path):
+    save_file({"unused": torch.zeros(1)}, tmp_path / "texts", texts)
+    probe(mode, subject, tmp_path / "texts", tmp_path / "results")
+    return load_file(tmp_path / "results")
+
+
+def assert_same_tokens(file, tmp_path):
+    chance = random.Random(0)
+    shuffled = ["".join(chance.choices("".join(TEXTS[:5]), k=200)) for _ in range(100)]
+    texts = {str(i): text for i, text in enumerate(TEXTS + shuffled)}
+    ours = probe_texts("tokenize", file, texts, tmp_path)
+    theirs = tokenizers.Tokenizer.from_file(str(file))
+    for name, text in texts.items():
+        assert ours[name].tolist() == theirs.encode(text).ids, text
+
+
+def assert_same_model(folder, tmp_path, new_tokens):
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+    tokens = torch.tensor([tokenizer.encode(PROMPT).ids])
+    expected = model(tokens, output_attentions=True)
+    actual = probe_texts("model", folder, {"prompt": PROMPT}, tmp_path)
+    torch.testing.assert_close(actual["logits"], expected.logits, rtol=0, atol=1e-3)
+    weights = torch.stack(expected.attentions)
+    torch.testing.assert_close(actual["weights"], weights, rtol=0, atol=1e-4)
+
+    greedy = model.generate(tokens, max_new_tokens=new_tokens, do_sample=False)[0].tolist()
+    flags = ["--prompt", PROMPT, "--tokens", new_tokens, "--temperature", 0]
+    assert headwise("generate", folder, *flags) == tokenizer.decode(greedy) + "\n"
+
+
+@pytest.fixture(scope="module")
+def small_llama(tmp_path_factory):
+    """Random weights, with what SmolLM2 lacks: biases, an untied head, and Llama 3's tokenizer."""
+    folder = tmp_path_factory.mktemp("llama")
+    steps = tokenizers.pre_tokenizers
+    words = r"(?i:'s|'t)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s+(?!\S)"
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=True))
+    tokenizer.pre_tokenizer = steps.Sequence(
+        [steps.Split(tokenizers.Regex(words), "isolated"), steps.ByteLevel(False, use_regex=False)]
+    )
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", 0)]
+    )
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=400, special_tokens=["<s>", "</s>"], initial_alphabet=steps.ByteLevel.alphabet()
+    )
+    tokenizer.train_from_iterator(TEXTS, trainer)
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 400}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(
+        **sizes, **heads, attention_bias=True, mlp_bias=True, bos_token_id=0, eos_token_id=1
+    )
+    model = transformers.LlamaForCausalLM(config)
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("name", [GPT2, LLAMA])
+def test_a_published_model_matches(name, tmp_path):
+    assert_same_tokens(folder_of(name) / "tokenizer.json", tmp_path)
+    assert_same_model(folder_of(name), tmp_path, 40)
+
+
+def test_a_random_llama_matches(small_llama, tmp_path):
+    assert_same_tokens(small_llama / "tokenizer.json", tmp_path)
+    assert_same_model(small_llama, tmp_path, 40)
+
+
+def test_fine_tuning_starts_from_the_base_and_stands_alone(small_llama, story, tmp_path):
+    base = shutil.copytree(small_llama, tmp_path / "base")
+    start = ["train", "--init", base, "--text", story, "--set", "context=32"]
+    headwise(*start, "learning_rate=0", "--steps", 1, "--out", tmp_path / "still")
+    headwise(*start, "learning_rate=0.02", "--steps", 100, "--out", tmp_path / "tuned")
+    assert "architecture" in refusal(*start, "layers=1", "--out", tmp_path / "never")
+
+    logits = [
+        probe_texts("model", folder, {"prompt": PROMPT}, tmp_path)["logits"].clone()
+        for folder in (base, tmp_path / "still")
+    ]
+    assert torch.equal(*logits)
+    shutil.rmtree(base)
+    assert metrics(tmp_path / "tuned")[-1]["val_loss"] < metrics(tmp_path / "still")[-1]["val_loss"]
+    text = headwise("generate", tmp_path / "tuned", "--prompt", "17 匹の", "--temperature", 0)
+    assert "猫 😺 sat on" in text
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "words"),
+    [
+        ("config.json", {"model_type": "mamba"}, "mamba"),
+        ("config.json", {"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
+        ("config.json", {"rope_scaling": {"type": "linear", "factor": 2}}, "linear"),
+        ("config.json", {"head_dim": 64}, "head_dim"),
+        ("config.json", {"num_hidden_layers": 1}, "blocks.1.mlp_in.weight is not expected"),
+        ("tokenizer.json", {"normalizer": {"type": "NFKC"}}, "NFKC"),
+        ("tokenizer.json", {"pre_tokenizer": {"type": "Metaspace"}}, "Metaspace"),
+        ("tokenizer.json", {"model": {"type": "Unigram"}}, "Unigram"),
+        ("tokenizer.json", {"model": {"type": "BPE", "byte_fallback": True}}, "byte_fallback"),
+        ("tokenizer.json", {"model": {"type": "BPE"}}, "damaged"),
+    ],
+)
+def test_what_is_not_supported_is_named(file, change, words, small_llama, tmp_path):
+    path = shutil.copytree(small_llama, tmp_path / "copy") / file
+    path.write_text(json.dumps({**json.loads(path.read_bytes()), **change}))
+    assert words in refusal("generate", path.parent)
