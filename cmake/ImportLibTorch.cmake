@@ -1,10 +1,29 @@
+function(headwise_check_one_libtorch root)
+  if(Torch_DIR)
+    file(REAL_PATH "${Torch_DIR}" theirs)
+    file(REAL_PATH "${root}/share/cmake/Torch" ours)
+    if(NOT theirs STREQUAL ours)
+      message(FATAL_ERROR "find_package(Torch) found ${theirs}, but headwise uses the LibTorch in "
+                          "${root}. Call find_package(Torch) first, so that both use one.")
+    endif()
+  endif()
+endfunction()
+
 # Defines headwise::libtorch from the LibTorch in `root`. The libraries are imported directly,
 # because find_package(Torch) on a CUDA build demands nvcc even when nothing is compiled with it.
 function(headwise_import_libtorch root)
+  # The project may call find_package(Torch) later, so the two are compared once it is read.
+  cmake_language(EVAL CODE "cmake_language(DEFER DIRECTORY [[${CMAKE_SOURCE_DIR}]]
+                            CALL headwise_check_one_libtorch [[${root}]])")
+  if(TARGET headwise::libtorch)
+    return()
+  endif()
   add_library(headwise::libtorch INTERFACE IMPORTED GLOBAL)
   target_include_directories(headwise::libtorch INTERFACE
                              "${root}/include" "${root}/include/torch/csrc/api/include")
   target_compile_features(headwise::libtorch INTERFACE cxx_std_20)
+
+  target_link_options(headwise::libtorch INTERFACE "LINKER:-rpath,${root}/lib")
 
   set(prefix "${root}/lib/${CMAKE_SHARED_LIBRARY_PREFIX}")
   set(suffix "${CMAKE_SHARED_LIBRARY_SUFFIX}")
@@ -13,7 +32,8 @@ function(headwise_import_libtorch root)
   if(EXISTS "${prefix}torch_cuda${suffix}")
     # Nothing names a symbol of this library, yet without it the GPU silently vanishes.
     target_link_libraries(headwise::libtorch INTERFACE
-      "-Wl,--push-state,--no-as-needed" "${prefix}torch_cuda${suffix}" "-Wl,--pop-state")
+      "-Wl,--push-state,--no-as-needed" "${prefix}torch_cuda${suffix}" "-Wl,--pop-state"
+      "${prefix}c10_cuda${suffix}")
   endif()
 
   # conda-forge's build needs its own C++ runtime, which may be newer than the compiler's.

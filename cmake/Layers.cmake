@@ -28,6 +28,19 @@ function(headwise_configure_with_torch target)
   endif()
 endfunction()
 
+# Links a library. One built from sources goes inside `target`, so it need not be installed.
+function(headwise_link_privately target library)
+  get_target_property(from_system ${library} IMPORTED)
+  if(from_system)
+    target_link_libraries(${target} PRIVATE ${library})
+    set_property(GLOBAL APPEND PROPERTY HEADWISE_LINKED_FROM_SYSTEM ${library})
+  else()
+    get_target_property(real ${library} ALIASED_TARGET)
+    target_sources(${target} PRIVATE $<TARGET_OBJECTS:${real}>)
+    target_link_libraries(${target} PRIVATE $<BUILD_INTERFACE:${real}>)
+  endif()
+endfunction()
+
 # headwise_add_layer(NAME SOURCES file... [USES layer...]) builds src/NAME as headwise_NAME.
 # Configuring fails if the layer includes a header of one that it does not use.
 function(headwise_add_layer name)

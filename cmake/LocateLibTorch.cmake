@@ -15,15 +15,20 @@ endfunction()
 
 # Sets `out` to the folder of the `torch` package that `python` would import, or to "".
 function(headwise_torch_of_python python out)
-  execute_process(
-    COMMAND "${python}" -c
-            "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
-    OUTPUT_VARIABLE root OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  foreach(flag -B -I)  # the second sees past the isolation that pip sets up for a build
+    execute_process(
+      COMMAND "${python}" ${flag} -c
+              "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+      OUTPUT_VARIABLE root OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+    if(root)
+      break()
+    endif()
+  endforeach()
   set(${out} "${root}" PARENT_SCOPE)
 endfunction()
 
-# Sets `out` to the LibTorch that the user points to; else Python's; else the one that
-# scripts/setup installed; else "".
+# Sets `out` to the LibTorch that the user points to; else the one in a further argument, if
+# that is there; else Python's; else the one that scripts/setup installed; else "".
 function(headwise_locate_libtorch out)
   set(chosen ${HEADWISE_TORCH_ROOT} $ENV{HEADWISE_TORCH_ROOT})
   if(Torch_DIR)
@@ -37,6 +42,10 @@ function(headwise_locate_libtorch out)
       endif()
     endforeach()
   endforeach()
+
+  if(ARGC GREATER 1 AND EXISTS "${ARGV1}/share/cmake/Torch")
+    list(APPEND chosen "${ARGV1}")
+  endif()
 
   if(chosen)
     list(GET chosen 0 root)

@@ -1,6 +1,8 @@
 add_library(headwise_kernel STATIC kernel/dispatch.cpp kernel/panel.cpp kernel/schedule.cpp)
 headwise_configure(headwise_kernel)
-target_link_libraries(headwise_kernel PRIVATE hwy::hwy)
+headwise_link_privately(headwise_kernel hwy::hwy)
+# Unoptimized, the kernel would make a debug build of its users unusably slow.
+target_compile_options(headwise_kernel PRIVATE $<$<NOT:$<CONFIG:None>>:-O3>)
 # The kernel keeps vectors in arrays, which those of no fixed size do not allow.
 set(no_sizeless_vectors "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
 target_compile_definitions(headwise_kernel PRIVATE ${no_sizeless_vectors})
@@ -22,14 +24,14 @@ headwise_add_layer(io SOURCES chart.cpp files.cpp json.cpp memory.cpp safetensor
 add_library(headwise INTERFACE)
 add_library(headwise::headwise ALIAS headwise)
 target_link_libraries(headwise INTERFACE headwise_nn headwise_io)
-if(NOT HEADWISE_BUILD_PROGRAM)
+if(NOT HEADWISE_BUILD_TRAINER)
   return()
 endif()
 
 headwise_add_layer(text USES io SOURCES
   bpe.cpp character_tokenizer.cpp corpus.cpp decoder.cpp pattern.cpp token_buffer.cpp
   tokenizer_file.cpp utf8_stream.cpp)
-target_link_libraries(headwise_text PRIVATE PCRE2::8BIT)
+headwise_link_privately(headwise_text PCRE2::8BIT)
 headwise_add_layer(model USES nn ops io SOURCES
   block.cpp hugging_face.cpp sampling.cpp transformer.cpp transformer_options.cpp)
 headwise_add_layer(train USES model text nn ops io SOURCES
@@ -45,9 +47,11 @@ if(CUDAToolkit_FOUND)
   message(STATUS "CUDA graphs: built, with CUDA Toolkit ${CUDAToolkit_VERSION}")
   target_include_directories(headwise_train SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   target_compile_definitions(headwise_train PRIVATE HEADWISE_CUDA_GRAPHS)
-  target_link_libraries(headwise_train PRIVATE ${headwise_torch_root}/lib/libc10_cuda.so)
 elseif(HEADWISE_REQUIRE_CUDA_GRAPHS)
   message(FATAL_ERROR "CUDA graphs need a CUDA build of LibTorch and the CUDA Toolkit")
+endif()
+if(NOT HEADWISE_BUILD_PROGRAM)
+  return()
 endif()
 
 headwise_add_layer(bench USES train nn ops kernel io SOURCES

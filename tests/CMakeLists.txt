@@ -8,9 +8,6 @@ add_test(NAME kernel COMMAND kernel_tests)
 if(HEADWISE_KERNEL_ONLY)
   return()
 endif()
-if(NOT HEADWISE_BUILD_PROGRAM)
-  message(FATAL_ERROR "The tests need HEADWISE_BUILD_PROGRAM; turn HEADWISE_BUILD_TESTS off too")
-endif()
 
 add_executable(library_tests
   support/testing.cpp

@@ -1,14 +1,13 @@
-"""Finds the built programs, through HEADWISE_BUILD or in the default place."""
+"""Runs the built programs."""
 
 import json
-import os
 import subprocess
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-BUILD = Path(os.environ.get("HEADWISE_BUILD", ROOT / "build"))
+BUILD = ROOT / "build"
 PROGRAM = BUILD / "bin" / "headwise"
 
 

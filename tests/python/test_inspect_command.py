@@ -87,7 +87,9 @@ def test_the_table_matches_a_pytorch_model(page, story_model):
         seen.append(torch.nn.functional.scaled_dot_product_attention(q, k, identity, **options))
         return seen[-1] @ v
 
-    twin = baseline.Transformer(baseline.options_of(description["recipe"])[0], len(characters), attend)
+    twin = baseline.Transformer(
+        baseline.options_of(description["recipe"])[0], len(characters), attend
+    )
     twin.load_headwise(load_file(story_model / "model.safetensors"))
     twin(tokens)
     weights = seen[1][0, 2]

@@ -1,0 +1,15 @@
+# The package is also laid out in the build folder, where the tests import it.
+set(package ${PROJECT_BINARY_DIR}/python/headwise)
+add_library(headwise_python MODULE ${PROJECT_SOURCE_DIR}/src/python/operators.cpp)
+headwise_configure_with_torch(headwise_python)
+target_link_libraries(headwise_python PRIVATE headwise_nn)
+set_target_properties(headwise_python PROPERTIES OUTPUT_NAME operators LIBRARY_OUTPUT_DIRECTORY ${package})
+file(CONFIGURE OUTPUT ${package}/torch_version.txt CONTENT "${headwise_torch_version}\n")
+
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/headwise headwise/*.py headwise/py.typed)
+foreach(source IN LISTS sources)
+  configure_file(headwise/${source} ${package}/${source} COPYONLY)
+endforeach()
+
+install(TARGETS headwise_python DESTINATION headwise COMPONENT python EXCLUDE_FROM_ALL)
+install(FILES ${package}/torch_version.txt DESTINATION headwise COMPONENT python EXCLUDE_FROM_ALL)

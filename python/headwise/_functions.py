@@ -1,0 +1,51 @@
+"""Attention as a function. docs/attention.md states the contract."""
+
+from typing import Literal, TypedDict, Unpack
+
+from torch import Tensor
+
+from headwise._operators import attend
+
+
+class AttentionOptions(TypedDict, total=False):
+    """The keywords of every function and module here. All combine; None means unset."""
+
+    scale: float | None
+    causal: bool | None
+    query_offset: int | None
+    window: int | None
+    mask: Tensor | None
+    key_mask: Tensor | None
+    segments: Tensor | None
+    bias: Tensor | None
+    alibi: Tensor | None
+    softcap: float | None
+    sinks: Tensor | None
+    dropout: float | None
+    backend: Literal["auto", "reference", "flash", "torch"] | None
+
+
+_NAMES = tuple(AttentionOptions.__annotations__)
+
+
+def checked(options: AttentionOptions) -> AttentionOptions:
+    for name in options:
+        if name not in _NAMES:
+            raise TypeError(f"headwise has no option '{name}'; it has {', '.join(_NAMES)}")
+    return options
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, **options: Unpack[AttentionOptions]) -> Tensor:
+    """softmax(q k^T * scale) v: [B,H,L,D], [B,G,S,D], [B,G,S,Dv] -> [B,H,L,Dv].
+
+    The inputs may also be [B,L,D] or [L,D]. Raises RuntimeError, naming the rule and the values
+    received, for a shape, type or device that does not fit.
+    """
+    if not isinstance(v, Tensor):
+        raise TypeError(f"v must be a tensor, but is {type(v).__name__}")
+    return attend(q, k, v, **checked(options))
+
+
+def attention_weights(q: Tensor, k: Tensor, **options: Unpack[AttentionOptions]) -> Tensor:
+    """The weights [B,H,L,S], after softmax and before dropout. Raises as `attention` does."""
+    return attend(q, k, None, **checked(options))

@@ -1,0 +1,61 @@
+// libFuzzer's entry for each parser, chosen by HEADWISE_FUZZ. A parser may return or throw
+// c10::Error; anything else is a finding. scripts/fuzz runs them.
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <functional>
+#include <map>
+
+#include "arrays/read_array.h"
+#include "headwise/io/safetensors.h"
+#include "headwise/text/corpus.h"
+#include "headwise/train/recipe.h"
+#include "text/decoder.h"
+
+namespace {
+
+/// The path of a file in memory that holds `bytes`.
+std::string as_file(std::string_view bytes) {
+  static const int kFile = memfd_create("input", 0);
+  if (ftruncate(kFile, 0) != 0 ||
+      pwrite(kFile, bytes.data(), bytes.size(), 0) != std::ssize(bytes)) {
+    std::abort();
+  }
+  return "/proc/self/fd/" + std::to_string(kFile);
+}
+
+void decode_text(std::string_view bytes) {
+  headwise::Utf8Stream stream;
+  std::string repaired = stream.add(bytes);
+  repaired += stream.finish();
+  try {
+    headwise::text::from_utf8(repaired, "");
+  } catch (const c10::Error&) {
+    std::abort();  // the stream must give valid UTF-8, whatever it is given
+  }
+  constexpr std::array kEncodings{"", "", "latin1", "shift_jis", "utf-16", "cp1258"};
+  headwise::read_corpus({as_file(bytes)}, kEncodings.at(bytes.size() % kEncodings.size()));
+}
+
+const std::map<std::string, std::function<void(std::string_view)>> kParsers{
+    {"safetensors", [](auto bytes) { headwise::load_safetensors(as_file(bytes)); }},
+    {"npy", [](auto bytes) { headwise::arrays::parse_npy(bytes, ""); }},
+    {"table", [](auto bytes) { headwise::arrays::read_array(as_file(bytes), "q"); }},
+    {"recipe", [](auto bytes) { headwise::read_recipe(as_file(bytes)); }},
+    {"tokenizer",
+     [](auto bytes) { headwise::load_tokenizer(as_file(bytes))->encode("ab 12 abab<s>"); }},
+    {"text", decode_text}};
+
+}  // namespace
+
+// NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's name
+extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
+  static const char* const kName = std::getenv("HEADWISE_FUZZ");
+  try {
+    kParsers.at(kName != nullptr ? kName : "")({data, size});
+  } catch (const c10::Error&) {
+    return 0;  // a refusal in words
+  }
+  return 0;
+}

@@ -1,0 +1,56 @@
+"""Writes a few valid files for each fuzzer to start from, under the folder given."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+corpus = Path(sys.argv[1])
+for name in ("safetensors", "npy", "table", "recipe", "tokenizer", "text"):
+    (corpus / name).mkdir(parents=True, exist_ok=True)
+
+tensors = {"a": np.eye(2, dtype="f4"), "b": np.zeros((0, 3), "i8"), "c": np.ones(3, bool)}
+save_file(tensors, corpus / "safetensors/seed", {"note": "x"})
+np.save(corpus / "npy/plain", np.eye(2))
+np.save(corpus / "npy/fortran", np.ones((2, 3), ">i2", order="F"))
+shutil.copytree(Path(__file__).parents[2] / "models", corpus / "recipe", dirs_exist_ok=True)
+
+tables = [
+    "1,0\n0,1",
+    'Title\n\nid;x;y\n1;"1,5";-inf\n2;1,234;true',
+    "# a\n,0,1\n0,1,2",
+    "sep=|\na|1e3",
+    "q1 1.5\t2\nq2 3 4",
+    '{"q": [[1, "2"], [3, 4]]}',
+]
+for number, table in enumerate(tables):
+    (corpus / f"table/{number}").write_text(table)
+for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"):
+    (corpus / f"text/{encoding}").write_bytes("a 猫\r\n😀 é\r".encode(encoding))
+
+steps = [
+    {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": r"\p{L}+|\s"}},
+    {"type": "Digits", "individual_digits": True},
+    {"type": "ByteLevel", "add_prefix_space": True, "use_regex": True},
+]
+tokenizer = {
+    "added_tokens": [{"id": 7, "content": "<s>", "lstrip": False}],
+    "normalizer": None,
+    "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+    "post_processor": {
+        "type": "TemplateProcessing",
+        "single": [{"SpecialToken": {"id": "<s>"}}, {"Sequence": {"id": "A"}}],
+        "special_tokens": {"<s>": {"ids": [7]}},
+    },
+    "decoder": {"type": "ByteLevel"},
+    "model": {
+        "type": "BPE",
+        "ignore_merges": True,
+        "vocab": {"a": 0, "b": 1, "Ġ": 2, "1": 3, "2": 4, "ab": 5, "abab": 6},
+        "merges": ["a b", ["ab", "ab"]],
+    },
+}
+(corpus / "tokenizer/seed").write_text(json.dumps(tokenizer))
