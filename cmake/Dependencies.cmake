@@ -46,7 +46,6 @@ if(HEADWISE_KERNEL_ONLY)
   return()
 endif()
 
-# at::parallel_for is a header template: without OpenMP it runs on one thread.
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 headwise_require(nlohmann_json::nlohmann_json nlohmann_json 3.11 nlohmann/json v3.11.2)
 if(HEADWISE_BUILD_PROGRAM)

@@ -36,6 +36,15 @@ function(headwise_import_libtorch root)
       "${prefix}c10_cuda${suffix}")
   endif()
 
+  # at::parallel_for is a header template: without OpenMP it runs on one thread. LibTorch's own
+  # copy of the runtime holds its thread pool.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND EXISTS "${root}/lib/libgomp.so.1")
+    target_compile_options(headwise::libtorch INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-fopenmp>)
+    target_link_libraries(headwise::libtorch INTERFACE "${root}/lib/libgomp.so.1")
+  elseif(TARGET OpenMP::OpenMP_CXX)
+    target_link_libraries(headwise::libtorch INTERFACE OpenMP::OpenMP_CXX)
+  endif()
+
   # conda-forge's build needs its own C++ runtime, which may be newer than the compiler's.
   if(EXISTS "${root}/lib/libstdc++.so.6")
     target_link_libraries(headwise::libtorch INTERFACE "${root}/lib/libstdc++.so.6")

@@ -11,7 +11,7 @@ endfunction()
 function(headwise_configure_with_torch target)
   headwise_configure(${target})
   target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-  target_link_libraries(${target} PUBLIC headwise::libtorch OpenMP::OpenMP_CXX
+  target_link_libraries(${target} PUBLIC headwise::libtorch
                         PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
   # Executables would get -fPIE, which cannot use a header precompiled with -fPIC.
   target_compile_options(${target} PRIVATE -fPIC)

@@ -28,7 +28,7 @@ def _broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[list[
     if any(heads % count if enable_gqa else count not in (1, heads) for count in counts):
         rule = "divide the first" if enable_gqa else "be equal or 1 without enable_gqa"
         raise RuntimeError(f"the heads of query, key and value must {rule}, but are {counts}")
-    kv_heads = math.lcm(counts[1], counts[2])
+    kv_heads = counts[1] if counts[1] == counts[2] else heads
     batch = list(torch.broadcast_shapes(*(x.shape[:-3] for x in (q, k, v))))  # type: ignore[no-untyped-call]
     parts = _for_heads(q, heads), _for_heads(k, kv_heads), _for_heads(v, kv_heads)
     return [_folded(part, batch) for part in parts], batch

@@ -112,7 +112,11 @@ std::int64_t merit_of(const Line& line) {
     std::string cell = line.cells[i];
     std::replace(cell.begin(), cell.end(), ',', '.');
     const bool is_label = i == 0 && line.cells.size() > 1 && cell.find_first_of("0123456789-") != 0;
-    merit += parse_number(cell) ? 1 : (is_label || cell.empty() ? 0 : -1000);
+    if (parse_number(cell)) {
+      ++merit;
+    } else if (!is_label && !cell.empty()) {
+      merit -= 1000;
+    }
   }
   return merit;
 }

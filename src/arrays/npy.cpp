@@ -82,7 +82,7 @@ class NpyFile {
   std::vector<std::int64_t> shape() const {
     const std::string text = value_of(R"('shape':\s*\(([0-9, L]{0,100})\))", "a shape");
     std::vector<std::int64_t> sizes;
-    for (std::size_t at = 0; (at = text.find_first_not_of(", L", at)) != text.npos;) {
+    for (std::size_t at = 0; (at = text.find_first_not_of(", L", at)) != std::string::npos;) {
       // A number that overflows leaves its size at 0, which is refused.
       at = std::from_chars(&text[at], text.data() + text.size(), sizes.emplace_back()).ptr -
            text.data();

@@ -89,7 +89,7 @@ at::Tensor from_file(const fs::path& path, const std::string& name, const std::s
   const std::string text = is_npy ? "" : decode_table(bytes, source);
   const std::size_t start = text.find_first_not_of(" \t\n");
   if (path.extension() == ".json" ||
-      (start != text.npos && (text[start] == '[' || text[start] == '{'))) {
+      (start != std::string::npos && (text[start] == '[' || text[start] == '{'))) {
     const io::Json json = io::parse_json(text, source, io::Comments::Allowed);
     if (json.is_object()) {
       return from_json(choose_array(json.get_ref<const io::Json::object_t&>(), name, role, source),
@@ -110,13 +110,13 @@ at::Tensor read_array(const std::string& argument, const std::string& role) {
     return from_file(argument, "", role);
   }
   const std::size_t colon = argument.rfind(':');
-  if (colon != argument.npos && fs::exists(argument.substr(0, colon), too_long)) {
+  if (colon != std::string::npos && fs::exists(argument.substr(0, colon), too_long)) {
     return from_file(argument.substr(0, colon), argument.substr(colon + 1), role);
   }
   if (argument.starts_with("[[")) {
     return from_json(io::parse_json(argument, role), role);
   }
-  const bool is_one_word = argument.find_first_of(",; \t\n[") == argument.npos;
+  const bool is_one_word = argument.find_first_of(",; \t\n[") == std::string::npos;
   TORCH_CHECK(!is_one_word || parse_number(argument), role,
               " is neither a file nor numbers: ", argument);
   return parse_inline(argument, role);

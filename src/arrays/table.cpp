@@ -155,8 +155,8 @@ class Table {
                 line, column, text,
                 " looks like the end of a number with a comma in it; separate the columns with "
                 "semicolons");
-        point = text.find('.') != text.npos ? Place{&line, column} : point;
-        if (text.find(',') != text.npos) {
+        point = text.find('.') != std::string::npos ? Place{&line, column} : point;
+        if (text.find(',') != std::string::npos) {
           comma = comma.first == nullptr ? Place{&line, column} : comma;
           comma_is_decimal = comma_is_decimal || !std::regex_match(text, kGrouped);
         }
@@ -190,7 +190,7 @@ at::Tensor parse_inline(std::string_view text, const std::string& source) {
   std::string rows(text.starts_with('[') && text.ends_with(']') ? text.substr(1, text.size() - 2)
                                                                 : text);
   std::replace(rows.begin(), rows.end(), ';', '\n');
-  const char delimiter = rows.find(',') == rows.npos ? ' ' : ',';
+  const char delimiter = rows.find(',') == std::string::npos ? ' ' : ',';
   return Table(split_into_cells(rows, delimiter), delimiter, source, "row").numbers();
 }
 

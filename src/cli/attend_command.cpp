@@ -59,11 +59,10 @@ class AttendCommand {
     StateDict inputs{{"q", at::atleast_2d(array("q"))}};
     inputs["k"] = arguments_.contains("k") ? at::atleast_2d(array("k")) : inputs["q"];
     inputs["v"] = arguments_.contains("v") ? at::atleast_2d(array("v")) : inputs["k"];
-    const auto rows = [&](const char* name) {
-      return static_cast<double>(inputs[name].numel() /
-                                 std::max<std::int64_t>(inputs[name].size(-1), 1));
-    };
-    io::check_fits_in_memory(100 * rows("q") * static_cast<double>(inputs["k"].size(-2)),
+    constexpr std::int64_t kBytesPerScore = 100;  // several steps, as tensors and as text
+    const std::int64_t queries =
+        inputs["q"].numel() / std::max<std::int64_t>(inputs["q"].size(-1), 1);
+    io::check_fits_in_memory(static_cast<double>(kBytesPerScore * queries * inputs["k"].size(-2)),
                              "showing every score", "");
     read_tensor_options(inputs["q"].dim() == 2);
 

@@ -69,7 +69,8 @@ class TrainCommand {
     parser.add_option("--out", directory_, "The run's directory")->type_name("DIR")->required();
     parser.add_option("--set", settings_, "Overrides any field of the recipe")
         ->type_name("KEY=VALUE");
-    for (const std::string field : {"steps", "seed", "attention"}) {
+    for (const char* name : {"steps", "seed", "attention"}) {
+      const std::string field = name;
       parser
           .add_option_function<std::string>(
               "--" + field, [this, field](const std::string& value) { shortcuts_[field] = value; },

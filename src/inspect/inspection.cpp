@@ -28,7 +28,7 @@ Batch task_example(const LanguageModel& model, std::string prompt) {
                         });
   }
   const std::size_t separator = prompt.find('>');
-  if (separator == prompt.npos || separator + 1 == prompt.size()) {
+  if (separator == std::string::npos || separator + 1 == prompt.size()) {
     return text_example(model, prompt);
   }
   // As in training: only the answer is scored, and a bidirectional model sees blanks for it.

@@ -93,7 +93,8 @@ class Axis {
     }
     const double rough = (most_ - least_) / 7;
     const double unit = std::pow(10, std::floor(std::log10(rough)));
-    const double times = rough <= 2 * unit ? 2 : (rough <= 5 * unit ? 5 : 10);
+    const std::array<double, 3> factors{2, 5, 10};
+    const double times = *std::lower_bound(factors.begin(), factors.end() - 1, rough / unit);
     const double step = log_ && most_ - least_ >= 2 ? std::ceil(rough) : times * unit;
     std::vector<double> values;
     const double first = std::ceil(least_ / step);

@@ -71,10 +71,10 @@ struct FromBool {
   }
 };
 
-template <class From>
+template <class From, class Stored = From::Stored>
 HWY_INLINE void read_as(const void* row, std::int64_t stride, std::int64_t count, Vec factor,
                         float* to) {
-  const auto* from = static_cast<const typename From::Stored*>(row);
+  const auto* from = static_cast<const Stored*>(row);
   std::int64_t c = 0;
   if (stride == 1) {
     for (; c + kLanes <= count; c += kLanes) {
@@ -82,7 +82,7 @@ HWY_INLINE void read_as(const void* row, std::int64_t stride, std::int64_t count
     }
   }
   for (; c < count; c += kLanes) {
-    typename From::Stored gathered[kLanes] = {};
+    Stored gathered[kLanes] = {};
     for (std::int64_t lane = 0; lane < std::min(kLanes, count - c); ++lane) {
       gathered[lane] = from[(c + lane) * stride];
     }

@@ -17,9 +17,11 @@
 HWY_BEFORE_NAMESPACE();
 namespace headwise::kernel::HWY_NAMESPACE {
 
-inline const char* target_name() { return hwy::TargetName(HWY_TARGET); }
+namespace {
 
-inline double multiply_add_rounds(std::int64_t rounds) {
+const char* target_name() { return hwy::TargetName(HWY_TARGET); }
+
+double multiply_add_rounds(std::int64_t rounds) {
   Vec sums[kAccumulators];
 #pragma GCC unroll 24
   for (int i = 0; i < kAccumulators; ++i) {
@@ -41,6 +43,7 @@ inline double multiply_add_rounds(std::int64_t rounds) {
   return 2.0 * kLanes * hn::GetLane(total) * static_cast<double>(rounds);
 }
 
+}  // namespace
 }  // namespace headwise::kernel::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

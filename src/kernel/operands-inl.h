@@ -55,6 +55,7 @@ class PanelRows {
                             .depth = width_});
       return;
     }
+    // NOLINTNEXTLINE(bugprone-branch-clone): the two are alike where a vector has four lanes
     count_ == 1 ? dot_along_width<1>(keys, tile, to) : dot_along_width<kFewRows>(keys, tile, to);
   }
 

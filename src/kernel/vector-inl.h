@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <limits>
+#include <numbers>
 
 #include "kernel/range.h"
 
@@ -66,7 +67,7 @@ HWY_INLINE Vec sum_each(Vec (&vectors)[kCount]) {
 /// e^x for x <= 0, as 2^n * 2^r with n whole and |r| <= 1/2. NaN stays NaN. Results below
 /// 2^-100 become 0, which keeps the products that follow clear of slow denormal numbers.
 HWY_INLINE Vec exp_nonpositive(Vec x) {
-  const Vec log2_e = splat(1.44269504F);
+  const Vec log2_e = splat(std::numbers::log2e_v<float>);
   // Adding 1.5 * 2^23 rounds to a whole number, and leaves n + 127 in the lowest bits.
   const Vec rounder = splat(0x1.8p23F + 127);
   const Vec shifted = hn::MulAdd(x, log2_e, rounder);
@@ -77,7 +78,7 @@ HWY_INLINE Vec exp_nonpositive(Vec x) {
   Vec two_to_r = hn::MulAdd(splat(1.32647273e-3F), r, splat(9.67151279e-3F));
   two_to_r = hn::MulAdd(two_to_r, r, splat(5.55073374e-2F));
   two_to_r = hn::MulAdd(two_to_r, r, splat(0.240222421F));
-  two_to_r = hn::MulAdd(two_to_r, r, splat(0.693146978F));
+  two_to_r = hn::MulAdd(two_to_r, r, splat(0.693146978F));  // NOLINT(*-std-numbers): not ln 2
   two_to_r = hn::MulAdd(two_to_r, r, splat(1));
   return hn::IfThenZeroElse(hn::Lt(x, splat(-69.3F)), hn::Mul(two_to_r, two_to_n));
 }

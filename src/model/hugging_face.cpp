@@ -14,7 +14,7 @@ class Config {
   Config(const Json& json, const std::string& source) : json_(json), source_(source) {}
 
   template <class T>
-  T get(const char* key, T fallback) const {
+  T get(const char* key, const T& fallback) const {
     const Json& value = io::field(json_, key);
     return value.is_null() ? fallback : value.get<T>();
   }

@@ -46,8 +46,7 @@ at::Tensor KeyValueCache::attend(const at::Tensor& q, const at::Tensor& k, const
   keys_.narrow(2, held_, added).copy_(k);
   values_.narrow(2, held_, added).copy_(v);
   const at::Tensor real = real_.select(1, 0).narrow(1, 0, held_ + added);
-  key_mask.defined() ? real.narrow(1, held_, added).copy_(key_mask)
-                     : real.narrow(1, held_, added).fill_(true);
+  real.narrow(1, held_, added).copy_(key_mask.defined() ? key_mask : real.new_ones({}));
   const bool has_padding = has_padding_ || key_mask.defined();
   AttentionOptions all = call;
   all.key_mask(has_padding ? real : at::Tensor())

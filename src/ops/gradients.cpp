@@ -51,10 +51,11 @@ struct Restored {
         c10::static_intrusive_pointer_cast<Saved>(context->saved_data["call"].toCapsule());
     static_cast<Settings&>(call) = saved->settings;
     passes = saved->passes;
-    for (auto member = kCallTensors.rbegin(); member != kCallTensors.rend(); ++member) {
-      call.** member = std::move(results.back());
-      results.pop_back();
+    const std::size_t count = results.size() - kCallTensors.size();
+    for (std::size_t i = 0; i < kCallTensors.size(); ++i) {
+      call.*kCallTensors[i] = results[count + i];
     }
+    results.resize(count);
     const Trainables inputs = call.trainables();
     std::size_t edge = 0;  // an option that was not given has none
     for (std::size_t i = 0; i < inputs.size(); ++i) {

@@ -41,7 +41,8 @@ String transcode(std::string_view from, const char* from_name, String to, const 
   const int error = run_iconv(converter, from, end, to.size() * sizeof(to[0]));
   iconv_close(converter);
   TORCH_CHECK(error == 0, source, " is not valid ", from_name, " at byte ", bytes - from.size());
-  to.resize((end - begin) / sizeof(to[0]));
+  const std::size_t written = end - begin;
+  to.resize(written / sizeof(to[0]));
   return to;
 }
 
@@ -65,7 +66,10 @@ std::string choose_encoding(const std::string& source, std::string_view start,
     std::transform(name.begin(), name.end(), name.begin(),
                    [](unsigned char c) { return std::tolower(c); });
     // Python's spellings of two common encodings, which iconv lacks.
-    return name == "latin1" ? "ISO-8859-1" : (name == "utf8sig" ? "UTF-8" : given);
+    if (name == "utf8sig") {
+      return "UTF-8";
+    }
+    return name == "latin1" ? "ISO-8859-1" : given;
   }
 
   // UTF-8 text has no zero bytes. In UTF-16, spaces and line ends put them all on one side.

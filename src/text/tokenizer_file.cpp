@@ -69,7 +69,7 @@ class TokenizerFile {
   void refuse(const std::string& feature) const { require(false, feature); }
 
   static bool is_set(const Json& value) {
-    return !value.is_null() && value != false && value != "" && value != 0;
+    return !value.is_null() && value != false && value != Json("") && value != 0;
   }
 
   /// No step, one step, or those of a Sequence.

@@ -12,7 +12,7 @@ namespace {
 
 constexpr const char* kHeaderKey = "headwise.checkpoint";
 
-const std::filesystem::path& made_directory(const std::filesystem::path& path) {
+std::filesystem::path made_directory(const std::filesystem::path& path) {
   TORCH_CHECK(!path.empty(), "a run needs a directory");
   std::error_code error;
   std::filesystem::create_directories(path, error);

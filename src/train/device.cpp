@@ -26,7 +26,7 @@ c10::Device select_device(const std::string& name) {
   if (name == "cpu") {
     return c10::kCPU;
   }
-  const auto count = static_cast<unsigned>(torch::cuda::device_count());
+  const auto count = unsigned{static_cast<std::uint8_t>(torch::cuda::device_count())};
   if (name == "auto") {
     return count > 0 ? c10::Device(c10::kCUDA, 0) : c10::Device(c10::kCPU);
   }

@@ -37,8 +37,8 @@ TEST(Bench, PeakMemorySeesWhatWasFreedAgain) {
 TEST(Chart, KeepsTextAsTextAndSkipsWhatItCannotPlace) {
   const std::string svg = io::to_svg(
       io::LineChart{"a <b> & c", "x", "y", {{"one", {{1, 1}, {2, kNaN}}}, {"none", {}}}});
-  EXPECT_NE(svg.find("a &#60;b&#62; &#38; c"), svg.npos);
-  EXPECT_EQ(svg.find("nan"), svg.npos);
+  EXPECT_NE(svg.find("a &#60;b&#62; &#38; c"), std::string::npos);
+  EXPECT_EQ(svg.find("nan"), std::string::npos);
 }
 
 }  // namespace

@@ -35,9 +35,9 @@ Strides broadcasting(const Sizes& n) {
 
 Workers threads(std::int64_t workers) {
   return {workers, [workers](std::int64_t tasks, const Workers::Task& task) {
-            std::vector<std::jthread> pool;
-            for (std::int64_t first = 0; first < std::min(workers, tasks); ++first) {
-              pool.emplace_back([=, &task] {
+            std::vector<std::jthread> pool(std::min(workers, tasks));
+            for (std::int64_t first = 0; first < std::ssize(pool); ++first) {
+              pool[first] = std::jthread([=, &task] {
                 for (std::int64_t i = first; i < tasks; i += workers) {
                   task(i);
                 }
@@ -195,6 +195,7 @@ class Case {
 };
 
 class Kernel : public testing::TestWithParam<std::int64_t> {
+ protected:
   void SetUp() override {
     hwy::SetSupportedTargetsForTest(GetParam());
     ASSERT_STREQ(simd_target(), hwy::TargetName(GetParam()));

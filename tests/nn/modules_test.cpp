@@ -252,7 +252,8 @@ TEST(ModuleOptions, ArePrinted) {
             "  (linear_qkv): torch::nn::Linear(in_features=8, out_features=16, bias=false)\n"
             "  (linear_o): torch::nn::Linear(in_features=8, out_features=8, bias=false)\n)");
   const std::string per_head = c10::str(PerHeadMultiHeadAttention(8, 2));
-  EXPECT_NE(per_head.find("(1): headwise::AttentionHead(d_model=8, d_k=4, d_v=4)"), per_head.npos);
+  EXPECT_NE(per_head.find("(1): headwise::AttentionHead(d_model=8, d_k=4, d_v=4)"),
+            std::string::npos);
 }
 
 }  // namespace

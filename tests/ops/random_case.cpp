@@ -1,5 +1,7 @@
 #include "ops/random_case.h"
 
+#include <map>
+
 namespace headwise::test {
 
 RandomCase::RandomCase(unsigned seed, at::Device device, std::int64_t longest, at::ScalarType type)
@@ -101,15 +103,16 @@ void RandomCase::check(const Attend& attend) const {
   ASSERT_EQ(actual[0].scalar_type(), q.scalar_type());
 
   // In float32 the error is that of long sums; in 16 bits, of rounding what is stored.
-  const double unit = q.scalar_type() == at::kFloat  ? 64 * 0x1p-23
-                      : q.scalar_type() == at::kHalf ? 4 * 0x1p-10
-                                                     : 4 * 0x1p-7;
-  const auto rows = static_cast<double>(q.numel() / q.size(3));
+  const std::map<at::ScalarType, double> units{
+      {at::kFloat, 64 * 0x1p-23}, {at::kHalf, 4 * 0x1p-10}, {at::kBFloat16, 4 * 0x1p-7}};
+  const double unit = units.at(q.scalar_type());
+  const auto rows = [](const at::Tensor& x) {
+    return static_cast<double>(x.numel()) / static_cast<double>(x.size(-1));
+  };
   for (std::size_t i = 0; i < expected.size(); ++i) {
     // A gradient can be a sum over many queries whose terms cancel.
-    const auto places = static_cast<double>(expected[i].numel() / expected[i].size(-1));
-    const double size =
-        std::max({expected[i].abs().max().item<double>(), std::sqrt(rows / places), 1.0});
+    const double size = std::max(
+        {expected[i].abs().max().item<double>(), std::sqrt(rows(q) / rows(expected[i])), 1.0});
     EXPECT_TRUE(close(actual[i], expected[i], unit * size))
         << c10::str("result ", i, " for ", q.scalar_type(), " q ", q.sizes(), ", v ", v.sizes());
   }

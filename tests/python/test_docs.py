@@ -1,0 +1,49 @@
+"""The docs' code is part of an example that CI runs, their commands work, and their links lead on."""
+
+import re
+import shlex
+
+import pytest
+from conftest import ROOT, headwise
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def blocks(page, languages):
+    return re.findall(rf"```(?:{languages})\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@each_page
+def test_code_comes_from_an_example(page):
+    files = [*(ROOT / "examples").glob("*.*"), ROOT / "tests/consumer/CMakeLists.txt"]
+    examples = " ".join(" ".join(file.read_text().split()) for file in files)
+    for block in blocks(page, "cpp|python|cmake"):
+        assert " ".join(block.split()) in examples
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists()
+        if anchor:
+            assert f"# {anchor}\n" in re.sub(r"(?<!#) ", "-", path.read_text().lower())
+
+
+def test_commands_run(tmp_path):
+    lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
+    commands = [shlex.split(line, comments=True)[1:] for line in lines if re.match(r"\S*headwise ", line)]
+    (tmp_path / "book.txt").write_text("The cat sat on the mat because it was tired.\n" * 99)
+    quickly = {"train": ["--steps", 2], "bench": ["--seconds", 0], "compare": ["--seconds", 0]}
+    # A small model stands in for the download.
+    headwise("train", "char-fast", "--text", "book.txt", "--out", "distilgpt2", "--steps", 1, cwd=tmp_path)
+    assert len(commands) > 10
+    for command in commands:
+        one_row = ["--row", "toy"] if command[0] == "bench" else []
+        assert headwise(*command, *quickly.get(command[0], []), *one_row, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("command", ["train", "generate", "inspect", "attend", "compare", "bench"])
+def test_help_has_an_example(command):
+    assert f"Examples:\n  headwise {command}" in headwise(command, "--help")

@@ -1,0 +1,24 @@
+"""What users stored with a released version must open in every later one.
+
+tests/train/version-1 was written by format version 1. Never regenerate it.
+"""
+
+import shutil
+
+import pytest
+from conftest import ROOT, headwise, metrics
+
+VERSION_1 = ROOT / "tests/train/version-1"
+
+
+def test_a_version_1_model_still_answers():
+    flags = ["--prompt", "fad>", "--tokens", 3, "--temperature", 0]
+    assert headwise("generate", VERSION_1, *flags) == "fad>daf\n"
+
+
+def test_a_version_1_run_resumes_as_it_did_then(tmp_path):
+    run = shutil.copytree(VERSION_1, tmp_path / "run")
+    headwise("train", run / "recipe.json", "--out", run, "--resume", "--steps", 124, "--device", "cpu")
+    assert metrics(run)[:120] == metrics(VERSION_1)
+    losses = [line["loss"] for line in metrics(run)[120:]]
+    assert losses == pytest.approx([0.03857, 0.06871, 0.10449, 0.02266], abs=2e-5)
