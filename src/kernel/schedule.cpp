@@ -167,9 +167,10 @@ void backward(const Problem& problem, const BackwardInputs& inputs, const Gradie
   const std::int64_t parts = parts_to_fill(units, workers.count, most_parts);
   const std::int64_t floats_per_row = 3 * problem.key_width + 2 * problem.value_width;
   std::int64_t rows = panel_rows(problem, floats_per_row, 1);
-  if (parts > 1) {  // whole turns of dealing, so that the shares are equal
-    const std::int64_t panels = divide_up(problem.group_rows(), rows);
-    rows = panel_rows(problem, floats_per_row, round_up(panels, 2 * parts));
+  // Whole turns of dealing make the shares equal.
+  while (parts > 1 && rows > kTileRows &&
+         divide_up(problem.group_rows(), rows) % (2 * parts) != 0) {
+    rows -= kTileRows;
   }
 
   for (std::int64_t round = 0; round < parts; ++round) {

@@ -3,10 +3,25 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_permuted.h>
+#include <sys/mman.h>
 #include <torch/csrc/autograd/custom_function.h>
+
+#include <memory>
 
 namespace headwise::ops {
 namespace {
+
+/// A large tensor comes fresh from the system each time, and its first write would fault once
+/// for every 4 KiB. Asking for huge pages, where they are not the default, spares most of that.
+at::Tensor on_huge_pages(at::Tensor fresh) {
+  constexpr std::size_t kHugePage = 2 << 20;
+  void* start = fresh.data_ptr();
+  std::size_t bytes = fresh.nbytes();
+  if (bytes >= 4 * kHugePage && std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
+    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);  // only advice, so it may fail
+  }
+  return fresh;
+}
 
 Qkv views_of(const at::Tensor& projection, const HeadSizes& n) {
   const auto parts = projection.split_with_sizes(
@@ -70,13 +85,13 @@ Qkv split_projection(const at::Tensor& projection, const HeadSizes& sizes) {
 at::Tensor empty_float_like(const at::Tensor& x, std::int64_t width) {
   const std::array<std::int64_t, 4> sizes{x.size(0), x.size(1), x.size(2), width};
   const at::TensorOptions options = x.options().dtype(at::kFloat);
-  return x.stride(1) < x.stride(2) ? at::empty_permuted(sizes, {0, 2, 1, 3}, options)
-                                   : at::empty(sizes, options);
+  return on_huge_pages(x.stride(1) < x.stride(2) ? at::empty_permuted(sizes, {0, 2, 1, 3}, options)
+                                                 : at::empty(sizes, options));
 }
 
 Qkv empty_gradients(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v) {
   if (const auto sizes = common_projection({q, k, v})) {
-    return views_of(at::empty(*sizes, q.options().dtype(at::kFloat)),
+    return views_of(on_huge_pages(at::empty(*sizes, q.options().dtype(at::kFloat))),
                     {q.size(1), k.size(1), k.size(3), v.size(3)});
   }
   return {empty_float_like(q, q.size(3)), empty_float_like(k, k.size(3)),

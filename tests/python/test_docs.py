@@ -33,11 +33,23 @@ def test_links_lead_somewhere(page):
 
 def test_commands_run(tmp_path):
     lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
-    commands = [shlex.split(line, comments=True)[1:] for line in lines if re.match(r"\S*headwise ", line)]
+    commands = [
+        shlex.split(line, comments=True)[1:] for line in lines if re.match(r"\S*headwise ", line)
+    ]
     (tmp_path / "book.txt").write_text("The cat sat on the mat because it was tired.\n" * 99)
     quickly = {"train": ["--steps", 2], "bench": ["--seconds", 0], "compare": ["--seconds", 0]}
     # A small model stands in for the download.
-    headwise("train", "char-fast", "--text", "book.txt", "--out", "distilgpt2", "--steps", 1, cwd=tmp_path)
+    headwise(
+        "train",
+        "char-fast",
+        "--text",
+        "book.txt",
+        "--out",
+        "distilgpt2",
+        "--steps",
+        1,
+        cwd=tmp_path,
+    )
     assert len(commands) > 10
     for command in commands:
         one_row = ["--row", "toy"] if command[0] == "bench" else []

@@ -18,7 +18,9 @@ def test_a_version_1_model_still_answers():
 
 def test_a_version_1_run_resumes_as_it_did_then(tmp_path):
     run = shutil.copytree(VERSION_1, tmp_path / "run")
-    headwise("train", run / "recipe.json", "--out", run, "--resume", "--steps", 124, "--device", "cpu")
+    headwise(
+        "train", run / "recipe.json", "--out", run, "--resume", "--steps", 124, "--device", "cpu"
+    )
     assert metrics(run)[:120] == metrics(VERSION_1)
     losses = [line["loss"] for line in metrics(run)[120:]]
     assert losses == pytest.approx([0.03857, 0.06871, 0.10449, 0.02266], abs=2e-5)
