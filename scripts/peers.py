@@ -6,7 +6,6 @@ import subprocess
 import time
 import timeit
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import baseline
@@ -21,26 +20,35 @@ def medians_in_turn(contenders: list[Callable[[], float]], rounds: int) -> list[
     return [statistics.median(column) for column in zip(*times[1:], strict=True)]
 
 
-def time_attention(x: torch.Tensor, threads: int, backward: bool) -> float:
-    torch.set_num_threads(threads)
-    q, k, v = (part.transpose(1, 2).requires_grad_(backward) for part in x.clone())
-    start = time.perf_counter()
-    output = headwise.attention(q, k, v, causal=True)
-    if backward:
-        torch.autograd.grad(output, (q, k, v), output)
-    return time.perf_counter() - start
+def timer(
+    heads: int, length: int, backward: bool, threads: int = 2, window: int | None = None
+) -> Callable[[], float]:
+    inputs = [x.transpose(1, 2) for x in torch.randn(3, 1, length, heads, 64)]
+
+    def run() -> float:
+        torch.set_num_threads(threads)
+        q, k, v = (x.requires_grad_(backward) for x in inputs)
+        start = time.perf_counter()
+        output = headwise.attention(q, k, v, causal=True, window=window)
+        if backward:
+            torch.autograd.grad(output, (q, k, v), output)
+        return time.perf_counter() - start
+
+    return run
 
 
-def thread_scaling() -> None:
-    """The `long` row on two threads against one."""
-    for heads in (4, 1):
-        x = torch.randn(3, 1, 4096, heads, 64)
-        for backward in (False, True):
-            contenders: list[Callable[[], float]] = [
-                partial(time_attention, x, threads, backward) for threads in (1, 2)
-            ]
-            one, two = medians_in_turn(contenders, 60 // heads)
-            print(f"{heads} heads, {'both' if backward else 'forward'}: {one / two:.2f}x")
+def scaling() -> None:
+    """Two threads against one, and ten times the length against once."""
+    for backward in (False, True):
+        label = "both" if backward else "forward"
+        for heads in (4, 1):
+            pair = [timer(heads, 4096, backward, threads) for threads in (1, 2)]
+            one, two = medians_in_turn(pair, 100 // heads)
+            print(f"{label}, {heads} heads, two threads: {one / two:.2f}x as fast")
+        for length, window in ((3277, 256), (1200, None)):
+            pair = [timer(4, n, backward, window=window) for n in (length, 10 * length)]
+            short, long = medians_in_turn(pair, 7)
+            print(f"{label}, window {window}, ten times {length}: {long / short:.1f}x the time")
 
 
 def drop_in() -> None:
@@ -75,7 +83,7 @@ def decoding(folder: Path) -> None:
         times = []
         for new_tokens in (1, count):
             start = time.perf_counter()
-            output = model.generate(inputs, max_new_tokens=new_tokens, do_sample=False)  # type: ignore[misc]
+            output = model.generate(inputs, max_new_tokens=new_tokens, do_sample=False)
             times.append(time.perf_counter() - start)
         if output.numel() != inputs.numel() + count:
             raise SystemExit("the model ended its text early")
@@ -101,21 +109,19 @@ def decoding(folder: Path) -> None:
             return end - start
 
     our_time, their_time = medians_in_turn([ours, theirs], 3)
-    print(
-        f"ms a token: {1000 * our_time / (count - 1):.1f}, against {1000 * their_time / (count - 1):.1f}"
-    )
-    print(f"{their_time / our_time:.2f}x transformers")
+    our_ms, their_ms = (1000 * each / (count - 1) for each in (our_time, their_time))
+    print(f"ms a token: {our_ms:.1f}, against {their_ms:.1f}: {their_ms / our_ms:.2f}x")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("threads", help=thread_scaling.__doc__)
+    commands.add_parser("scaling", help=scaling.__doc__)
     commands.add_parser("drop-in", help=drop_in.__doc__)
     commands.add_parser("decode", help=decoding.__doc__).add_argument("folder", type=Path)
     arguments = parser.parse_args()
-    if arguments.command == "threads":
-        thread_scaling()
+    if arguments.command == "scaling":
+        scaling()
     elif arguments.command == "drop-in":
         drop_in()
     else:

@@ -50,7 +50,7 @@ class Table {
     TORCH_CHECK(!lines_.empty(), source_, " holds no numbers");
   }
 
-  /// Takes away empty first columns, titles, a line of headings, and row labels.
+  /// Takes away empty first columns, titles, a line of headings, and row labels on either side.
   void strip_margins() {
     while (std::all_of(lines_.begin(), lines_.end(), [&](const Line& line) {
       return line.cells.size() == 1 ? !is_number(line.cells[0]) && &line != &lines_.back()
@@ -64,7 +64,15 @@ class Table {
       headings = *line;
     }
     lines_.erase(lines_.begin(), line);
-    first_column_ += has_labels(headings) ? 1 : 0;
+    if (has_labels(headings)) {
+      refuse_row_of_totals();
+      ++first_column_;
+    }
+    while (lines_.size() > 1 && std::all_of(lines_.begin(), lines_.end(), [&](const Line& each) {
+             return each.cells.size() > first_column_ + 1 && is_words(each.cells.back());
+           })) {
+      std::for_each(lines_.begin(), lines_.end(), [](Line& each) { each.cells.pop_back(); });
+    }
   }
 
   at::Tensor numbers() const {
@@ -138,6 +146,14 @@ class Table {
             "this column could hold labels or numbers; empty its heading if they are labels, or "
             "rename it");
     return has_corner || (lacks_corner && counts_up(firsts) && firsts.size() > 2);
+  }
+
+  /// A last row labelled "Total" could be a spreadsheet's sums, or the token of that name.
+  void refuse_row_of_totals() const {
+    static const std::regex kTotal("(grand )?totals?:?|sum:?", std::regex::icase);
+    require(lines_.size() < 3 || !std::regex_match(cell(lines_.back(), 0).substr(0, 20), kTotal),
+            lines_.back(), first_column_,
+            "this could be a row of totals; remove it, or give it another label");
   }
 
   /// "1,234" is a thousand or a fraction; only another cell can tell.

@@ -22,6 +22,7 @@ TEST(Tables, AreReadAsPeopleSaveThem) {
            "Queries, run 3 of 5\n\nx,y\n1.5,-2\n0,30\n4,0.25\n",
            "Layer 1 queries\n1.5 -2\n0 30\n4 0.25\n",
            "token,d0,d1\nthe,1.5,-2\n\"big, red\",0,30\n猫,4,0.25\n",
+           "x,y,token,note\n1.5,-2,the,ok\n0,30,big,ok\n4,0.25,cat,ok\n",
            "q1 1.5 -2\nq2 0 30\nq3 4 0.25\n",
            ",0,1\n0,1.5,-2\n1,0,30\n2,4,0.25\n",
            "\"V1\" \"V2\"\n\"1\" 1.5 -2\n\"2\" 0 30\n\"3\" 4 0.25\n",
@@ -45,6 +46,7 @@ TEST(Tables, ThatCouldBeMisreadAreRefusedWithThePlace) {
   EXPECT_TRUE(refused("l,0\n3,4", "line 1, column 1", "not a number"));
   EXPECT_TRUE(refused("#N/A,0\n3,4", "line 1, column 1", "not a number"));
   EXPECT_TRUE(refused("1,2\n3,4\ntotal,6", "line 3, column 1", "not a number"));
+  EXPECT_TRUE(refused("a,1\nb,2\nTotal,3", "line 3, column 1", "totals"));
   EXPECT_TRUE(refused("1;2\n3,4", "line 1, column 1", "not a number"));
   EXPECT_TRUE(refused("1;1,234\n2;3", "line 1, column 2", "thousands"));
   EXPECT_TRUE(refused("1.5;2\n3;4,5", "line 2, column 2", "decimal point"));

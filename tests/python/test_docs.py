@@ -1,4 +1,4 @@
-"""The docs' code is part of an example that CI runs, their commands work, and their links lead on."""
+"""The docs' code comes from examples that CI runs, and their commands and links work."""
 
 import re
 import shlex
