@@ -105,13 +105,12 @@ class CellCutter {
   std::int64_t line_number_ = 1;
 };
 
-/// How well the cells of `line` pass for numbers, after what may be a label.
+/// How well the cells of `line` pass for numbers, beside what may be labels.
 std::int64_t merit_of(const Line& line) {
   std::int64_t merit = 0;
-  for (std::size_t i = 0; i < line.cells.size(); ++i) {
-    std::string cell = line.cells[i];
+  for (std::string cell : line.cells) {
     std::replace(cell.begin(), cell.end(), ',', '.');
-    const bool is_label = i == 0 && line.cells.size() > 1 && cell.find_first_of("0123456789-") != 0;
+    const bool is_label = line.cells.size() > 1 && cell.find_first_of("0123456789-") != 0;
     if (parse_number(cell)) {
       ++merit;
     } else if (!is_label && !cell.empty()) {

@@ -112,7 +112,7 @@ Trainables flash_backward(const Call& call, const std::vector<at::Tensor>& resul
                    {as_output(q), as_output(k), as_output(v), as_output(bias),
                     sinks.defined() ? sinks.data_ptr<float>() : nullptr},
                    torch_workers());
-  return {q, k, v, bias, sinks.defined() ? sinks.sum({0, 2}) : sinks};
+  return {q, k, v, bias, sinks.defined() ? sinks.sum(at::IntArrayRef{0, 2}) : sinks};
 }
 
 }  // namespace
