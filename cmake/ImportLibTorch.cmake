@@ -45,8 +45,11 @@ function(headwise_import_libtorch root)
     target_link_libraries(headwise::libtorch INTERFACE OpenMP::OpenMP_CXX)
   endif()
 
-  # conda-forge's build needs its own C++ runtime, which may be newer than the compiler's.
-  if(EXISTS "${root}/lib/libstdc++.so.6")
-    target_link_libraries(headwise::libtorch INTERFACE "${root}/lib/libstdc++.so.6")
-  endif()
+  # conda-forge's build needs its own C++ runtime, which may be newer than the compiler's. Its
+  # include folder also holds an iconv.h that hides the system's.
+  foreach(library libstdc++.so.6 libiconv.so)
+    if(EXISTS "${root}/lib/${library}")
+      target_link_libraries(headwise::libtorch INTERFACE "${root}/lib/${library}")
+    endif()
+  endforeach()
 endfunction()
