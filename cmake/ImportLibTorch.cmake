@@ -34,6 +34,11 @@ function(headwise_import_libtorch root)
     target_link_libraries(headwise::libtorch INTERFACE
       "-Wl,--push-state,--no-as-needed" "${prefix}torch_cuda${suffix}" "-Wl,--pop-state"
       "${prefix}c10_cuda${suffix}")
+    # The linker must check it against the wheel's own CUDA libraries, not those of a toolkit
+    # that find_package(Torch) put on the search path.
+    file(GLOB wheel_folders "${root}/../nvidia/*/lib")
+    list(TRANSFORM wheel_folders PREPEND "LINKER:-rpath-link,")
+    target_link_options(headwise::libtorch INTERFACE ${wheel_folders})
   endif()
 
   # at::parallel_for is a header template: without OpenMP it runs on one thread. LibTorch's own
