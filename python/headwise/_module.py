@@ -1,3 +1,4 @@
+import math
 from typing import Literal, Unpack
 
 import torch
@@ -14,11 +15,23 @@ def _with_finite_padding(x: Tensor, key_mask: Tensor | None) -> Tensor:
     return torch.where(key_mask.unsqueeze(-1) | x.isfinite(), x, 0)
 
 
+def _check_rotary(pairing: str | None, base: float | None, d_k: int) -> None:
+    if pairing not in (None, "adjacent", "split-halves"):
+        raise ValueError(f"rotary must be 'adjacent', 'split-halves' or None, but is {pairing!r}")
+    if pairing is not None and d_k % 2:
+        raise ValueError(f"rotary positions need an even d_k, but it is {d_k}")
+    if base is not None and pairing is None:
+        raise ValueError("rotary_base needs rotary to name a pairing")
+    if base is not None and not 0 < base < math.inf:
+        raise ValueError(f"rotary_base must be positive and finite, but is {base}")
+
+
 class MultiHeadAttention(nn.Module):
     """Batch-first multi-head attention, with the options of the C++ module of this name.
 
     Its state dict (`W_q.weight`, ..., `W_o.bias`) is the one that the C++ module writes by
-    default and loads. Raises ValueError for sizes that do not fit together.
+    default and loads. `rotary_base` is 10000 by default. Raises ValueError for options that are
+    out of range or do not fit together.
     """
 
     def __init__(
@@ -34,7 +47,7 @@ class MultiHeadAttention(nn.Module):
         bias: bool = True,
         dropout: float = 0.0,
         rotary: Literal["adjacent", "split-halves"] | None = None,
-        rotary_base: float = 10000.0,
+        rotary_base: float | None = None,
         qk_norm: bool = False,
     ) -> None:
         super().__init__()
@@ -48,6 +61,7 @@ class MultiHeadAttention(nn.Module):
             raise ValueError(f"num_heads, {num_heads}, must divide d_model, {d_model}")
         if not 0 <= dropout < 1:
             raise ValueError(f"dropout must be in [0, 1), but is {dropout}")
+        _check_rotary(rotary, rotary_base, d_k or d_model // num_heads)
         self.dropout, self.qk_norm = dropout, qk_norm
         self.rotary, self.rotary_base = rotary, rotary_base
 

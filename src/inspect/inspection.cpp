@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "model/evaluation_mode.h"
+#include "train/task_batch.h"
 
 namespace headwise::inspect {
 namespace {
@@ -31,17 +32,8 @@ Batch task_example(const LanguageModel& model, std::string prompt) {
   if (separator == std::string::npos || separator + 1 == prompt.size()) {
     return text_example(model, prompt);
   }
-  // As in training: only the answer is scored, and a bidirectional model sees blanks for it.
-  Batch batch = text_example(model, prompt);
-  for (std::size_t i = 1; i < prompt.size(); ++i) {
-    const bool is_key = recipe.data.task == Task::Recall && (prompt[i] < '0' || prompt[i] > '9');
-    if (i <= separator || is_key) {
-      batch.targets[0][i - 1] = Batch::kNoTarget;
-    } else if (!recipe.model.causal) {
-      batch.inputs[0][i] = model.tokenizer->encode("_")[0];
-    }
-  }
-  return {batch.inputs.slice(1, 0, -1), batch.targets.slice(1, 0, -1)};
+  return train::task_batch(text_example(model, prompt).inputs, static_cast<std::int64_t>(separator),
+                           recipe.data, recipe.model.causal);
 }
 
 void check_limits(const TransformerOptions& options, const Batch& batch) {

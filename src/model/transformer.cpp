@@ -206,7 +206,14 @@ StateDict TransformerImpl::state_dict() const {
 }
 
 void TransformerImpl::load_state_dict(const StateDict& state) {
-  nn::check_state(kTransformerName, state_dict(), state);
+  StateDict shapes = outside_attention(*this);
+  for (std::int64_t layer = 0; layer < options.layers; ++layer) {
+    for (const auto& [name, tensor] : attention(layer).state_dict()) {
+      shapes[attention_prefix(layer) + name] = tensor.to(at::kMeta);  // lets the copy go
+    }
+  }
+  nn::check_state(kTransformerName, shapes, state);
+
   for (const auto& [name, parameter] : outside_attention(*this)) {
     parameter.copy_(state.at(name).detach());
   }

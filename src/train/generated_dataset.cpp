@@ -7,6 +7,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 
 #include "headwise/train/dataset.h"
+#include "train/task_batch.h"
 
 namespace headwise {
 namespace {
@@ -19,6 +20,11 @@ constexpr std::int64_t kHeldOutSequences = 2048;
 
 std::int64_t prompt_length(const DataOptions& data) {
   return data.task == Task::Recall ? 2 * data.length : data.length;
+}
+
+/// The tokens are the letters, then any digits, then '>' and the blank.
+std::int64_t separator(const DataOptions& data) {
+  return data.symbols + (data.task == Task::Recall ? std::ssize(kDigits) : 0);
 }
 
 class GeneratedDataset : public Dataset {
@@ -58,15 +64,12 @@ class GeneratedDataset : public Dataset {
   }
 
  private:
-  std::int64_t separator() const { return tokenizer_->size() - 2; }
-  std::int64_t blank() const { return tokenizer_->size() - 1; }
-
   /// [count, 2 * prompt length + 1]
   at::Tensor sequences(std::int64_t count, at::Device device,
                        const std::optional<at::Generator>& random) const {
     const std::int64_t n = data_.length;
     const at::TensorOptions integers = at::device(device).dtype(at::kLong);
-    const at::Tensor middle = at::full({count, 1}, separator(), integers);
+    const at::Tensor middle = at::full({count, 1}, separator(data_), integers);
     if (data_.task != Task::Recall) {
       const at::Tensor prompt = at::randint(data_.symbols, {count, n}, random, integers);
       const at::Tensor answer =
@@ -77,7 +80,7 @@ class GeneratedDataset : public Dataset {
       return at::rand({count, size}, random, at::device(device)).argsort(std::int64_t{1});
     };
     const at::Tensor keys = shuffled(data_.symbols).slice(1, 0, n);
-    const at::Tensor values = at::randint(data_.symbols, separator(), {count, n}, random, integers);
+    const at::Tensor values = at::randint(data_.symbols, separator(data_), {count, n}, random, integers);
     const at::Tensor pairs = at::stack({keys, values}, 2);  // [count, n, 2]
     const at::Tensor asked = pairs.gather(1, shuffled(n).unsqueeze(2).expand_as(pairs));
     return at::cat({pairs.flatten(1), middle, asked.flatten(1)}, 1);
@@ -89,14 +92,8 @@ class GeneratedDataset : public Dataset {
     return hash_terms_.take(rows + drawn.slice(1, 0, n)).sum(1) % kHeldOutOneIn == 0;
   }
 
-  /// Each position predicts the next token. A bidirectional model sees blanks for the answer.
   Batch as_batch(const at::Tensor& drawn) const {
-    at::Tensor is_answer = at::arange(drawn.size(1), drawn.options()) > prompt_length(data_);
-    if (data_.task == Task::Recall) {
-      is_answer = is_answer & (drawn >= data_.symbols);
-    }
-    const at::Tensor seen = causal_ ? drawn : drawn.masked_fill(is_answer, blank());
-    return {seen.slice(1, 0, -1), drawn.masked_fill(~is_answer, Batch::kNoTarget).slice(1, 1)};
+    return train::task_batch(drawn, prompt_length(data_), data_, causal_);
   }
 
   DataOptions data_;
@@ -107,6 +104,17 @@ class GeneratedDataset : public Dataset {
 };
 
 }  // namespace
+
+Batch train::task_batch(const at::Tensor& sequences, std::int64_t prompt_length,
+                        const DataOptions& data, bool causal) {
+  at::Tensor is_answer = at::arange(sequences.size(1), sequences.options()) > prompt_length;
+  if (data.task == Task::Recall) {
+    is_answer = is_answer & (sequences >= data.symbols);
+  }
+  const std::int64_t blank = separator(data) + 1;
+  const at::Tensor seen = causal ? sequences : sequences.masked_fill(is_answer, blank);
+  return {seen.slice(1, 0, -1), sequences.masked_fill(~is_answer, Batch::kNoTarget).slice(1, 1)};
+}
 
 std::shared_ptr<Dataset> generated_dataset(DataOptions data, const TransformerOptions& model,
                                            at::Device device) {

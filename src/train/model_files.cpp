@@ -101,8 +101,8 @@ LanguageModel load_language_model(const fs::path& directory) {
   TORCH_CHECK(model.tokenizer->size() <= options.vocab_size, "the tokenizer in ",
               directory.string(), " has ", model.tokenizer->size(), " tokens, but the model only ",
               options.vocab_size);
-  // The file, the model, and the copy that the file is checked against.
-  io::check_fits_in_memory(3 * options.parameter_count() * sizeof(float),
+  constexpr double kCopies = 2;  // the file's and the model's
+  io::check_fits_in_memory(kCopies * options.parameter_count() * sizeof(float),
                            "loading " + directory.string(), "");
   const StateDict state = load_safetensors(directory / train::kWeightsFile);
   model.transformer =

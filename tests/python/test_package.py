@@ -55,8 +55,21 @@ def test_mistakes_are_named():
         headwise.attention(x, x, x, is_causal=True)
     with pytest.raises(RuntimeError, match="same width"):
         headwise.attention(x.T, x, x)
-    with pytest.raises(ValueError, match="must divide"):
-        headwise.MultiHeadAttention(10, 3)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"num_heads": 5}, "must divide"),
+        ({"rotary": "halves"}, "'split-halves'"),
+        ({"rotary": "adjacent", "d_k": 3}, "even d_k"),
+        ({"rotary_base": 500}, "needs rotary"),
+        ({"rotary": "adjacent", "rotary_base": 0}, "positive"),
+    ],
+)
+def test_a_module_that_could_not_run_is_not_built(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        headwise.MultiHeadAttention(**{"d_model": 12, "num_heads": 3, **options})
 
 
 @pytest.mark.parametrize(
