@@ -30,6 +30,13 @@ struct Rows {
 using Matrix = Rows<float>;
 using MatrixView = Rows<const float>;
 
+HWY_INLINE void prefetch(const void* first, std::int64_t bytes) {
+  constexpr std::int64_t kCacheLine = 64;
+  for (std::int64_t offset = 0; offset < bytes; offset += kCacheLine) {
+    __builtin_prefetch(static_cast<const char*>(first) + offset);
+  }
+}
+
 template <class Bits>
 HWY_INLINE auto load_bits(const Bits* from) {
   return hn::PromoteTo(kWords, hn::LoadU(hn::Rebind<Bits, Floats>(), from));
@@ -112,10 +119,7 @@ HWY_INLINE void read_row(const Input& array, const void* row, std::int64_t count
   // Rows lie a whole projection apart, which is too far for the hardware to fetch ahead.
   constexpr std::int64_t kRowsAhead = 8;
   const std::int64_t bytes = size_of(array.type);
-  const char* ahead = static_cast<const char*>(row) + kRowsAhead * array.strides.row * bytes;
-  for (std::int64_t offset = 0; offset < count * bytes; offset += kCacheLine) {
-    __builtin_prefetch(ahead + offset);
-  }
+  prefetch(static_cast<const char*>(row) + kRowsAhead * array.strides.row * bytes, count * bytes);
   if (array.type != Element::Float32 || array.strides.column != 1 || count % kLanes != 0) {
     return read_any_row(array, row, count, to, factor);
   }
@@ -139,22 +143,44 @@ HWY_INLINE void write_row(const float* from, std::int64_t count, float* to, Writ
   }
 }
 
+#if HWY_TARGET != HWY_SCALAR
+/// The first four floats of rows 0, 4, 8, ..., side by side in one vector.
+template <class Tag>
+HWY_INLINE hn::Vec<Tag> load_every_fourth_row(Tag tag, MatrixView from) {
+  constexpr auto kCount = static_cast<std::int64_t>(hn::MaxLanes(Tag()));
+  if constexpr (kCount == 4) {
+    return hn::LoadU(tag, from[0]);
+  } else {
+    const hn::Half<Tag> half;
+    return hn::Combine(tag, load_every_fourth_row(half, from.from(kCount / 2)),
+                       load_every_fourth_row(half, from));
+  }
+}
+#endif
+
 /// to[j][i] = from[i][j]. `rows` and `columns` are whole vectors.
 HWY_NOINLINE inline void transpose(MatrixView from, std::int64_t rows, std::int64_t columns,
                                    Matrix to) {
   for (std::int64_t i = 0; i < rows; i += kLanes) {
-    for (std::int64_t j = 0; j < columns; j += kLanes) {
-      Vec square[kLanes];
-#pragma GCC unroll 16
-      for (std::int64_t lane = 0; lane < kLanes; ++lane) {
-        square[lane] = load(from[i + lane] + j);
-      }
-      transpose_square(square);
-#pragma GCC unroll 16
-      for (std::int64_t lane = 0; lane < kLanes; ++lane) {
-        store(square[lane], to[j + lane] + i);
-      }
+#if HWY_TARGET == HWY_SCALAR
+    for (std::int64_t j = 0; j < columns; ++j) {
+      to[j][i] = from[i][j];
     }
+#else
+    // The loads place each 4 x 4 square, which leaves only the cheap shuffles within it.
+    for (std::int64_t j = 0; j < columns; j += 4) {
+      const Vec a = load_every_fourth_row(kFloats, from.from(i, j));
+      const Vec b = load_every_fourth_row(kFloats, from.from(i + 1, j));
+      const Vec c = load_every_fourth_row(kFloats, from.from(i + 2, j));
+      const Vec d = load_every_fourth_row(kFloats, from.from(i + 3, j));
+      const auto store_two = [&](Vec ac, Vec bd, std::int64_t row) HWY_ATTR {
+        store(hn::InterleaveLower(kFloats, ac, bd), to[row] + i);
+        store(hn::InterleaveUpper(kFloats, ac, bd), to[row + 1] + i);
+      };
+      store_two(hn::InterleaveLower(kFloats, a, c), hn::InterleaveLower(kFloats, b, d), j);
+      store_two(hn::InterleaveUpper(kFloats, a, c), hn::InterleaveUpper(kFloats, b, d), j + 2);
+    }
+#endif
   }
 }
 

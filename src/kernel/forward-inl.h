@@ -57,14 +57,16 @@ class ForwardPass {
             decay + lane);
     }
     dropout_.apply(tile, weights);
-    multiply<Left::Transposed>({.a = weights.view(),
-                                .b = v,
-                                .c = out_.from(tile.rows.begin),
-                                .rows = tile.rows.size(),
-                                .columns = out_.stride,
-                                .depth = tile.keys.size(),
-                                .mode = Write::Add,
-                                .decay = decay});
+    const Product weighted_sum{.a = weights.view(),
+                               .b = v,
+                               .c = out_.from(tile.rows.begin),
+                               .rows = tile.rows.size(),
+                               .columns = out_.stride,
+                               .depth = tile.keys.size(),
+                               .mode = Write::Add,
+                               .decay = decay};
+    problem_.group_rows() <= kFewQueryRows ? add_to_few_rows(weighted_sum)
+                                           : multiply<Left::Transposed>(weighted_sum);
   }
 
   /// Turns the scores of one vector of rows into exp(score - max), and returns the decay.

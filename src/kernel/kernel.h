@@ -15,6 +15,7 @@ struct Workers {
   /// Results repeat bit for bit for a given count, whichever thread takes which task.
   std::int64_t count = 1;
   /// Calls `task(0)` to `task(tasks - 1)`, in any order or at once, and waits for them.
+  /// Neighbouring tasks use neighbouring memory, so each worker does best with a run of them.
   std::function<void(std::int64_t tasks, const Task& task)> run;
 };
 

@@ -69,50 +69,92 @@ inline void multiply_few_rows(const MatrixProduct& product, Range rows, Range co
   }
 }
 
+/// Some columns of B, packed in strips as wide as a register tile, against all of `rows`.
+class ProductBlock {
+ public:
+  ProductBlock(const MatrixProduct& product, Range columns, Range depth, Scratch& scratch)
+      : product_(product),
+        columns_(columns),
+        depth_(depth),
+        scratch_(scratch),
+        b_(scratch.right.reserve(depth.size() * round_up(columns.size(), kStrip))) {
+    // A few rows of B at a time, so that it is read in the order in which it lies.
+    const std::int64_t step = product.b.transposed ? depth.size() : 8;
+    for (std::int64_t k = 0; k < depth.size(); k += step) {
+      for (std::int64_t first = columns.begin; first < columns.end; first += kStrip) {
+        pack(product.b, depth.within({depth.begin + k, depth.begin + k + step}), strip_at(first),
+             packed_strip(first).from(k));
+      }
+    }
+  }
+
+  void add_to(Range rows) const {
+    constexpr std::int64_t kRowsAtOnce = 96;  // whole register tiles and vectors on any target
+    for (std::int64_t first = rows.begin; first < rows.end; first += kRowsAtOnce) {
+      const Range these = rows.within({first, first + kRowsAtOnce});
+      const MatrixView a = rows_of_a(these);
+      for (std::int64_t column = columns_.begin; column < columns_.end; column += kStrip) {
+        multiply_strip(a, these, strip_at(column));
+      }
+    }
+  }
+
+ private:
+  static constexpr std::int64_t kStrip = kMostVectors * kLanes;
+
+  Range strip_at(std::int64_t column) const { return columns_.within({column, column + kStrip}); }
+  Matrix packed_strip(std::int64_t column) const {
+    return {b_ + (column - columns_.begin) * depth_.size(), kStrip};
+  }
+
+  MatrixView rows_of_a(Range rows) const {
+    if (!product_.a.transposed) {
+      return MatrixView{product_.a.data, product_.a.stride}.from(rows.begin, depth_.begin);
+    }
+    const std::int64_t stride = padded(depth_.size()) + kLanes;  // not a power of two
+    const Matrix packed{scratch_.left.reserve(rows.size() * stride), stride};
+    pack(product_.a, rows, depth_, packed);
+    return packed.view();
+  }
+
+  void multiply_strip(MatrixView a, Range rows, Range strip) const {
+    const Matrix c = Matrix{product_.c, product_.columns}.from(rows.begin, strip.begin);
+    const bool starts_from_bias = depth_.begin == 0 && product_.bias != nullptr;
+    for (std::int64_t i = 0; starts_from_bias && i < rows.size(); ++i) {
+      write_row(product_.bias + strip.begin, strip.size(), c[i], Write::Set);
+    }
+    const Write mode = depth_.begin > 0 || starts_from_bias ? Write::Add : Write::Set;
+    // The last strip may end inside a vector, so it is summed apart and copied out.
+    const bool ragged = strip.size() % kLanes != 0;
+    const Matrix edge{scratch_.edge.reserve(rows.size() * kStrip), kStrip};
+    multiply<Left::AsIs>({.a = a,
+                          .b = packed_strip(strip.begin).view(),
+                          .c = ragged ? edge : c,
+                          .rows = rows.size(),
+                          .columns = padded(strip.size()),
+                          .depth = depth_.size(),
+                          .mode = ragged ? Write::Set : mode});
+    for (std::int64_t i = 0; ragged && i < rows.size(); ++i) {
+      write_row(edge[i], strip.size(), c[i], mode);
+    }
+  }
+
+  const MatrixProduct& product_;
+  Range columns_;
+  Range depth_;
+  Scratch& scratch_;
+  float* b_;
+};
+
 inline void multiply_block(const MatrixProduct& product, Range rows, Range columns) {
   if (product.rows <= 4 && !product.a.transposed && product.b.transposed) {
     return multiply_few_rows(product, rows, columns);
   }
-  constexpr std::int64_t kStrip = kMostVectors * kLanes;
-  Scratch& scratch = Scratch::of_this_thread();
-  const Matrix b{scratch.right.reserve(kProductDepth * kStrip), kStrip};
-  // The last strip may end inside a vector, so it is summed here and copied out at the end.
-  const Matrix edge{scratch.edge.reserve(rows.size() * kStrip), kStrip};
-  const Matrix c = Matrix{product.c, product.columns}.from(rows.begin);
-
   const std::int64_t step =
       padded(divide_up(product.depth, divide_up(product.depth, kProductDepth)));
   for (std::int64_t index = 0; index * step < product.depth; ++index) {
-    const Range depth = nth_range(index, step, product.depth);
-    MatrixView a{product.a.data, product.a.stride};
-    if (product.a.transposed) {
-      const Matrix packed{scratch.left.reserve(rows.size() * (step + kLanes)), step + kLanes};
-      pack(product.a, rows, depth, packed);
-      a = packed.view();
-    } else {
-      a = a.from(rows.begin, depth.begin);
-    }
-
-    for (std::int64_t first = columns.begin; first < columns.end; first += kStrip) {
-      const Range strip = columns.within({first, first + kStrip});
-      const bool ragged = strip.size() % kLanes != 0;
-      const Matrix sums = ragged ? edge : c.from(0, first);
-      const bool starts_from_bias = index == 0 && product.bias != nullptr;
-      for (std::int64_t i = 0; starts_from_bias && i < rows.size(); ++i) {
-        write_row(product.bias + first, strip.size(), sums[i], Write::Set);
-      }
-      pack(product.b, depth, strip, b);
-      multiply<Left::AsIs>({.a = a,
-                            .b = b.view(),
-                            .c = sums,
-                            .rows = rows.size(),
-                            .columns = padded(strip.size()),
-                            .depth = depth.size(),
-                            .mode = index > 0 || starts_from_bias ? Write::Add : Write::Set});
-      for (std::int64_t i = 0; ragged && depth.end == product.depth && i < rows.size(); ++i) {
-        write_row(edge[i], strip.size(), c[i] + first, Write::Set);
-      }
-    }
+    ProductBlock(product, columns, nth_range(index, step, product.depth), Scratch::of_this_thread())
+        .add_to(rows);
   }
 }
 

@@ -10,6 +10,7 @@
 #include <cstdint>
 
 #include "kernel/copy-inl.h"
+#include "kernel/few_rows-inl.h"
 #include "kernel/panel.h"
 #include "kernel/product-inl.h"
 #include "kernel/scratch.h"
@@ -46,43 +47,18 @@ class PanelRows {
 
   /// to[key][row] = keys[key] . rows[row], over the tile.
   void dot_with(MatrixView keys, const Tile& tile, Matrix to) const {
-    if (!few_) {
-      multiply<Left::AsIs>({.a = keys,
-                            .b = transposed_at(tile.rows.begin).view(),
-                            .c = to,
-                            .rows = tile.keys.size(),
-                            .columns = to.stride,
-                            .depth = width_});
-      return;
+    if (few_) {
+      return dot_with_few_rows(keys, tile.keys.size(), rows_.view(), count_, to);
     }
-    // NOLINTNEXTLINE(bugprone-branch-clone): the two are alike where a vector has four lanes
-    count_ == 1 ? dot_along_width<1>(keys, tile, to) : dot_along_width<kFewRows>(keys, tile, to);
+    multiply<Left::AsIs>({.a = keys,
+                          .b = transposed_at(tile.rows.begin).view(),
+                          .c = to,
+                          .rows = tile.keys.size(),
+                          .columns = to.stride,
+                          .depth = width_});
   }
 
  private:
-  /// So few rows, as in decoding, would leave most lanes empty.
-  static constexpr std::int64_t kFewRows = kLanes / 4;
-
-  /// Runs the vectors along the width instead. Each key is read once and little is done with
-  /// it, so this waits for memory unless it asks ahead.
-  template <std::int64_t kRows>
-  void dot_along_width(MatrixView keys, const Tile& tile, Matrix to) const {
-    constexpr std::int64_t kKeysAhead = 8;
-    for (std::int64_t key = 0; key < tile.keys.size(); ++key) {
-      Vec sums[std::max<std::int64_t>(kRows, 1)];
-      for (Vec& sum : sums) {
-        sum = hn::Zero(kFloats);
-      }
-      for (std::int64_t c = 0; c < rows_.stride; c += kLanes) {
-        __builtin_prefetch(keys[key + kKeysAhead] + c);
-        for (std::int64_t row = 0; row < kRows; ++row) {
-          sums[row] = hn::MulAdd(load(keys[key] + c), load(rows_[row] + c), sums[row]);
-        }
-      }
-      store(sum_each(sums), to[key]);
-    }
-  }
-
   /// Every kTileRows rows are transposed on their own, so that a tile reads adjacent memory.
   Matrix transposed_at(std::int64_t row) const {
     const std::int64_t lane = row % kTileRows;

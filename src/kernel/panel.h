@@ -16,6 +16,8 @@ namespace headwise::kernel {
 /// A multiple of every vector length. 64 x 64 scores fill half of a 32 KiB L1 cache.
 constexpr std::int64_t kTileRows = 64;
 constexpr std::int64_t kBlockKeys = 64;
+/// With no more query rows than this, reading K and V takes longer than the arithmetic.
+constexpr std::int64_t kFewQueryRows = 8;
 
 struct Tile {
   Range rows;  // counted from the panel's first row

@@ -17,8 +17,6 @@ namespace {
 constexpr std::int64_t kTasksPerWorker = 8;
 /// A share of fewer keys costs more to set up and merge than it saves.
 constexpr std::int64_t kLeastKeysPerSplit = 4 * kBlockKeys;
-/// With no more query rows than this, reading K and V takes longer than the arithmetic.
-constexpr std::int64_t kFewQueryRows = 8;
 
 /// The floats that fill half of the L2 cache, which is taken as 512 KiB where it is unknown.
 std::int64_t half_of_l2() {
@@ -36,6 +34,18 @@ std::int64_t panel_rows(const Problem& problem, std::int64_t floats_per_row, std
   const std::int64_t most_tiles =
       std::max<std::int64_t>(half_of_l2() / floats_per_row / kTileRows, 1);
   return divide_up(tiles, std::max(panels, divide_up(tiles, most_tiles))) * kTileRows;
+}
+
+/// A head's panels, as a run for each worker. Under a causal mask the later panels are the
+/// longer ones, so each run gets its share of those, and takes them first.
+std::vector<std::int64_t> panel_order(std::int64_t panels, std::int64_t workers) {
+  std::vector<std::int64_t> order;
+  for (std::int64_t worker = 0; worker < workers; ++worker) {
+    for (std::int64_t panel = panels - 1 - worker; panel >= 0; panel -= workers) {
+      order.push_back(panel);
+    }
+  }
+  return order;
 }
 
 /// Into how many parts to cut each of `tasks` equal tasks so that no worker is left idle.
@@ -110,11 +120,11 @@ void forward(const Problem& problem, const ForwardResult& result, const Workers&
   const std::int64_t panels = divide_up(problem.group_rows(), rows);
   const std::int64_t tasks = groups * panels;
 
-  // Later panels go first: under a causal mask they are the longer ones.
+  const std::vector<std::int64_t> order = panel_order(panels, workers.count);
   const auto panel_of = [&](std::int64_t task) {
-    const std::int64_t group = task % groups;
+    const std::int64_t group = task / panels;
     return Panel(problem, group / problem.kv_heads, group % problem.kv_heads,
-                 nth_range(panels - 1 - task / groups, rows, problem.group_rows()));
+                 nth_range(order[task % panels], rows, problem.group_rows()));
   };
 
   const Range keys =
@@ -191,15 +201,16 @@ void backward(const Problem& problem, const BackwardInputs& inputs, const Gradie
 }
 
 void multiply(const MatrixProduct& product, const Workers& workers) {
-  // A block's part of A stays in the L2 cache. Each block packs its own part of B, so more
-  // blocks are made, until every worker has as many, by cutting whichever side is longer.
+  // A block's part of B is packed, and stays in the L2 cache. More blocks are made, until every
+  // worker has as many, by cutting whichever side is longer.
   constexpr std::int64_t kColumnStep = 64;      // a multiple of every strip's width
   constexpr std::int64_t kLeastWork = 1 << 16;  // less does not pay for waking a thread
   const std::int64_t work = product.rows * product.columns * product.depth;
   const std::int64_t wanted = std::clamp<std::int64_t>(work / kLeastWork, 1, workers.count);
   const std::int64_t strips = divide_up(product.columns, kColumnStep);
-  std::int64_t down = divide_up(product.rows * kProductDepth, half_of_l2());
-  std::int64_t across = 1;
+  const std::int64_t strip_floats = kColumnStep * std::min(product.depth, kProductDepth);
+  std::int64_t across = divide_up(strips, std::max<std::int64_t>(half_of_l2() / strip_floats, 1));
+  std::int64_t down = 1;
   while (down * across % wanted != 0 && down * across < kTasksPerWorker * wanted) {
     const bool wide = product.columns / across > product.rows / down && across < strips;
     ++(wide ? across : down);

@@ -27,7 +27,6 @@ constexpr hn::RebindToUnsigned<Floats> kWords;
 constexpr hn::RebindToSigned<Floats> kInts;
 
 constexpr std::int64_t kLanes = HWY_LANES(float);
-constexpr std::int64_t kCacheLine = 64;
 constexpr float kHidden = -std::numeric_limits<float>::infinity();
 
 constexpr std::int64_t padded(std::int64_t count) { return round_up(count, kLanes); }
@@ -86,26 +85,6 @@ HWY_INLINE Vec exp_nonpositive(Vec x) {
 /// What to subtract from a row's scores: their maximum, or 0 while all are hidden.
 HWY_INLINE Vec finite_shift(Vec max) {
   return hn::IfThenZeroElse(hn::Eq(max, splat(kHidden)), max);
-}
-
-/// Transposes kLanes x kLanes floats in registers. Each pass moves the lowest bit of the
-/// column's number to the top of the row's.
-HWY_INLINE void transpose_square([[maybe_unused]] Vec (&rows)[kLanes]) {
-#if HWY_TARGET != HWY_SCALAR
-#pragma GCC unroll 4
-  for (std::int64_t pass = 1; pass < kLanes; pass *= 2) {
-    Vec next[kLanes];
-#pragma GCC unroll 8
-    for (std::int64_t i = 0; i < kLanes / 2; ++i) {
-      next[i] = hn::ConcatEven(kFloats, rows[2 * i + 1], rows[2 * i]);
-      next[i + kLanes / 2] = hn::ConcatOdd(kFloats, rows[2 * i + 1], rows[2 * i]);
-    }
-#pragma GCC unroll 16
-    for (std::int64_t i = 0; i < kLanes; ++i) {
-      rows[i] = next[i];
-    }
-  }
-#endif
 }
 
 }  // namespace headwise::kernel::HWY_NAMESPACE

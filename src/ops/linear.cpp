@@ -17,7 +17,7 @@ namespace {
 bool kernel_beats_blas() {
 #ifdef __x86_64__
   static const bool kBeats = __builtin_cpu_is("amd") && at::hasMKL() &&
-                             std::string_view(kernel::simd_target()).starts_with("AVX3");
+                             std::string_view(kernel::simd_target()).starts_with("AVX");
   return kBeats;
 #else
   return false;

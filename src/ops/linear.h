@@ -1,7 +1,7 @@
 // Matrix products for the layers around attention.
 //
-// MKL, which LibTorch uses on x86, leaves AVX-512 unused on AMD's CPUs. There, and only there,
-// float32 products go through headwise's kernel; everywhere else these are LibTorch's own.
+// MKL, which LibTorch uses on x86, is slow on AMD's CPUs at small sizes, and leaves their AVX-512
+// unused. There, float32 products go through headwise's kernel; elsewhere they are LibTorch's own.
 #pragma once
 
 #include <ATen/core/Tensor.h>

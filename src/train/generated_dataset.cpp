@@ -80,7 +80,8 @@ class GeneratedDataset : public Dataset {
       return at::rand({count, size}, random, at::device(device)).argsort(std::int64_t{1});
     };
     const at::Tensor keys = shuffled(data_.symbols).slice(1, 0, n);
-    const at::Tensor values = at::randint(data_.symbols, separator(data_), {count, n}, random, integers);
+    const at::Tensor values =
+        at::randint(data_.symbols, separator(data_), {count, n}, random, integers);
     const at::Tensor pairs = at::stack({keys, values}, 2);  // [count, n, 2]
     const at::Tensor asked = pairs.gather(1, shuffled(n).unsqueeze(2).expand_as(pairs));
     return at::cat({pairs.flatten(1), middle, asked.flatten(1)}, 1);
