@@ -12,9 +12,8 @@ if(HEADWISE_KERNEL_ONLY)
 endif()
 
 headwise_add_layer(ops USES kernel SOURCES
-  attention.cpp blocks.cpp call.cpp check.cpp flash.cpp gradients.cpp layout.cpp linear.cpp
-  reference.cpp
-  rotary.cpp terms.cpp torch_backend.cpp torch_device.cpp torch_plan.cpp workers.cpp)
+  attention.cpp blocks.cpp call.cpp check.cpp flash.cpp gelu.cpp gradients.cpp layout.cpp linear.cpp
+  reference.cpp rotary.cpp terms.cpp torch_backend.cpp torch_device.cpp torch_plan.cpp workers.cpp)
 headwise_add_layer(nn USES ops SOURCES
   attention_head.cpp convert.cpp dot_product.cpp key_value_cache.cpp multi_head_attention.cpp
   multi_head_base.cpp per_head_attention.cpp projections.cpp state.cpp steps.cpp

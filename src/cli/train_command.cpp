@@ -33,6 +33,7 @@ void catch_stop_signals() {
 void keep_freed_memory() {
   mallopt(M_MMAP_THRESHOLD, 32 << 20);  // the most that glibc allows
   mallopt(M_TRIM_THRESHOLD, INT32_MAX);
+  mallopt(M_MXFAST, 0);  // or each large allocation first merges all the small free ones
 }
 
 fs::path find_recipe(const std::string& name) {

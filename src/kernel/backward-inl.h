@@ -53,7 +53,7 @@ class KeyGradients {
         if (head.is_padding(key)) {
           std::fill_n(row, width, 0.0F);
         }
-        write_row(row, width, to.at(task_.batch, task_.kv_head, key), mode);
+        write_row(row, width, to, to.at(task_.batch, task_.kv_head, key), mode);
       }
       std::fill(sums[0], sums[keys.size()], 0.0F);
     };
@@ -106,7 +106,7 @@ class BackwardPass {
       }
     }
     for (std::int64_t row = 0; row < panel_.size(); ++row) {
-      write_row(grad_q_[row], problem_.key_width, panel_.row_of(gradients_.q, row),
+      write_row(grad_q_[row], problem_.key_width, gradients_.q, panel_.row_of(gradients_.q, row),
                 task.first ? Write::Set : Write::Add, problem_.scale);
     }
   }
@@ -195,7 +195,7 @@ class BackwardPass {
         if (gradients_.bias.strides.column == 0) {
           *to += std::accumulate(from, from + keys, 0.0F);
         } else {
-          write_row(from, keys, to, Write::Add);
+          write_row(from, keys, gradients_.bias, to, Write::Add);
         }
       }
     }

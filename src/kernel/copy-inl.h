@@ -30,6 +30,10 @@ struct Rows {
 using Matrix = Rows<float>;
 using MatrixView = Rows<const float>;
 
+/// The caller's rows lie a whole projection apart, which is too far for the hardware to fetch
+/// ahead.
+constexpr std::int64_t kRowsAhead = 8;
+
 HWY_INLINE void prefetch(const void* first, std::int64_t bytes) {
   constexpr std::int64_t kCacheLine = 64;
   for (std::int64_t offset = 0; offset < bytes; offset += kCacheLine) {
@@ -116,8 +120,6 @@ HWY_NOINLINE inline void read_any_row(const Input& array, const void* row, std::
 /// last vector.
 HWY_INLINE void read_row(const Input& array, const void* row, std::int64_t count, float* to,
                          float factor = 1) {
-  // Rows lie a whole projection apart, which is too far for the hardware to fetch ahead.
-  constexpr std::int64_t kRowsAhead = 8;
   const std::int64_t bytes = size_of(array.type);
   prefetch(static_cast<const char*>(row) + kRowsAhead * array.strides.row * bytes, count * bytes);
   if (array.type != Element::Float32 || array.strides.column != 1 || count % kLanes != 0) {
@@ -143,6 +145,13 @@ HWY_INLINE void write_row(const float* from, std::int64_t count, float* to, Writ
   }
 }
 
+/// The same, where `row` is in `array`.
+HWY_INLINE void write_row(const float* from, std::int64_t count, const Output& array, float* row,
+                          Write mode, float factor = 1) {
+  prefetch(row + kRowsAhead * array.strides.row, count * std::int64_t{sizeof(float)});
+  write_row(from, count, row, mode, factor);
+}
+
 #if HWY_TARGET != HWY_SCALAR
 /// The first four floats of rows 0, 4, 8, ..., side by side in one vector.
 template <class Tag>
@@ -158,29 +167,36 @@ HWY_INLINE hn::Vec<Tag> load_every_fourth_row(Tag tag, MatrixView from) {
 }
 #endif
 
+/// Calls `take(j, column)` for each column of kLanes rows. `columns` is whole vectors.
+template <class Take>
+HWY_INLINE void for_each_column(MatrixView from, std::int64_t columns, const Take& take) {
+#if HWY_TARGET == HWY_SCALAR
+  for (std::int64_t j = 0; j < columns; ++j) {
+    take(j, load(from[0] + j));
+  }
+#else
+  // The loads place each 4 x 4 square, which leaves only the cheap shuffles within it.
+  for (std::int64_t j = 0; j < columns; j += 4) {
+    const Vec a = load_every_fourth_row(kFloats, from.from(0, j));
+    const Vec b = load_every_fourth_row(kFloats, from.from(1, j));
+    const Vec c = load_every_fourth_row(kFloats, from.from(2, j));
+    const Vec d = load_every_fourth_row(kFloats, from.from(3, j));
+    const auto take_two = [&](std::int64_t first, Vec ac, Vec bd) HWY_ATTR {
+      take(first, hn::InterleaveLower(kFloats, ac, bd));
+      take(first + 1, hn::InterleaveUpper(kFloats, ac, bd));
+    };
+    take_two(j, hn::InterleaveLower(kFloats, a, c), hn::InterleaveLower(kFloats, b, d));
+    take_two(j + 2, hn::InterleaveUpper(kFloats, a, c), hn::InterleaveUpper(kFloats, b, d));
+  }
+#endif
+}
+
 /// to[j][i] = from[i][j]. `rows` and `columns` are whole vectors.
 HWY_NOINLINE inline void transpose(MatrixView from, std::int64_t rows, std::int64_t columns,
                                    Matrix to) {
   for (std::int64_t i = 0; i < rows; i += kLanes) {
-#if HWY_TARGET == HWY_SCALAR
-    for (std::int64_t j = 0; j < columns; ++j) {
-      to[j][i] = from[i][j];
-    }
-#else
-    // The loads place each 4 x 4 square, which leaves only the cheap shuffles within it.
-    for (std::int64_t j = 0; j < columns; j += 4) {
-      const Vec a = load_every_fourth_row(kFloats, from.from(i, j));
-      const Vec b = load_every_fourth_row(kFloats, from.from(i + 1, j));
-      const Vec c = load_every_fourth_row(kFloats, from.from(i + 2, j));
-      const Vec d = load_every_fourth_row(kFloats, from.from(i + 3, j));
-      const auto store_two = [&](Vec ac, Vec bd, std::int64_t row) HWY_ATTR {
-        store(hn::InterleaveLower(kFloats, ac, bd), to[row] + i);
-        store(hn::InterleaveUpper(kFloats, ac, bd), to[row + 1] + i);
-      };
-      store_two(hn::InterleaveLower(kFloats, a, c), hn::InterleaveLower(kFloats, b, d), j);
-      store_two(hn::InterleaveUpper(kFloats, a, c), hn::InterleaveUpper(kFloats, b, d), j + 2);
-    }
-#endif
+    for_each_column(from.from(i), columns,
+                    [&](std::int64_t j, Vec column) HWY_ATTR { store(column, to[j] + i); });
   }
 }
 

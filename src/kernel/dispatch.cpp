@@ -10,6 +10,7 @@
 
 #include "kernel/backward-inl.h"
 #include "kernel/forward-inl.h"
+#include "kernel/gelu-inl.h"
 #include "kernel/kernel.h"
 #include "kernel/matrix_product-inl.h"
 #include "kernel/tasks.h"
@@ -53,6 +54,7 @@ namespace headwise::kernel {
 HWY_EXPORT(forward_panel);
 HWY_EXPORT(backward_task);
 HWY_EXPORT(multiply_block);
+HWY_EXPORT(gelu_range);
 HWY_EXPORT(target_name);
 HWY_EXPORT(multiply_add_rounds);
 
@@ -68,6 +70,8 @@ void run_backward(const Problem& problem, const BackwardTask& task, const Backwa
 void run_product(const MatrixProduct& product, Range rows, Range columns) {
   HWY_DYNAMIC_DISPATCH(multiply_block)(product, rows, columns);
 }
+
+void run_gelu(const Gelu& gelu, Range range) { HWY_DYNAMIC_DISPATCH(gelu_range)(gelu, range); }
 
 const char* simd_target() { return HWY_DYNAMIC_DISPATCH(target_name)(); }
 

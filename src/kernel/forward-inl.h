@@ -42,8 +42,8 @@ class ForwardPass {
     }
     const float kept_scale = problem_.dropout.kept_scale();
     for (std::int64_t row = 0; row < panel_.size(); ++row) {
-      write_row(out_[row], problem_.value_width, panel_.row_of(result.out, row), Write::Set,
-                sum_[row] == 0 ? 0 : kept_scale / sum_[row]);
+      write_row(out_[row], problem_.value_width, result.out, panel_.row_of(result.out, row),
+                Write::Set, sum_[row] == 0 ? 0 : kept_scale / sum_[row]);
       result.normalizers[panel_.row_index(row)] = {max_[row], sum_[row]};
     }
   }

@@ -26,6 +26,8 @@ void backward(const Problem& problem, const BackwardInputs& inputs, const Gradie
 
 void multiply(const MatrixProduct& product, const Workers& workers);
 
+void gelu(const Gelu& gelu, const Workers& workers);
+
 /// The instruction set in use, such as "AVX2".
 const char* simd_target();
 

@@ -139,4 +139,12 @@ struct MatrixProduct {
   float* c = nullptr;           // [rows, columns], dense
 };
 
+/// out = gelu(x), or with a `grad_out`, the gradient of x. All three are dense.
+struct Gelu {
+  const float* x = nullptr;
+  const float* grad_out = nullptr;
+  float* out = nullptr;
+  std::int64_t count = 0;
+};
+
 }  // namespace headwise::kernel

@@ -227,4 +227,10 @@ void multiply(const MatrixProduct& product, const Workers& workers) {
   });
 }
 
+void gelu(const Gelu& gelu, const Workers& workers) {
+  constexpr std::int64_t kPerTask = 1 << 14;
+  workers.run(divide_up(gelu.count, kPerTask),
+              [&](std::int64_t task) { run_gelu(gelu, nth_range(task, kPerTask, gelu.count)); });
+}
+
 }  // namespace headwise::kernel

@@ -94,7 +94,6 @@ class Scorer {
   template <class Op>
   HWY_INLINE void combine(const Input& array, const Tile& tile, Matrix scores, Op op) const {
     HWY_ALIGN float by_row[kLanes * kBlockKeys] = {};
-    HWY_ALIGN float by_key[kBlockKeys * kLanes];
     const std::int64_t keys = tile.keys.size();
     for (std::int64_t first = 0; first < tile.rows.size(); first += kLanes) {
       for (std::int64_t lane = 0; lane < std::min(kLanes, tile.rows.size() - first); ++lane) {
@@ -102,10 +101,10 @@ class Scorer {
         read_row(array, panel_.row_of(array, row, tile.keys.begin), keys,
                  by_row + lane * kBlockKeys);
       }
-      transpose({by_row, kBlockKeys}, kLanes, padded(keys), {by_key, kLanes});
-      for (std::int64_t key = 0; key < keys; ++key) {
-        store(op(load(scores[key] + first), load(by_key + key * kLanes)), scores[key] + first);
-      }
+      const Matrix lanes = scores.from(0, first);  // which has room for a whole block of keys
+      for_each_column({by_row, kBlockKeys}, padded(keys),
+                      [&](std::int64_t key, Vec column)
+                          HWY_ATTR { store(op(load(lanes[key]), column), lanes[key]); });
     }
   }
 

@@ -42,4 +42,6 @@ constexpr std::int64_t kProductDepth = 256;
 
 void run_product(const MatrixProduct& product, Range rows, Range columns);
 
+void run_gelu(const Gelu& gelu, Range range);
+
 }  // namespace headwise::kernel

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "nn/linear.h"
+#include "ops/gelu.h"
 
 namespace headwise::model {
 
@@ -69,8 +70,10 @@ at::Tensor Block::attend(const at::Tensor& x, const AttentionOptions& call,
 
 at::Tensor Block::mlp(const at::Tensor& x) const {
   at::Tensor hidden = nn::project(mlp_in_, x);  // [B,L,hidden], or twice that for SwiGLU
-  if (options_.mlp == Mlp::Gelu || options_.mlp == Mlp::GeluTanh) {
-    hidden = at::gelu(hidden, options_.mlp == Mlp::Gelu ? "none" : "tanh");
+  if (options_.mlp == Mlp::Gelu) {
+    hidden = ops::gelu(hidden);
+  } else if (options_.mlp == Mlp::GeluTanh) {
+    hidden = at::gelu(hidden, "tanh");
   } else if (options_.mlp == Mlp::SquaredRelu) {
     hidden = hidden.relu().square();
   } else {

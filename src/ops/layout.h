@@ -13,6 +13,13 @@ namespace headwise::ops {
 
 using Qkv = std::array<at::Tensor, 3>;
 
+/// Whether `x` is float32 values in the CPU's memory and no more, which the kernel can read.
+inline bool is_plain_float(const at::Tensor& x) {
+  return x.is_cpu() && x.scalar_type() == at::kFloat && x.layout() == at::kStrided &&
+         x.has_storage() && x.numel() > 0 && !x.is_neg() && !x._is_zerotensor() &&
+         !x._fw_grad(/*level=*/0).defined();
+}
+
 /// [B,L,heads * width] -> [B,heads,L,width].
 inline at::Tensor split_heads(const at::Tensor& x, std::int64_t heads) {
   return x.unflatten(-1, {heads, x.size(-1) / heads}).transpose(1, 2);

@@ -11,6 +11,7 @@
 #include <cstring>
 #include <deque>
 #include <limits>
+#include <numbers>
 #include <numeric>
 #include <random>
 #include <thread>
@@ -205,7 +206,7 @@ class Kernel : public testing::TestWithParam<std::int64_t> {
 
 TEST_P(Kernel, MatchesFloat64OnBothSidesOfEveryLengthEdge) {
   static_assert(kTileRows == 64 && kBlockKeys == 64, "the lengths below straddle these");
-  for (const std::int64_t queries : {1, 2, 4, 5, 15, 16, 17, 31, 33, 63, 64, 65, 129}) {
+  for (const std::int64_t queries : {1, 2, 3, 4, 5, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65, 129}) {
     for (const std::int64_t keys : {1, 3, 7, 17, 63, 64, 65, 128, 129}) {
       SCOPED_TRACE(testing::Message() << queries << " queries, " << keys << " keys");
       Case c(queries * 1000 + keys);
@@ -293,6 +294,29 @@ TEST_P(Kernel, MultipliesMatricesOfAnySizeAndOrder) {
       ASSERT_EQ(out[i], expected) << "seed " << seed << ", element " << i;
     }
   }
+}
+
+TEST_P(Kernel, GeluAndItsDerivativeMatchFloat64) {
+  std::vector<float> x{0, 1e-30F, -1e-30F, 1e19F, -1e19F, 3e38F, -3e38F};
+  for (int i = -20'000; i <= 20'000; ++i) {
+    x.push_back(static_cast<float>(i) / 1333);
+  }
+  x.push_back(kNaN);  // in the last, partial vector
+  const std::vector<float> grad_out(x.size(), -2);
+  std::vector<float> out(x.size());
+  std::vector<float> grad(x.size());
+  gelu({x.data(), nullptr, out.data(), std::ssize(x)}, threads(2));
+  gelu({x.data(), grad_out.data(), grad.data(), std::ssize(x)}, threads(2));
+
+  constexpr double kRounding = 3 * 0x1p-23;
+  for (std::size_t i = 0; i + 1 < x.size(); ++i) {
+    const double t = x[i];
+    const double distribution = std::erfc(-t / std::numbers::sqrt2) / 2;
+    const double density = std::exp(-t * t / 2) / std::sqrt(2 * std::numbers::pi);
+    ASSERT_NEAR(out[i], t * distribution, kRounding * std::abs(t)) << t;
+    ASSERT_NEAR(grad[i] / grad_out[i], distribution + t * density, kRounding) << t;
+  }
+  EXPECT_TRUE(std::isnan(out.back()) && std::isnan(grad.back()));
 }
 
 TEST_P(Kernel, ReadsEveryFloat16Exactly) {

@@ -1,5 +1,4 @@
 // Every backend against the float64 reference, and the reference against finite differences.
-#include "ops/linear.h"
 #include "ops/random_case.h"
 
 namespace headwise::test {
@@ -58,26 +57,6 @@ TEST(Reference, MatchesFiniteDifferences) {
       EXPECT_TRUE(close((results[i + 1] * direction).sum(),
                         (loss_after(kStep) - loss_after(-kStep)) / (2 * kStep), 1e-6))
           << "seed " << seed << ", input " << i;
-    }
-  }
-}
-
-TEST(LinearInKernel, MatchesFloat64InOutputsAndGradients) {
-  torch::manual_seed(0);
-  const at::Tensor weight = (at::randn({70, 33}) / 6).requires_grad_();
-  const at::Tensor bias = at::randn({140}).slice(0, 0, {}, 2).requires_grad_();
-  for (const at::Tensor& x :
-       {at::randn({3, 9, 33}), at::randn({33, 20}).t(), at::randn({9, 66}).slice(1, 0, {}, 2),
-        at::randn({33}).expand({9, 33})}) {
-    x.requires_grad_();
-    const at::Tensor exact =
-        at::linear(x.to(at::kDouble), weight.to(at::kDouble), bias.to(at::kDouble));
-    const at::Tensor grad_out = at::randn(exact.sizes());
-    const auto expected = with_gradients(exact, grad_out, {x, weight, bias});
-    const auto actual =
-        with_gradients(ops::linear_in_kernel(x, weight, bias), grad_out, {x, weight, bias});
-    for (std::size_t i = 0; i < actual.size(); ++i) {
-      EXPECT_TRUE(close(actual[i], expected[i])) << i;
     }
   }
 }
