@@ -1,8 +1,13 @@
 """Side-by-side timings that `headwise bench` cannot make. Run with scripts/python."""
 
 import argparse
+import itertools
+import json
+import random
+import signal
 import statistics
 import subprocess
+import tempfile
 import time
 import timeit
 from collections.abc import Callable
@@ -13,6 +18,7 @@ import headwise
 import torch
 
 PROGRAM = Path(__file__).resolve().parents[1] / "build/bin/headwise"
+CHARACTERS = [chr(48 + i) for i in range(65)]  # as many as Tiny Shakespeare has
 
 
 def medians_in_turn(contenders: list[Callable[[], float]], rounds: int) -> list[float]:
@@ -51,23 +57,53 @@ def scaling() -> None:
             print(f"{label}, window {window}, ten times {length}: {long / short:.1f}x the time")
 
 
+def stepper(attend: baseline.Attend, context: int = 64, batch: int = 12) -> Callable[[], float]:
+    """Times the baseline's next char-small step, on random tokens."""
+    torch.manual_seed(0)
+    model = baseline.Transformer(baseline.ModelOptions(context=context), len(CHARACTERS), attend)
+
+    def next_batch() -> baseline.Batch:
+        tokens = torch.randint(len(CHARACTERS), (batch, context + 1))
+        return tokens[:, :-1], tokens[:, 1:]
+
+    steps = baseline.train(model, baseline.TrainOptions(steps=100_000), next_batch)
+    return lambda: timeit.timeit(lambda: next(steps), number=1)
+
+
+def report(unit: str, ours: float, theirs: float) -> None:
+    print(f"ms a {unit}: {1000 * ours:.1f}, against {1000 * theirs:.1f}: {theirs / ours:.2f}x")
+
+
+def training() -> None:
+    """headwise's char-small step and the baseline's, which take the machine in short turns."""
+    step = stepper(torch.nn.functional.scaled_dot_product_attention)
+    theirs: list[float] = []
+    with tempfile.TemporaryDirectory() as folder:
+        text = Path(folder, "text.txt")
+        text.write_text("".join(random.choices(CHARACTERS, k=50_000)))
+        flags = ["--text", str(text), "--out", folder, "--steps", "600", "--device", "cpu"]
+        command = [str(PROGRAM), "train", "char-small", *flags]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as run:
+            while run.poll() is None:
+                time.sleep(0.5)
+                run.send_signal(signal.SIGSTOP)  # the median leaves out the step that this cuts
+                try:
+                    theirs += [step() for _ in range(10)][1:]
+                finally:
+                    run.send_signal(signal.SIGCONT)
+        if run.returncode != 0:
+            raise SystemExit("headwise train failed")
+        lines = Path(folder, "metrics.jsonl").read_text().splitlines()
+    ours = [b - a for a, b in itertools.pairwise(json.loads(line)["seconds"] for line in lines)]
+    report("step", statistics.median(ours), statistics.median(theirs))
+
+
 def drop_in() -> None:
-    """The baseline's char-small step with PyTorch's attention and with headwise's, in turn."""
-    tokens = torch.randint(65, (12, 65))
-    rounds = 200
-
-    def stepper(attend: baseline.Attend) -> Callable[[], float]:
-        torch.manual_seed(0)
-        model = baseline.Transformer(baseline.ModelOptions(), 65, attend)
-        options = baseline.TrainOptions(steps=rounds + 1)
-        steps = baseline.train(model, options, lambda: (tokens[:, :-1], tokens[:, 1:]))
-        return lambda: timeit.timeit(lambda: next(steps), number=1)
-
-    pytorch = stepper(torch.nn.functional.scaled_dot_product_attention)
-    theirs, ours = medians_in_turn(
-        [pytorch, stepper(headwise.scaled_dot_product_attention)], rounds
-    )
-    print(f"ms a step: {1000 * ours:.1f}, against {1000 * theirs:.1f}: {theirs / ours:.2f}x")
+    """The baseline's char-small step with headwise's attention and with PyTorch's, in turn."""
+    forms = headwise.scaled_dot_product_attention, torch.nn.functional.scaled_dot_product_attention
+    for context, batch in ((64, 12), (768, 1)):
+        ours, theirs = medians_in_turn([stepper(form, context, batch) for form in forms], 200)
+        report(f"step of {batch} x {context} tokens", ours, theirs)
 
 
 def decoding(folder: Path) -> None:
@@ -109,19 +145,21 @@ def decoding(folder: Path) -> None:
             return end - start
 
     our_time, their_time = medians_in_turn([ours, theirs], 3)
-    our_ms, their_ms = (1000 * each / (count - 1) for each in (our_time, their_time))
-    print(f"ms a token: {our_ms:.1f}, against {their_ms:.1f}: {their_ms / our_ms:.2f}x")
+    report("token", our_time / (count - 1), their_time / (count - 1))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("scaling", help=scaling.__doc__)
+    commands.add_parser("training", help=training.__doc__)
     commands.add_parser("drop-in", help=drop_in.__doc__)
     commands.add_parser("decode", help=decoding.__doc__).add_argument("folder", type=Path)
     arguments = parser.parse_args()
     if arguments.command == "scaling":
         scaling()
+    elif arguments.command == "training":
+        training()
     elif arguments.command == "drop-in":
         drop_in()
     else:

@@ -145,9 +145,13 @@ class AttentionBench {
       std::for_each_n(inputs_.begin(), 3, [&](const at::Tensor& x) { fresh.fill(x); });
     };
     std::vector<Timed> timed;
-    timed.reserve(contenders_.size());
+    timed.reserve(contenders_.size() + 1);
     for (const Attend& attend : contenders_) {
       timed.push_back({refill, [&] { run_pass(attend, inputs_, grad_out, case_.dropout); }});
+    }
+    double ceiling_operations = 0;
+    if (settings_.device.is_cpu()) {
+      timed.push_back({[] {}, [&] { ceiling_operations = saturate_cpu(); }});
     }
     const std::vector<Timing> timings = time_in_turn(timed, settings_.device, settings_.seconds);
 
@@ -159,7 +163,9 @@ class AttentionBench {
       bytes -= static_cast<double>(result.nbytes());
     }
     return {timings[0], settings_.peer ? std::optional(timings[1]) : std::nullopt, operations,
-            std::max(bytes, 0.0)};
+            std::max(bytes, 0.0),
+            ceiling_operations > 0 ? std::optional(ceiling_operations / timings.back().median / 1e6)
+                                   : std::nullopt};
   }
 
   AttentionCase case_;

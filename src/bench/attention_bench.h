@@ -23,6 +23,9 @@ struct PassResult {
   double operations = 0;
   /// Our peak memory beyond the inputs, the output and the gradients.
   double extra_bytes = 0;
+  /// On a CPU, the multiply-add rate in GFLOP/s. Other work on the machine moves it, so it is
+  /// timed in turn with the contenders.
+  std::optional<double> ceiling;
 
   double gflops() const { return operations / ours.median / 1e6; }
 };

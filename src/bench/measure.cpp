@@ -94,20 +94,13 @@ double peak_memory(at::Device device, const std::function<void()>& work) {
   return std::max(status_bytes("VmHWM:") - before, 0.0);
 }
 
-double measure_ceiling() {
+double saturate_cpu() {
+  constexpr std::int64_t kTasksPerThread = 64;  // so that none waits long for a slower one
   const kernel::Workers workers = ops::torch_workers();
-  double best = 0;
-  for (int attempt = 0; attempt < 20; ++attempt) {
-    std::atomic<double> operations = 0;
-    const auto saturate = [&] {
-      workers.run(workers.count, [&](std::int64_t /*worker*/) {
-        operations += kernel::saturate_multiply_add(4'000'000);
-      });
-    };
-    const double seconds = seconds_of(saturate, at::kCPU);
-    best = std::max(best, operations / seconds / 1e9);
-  }
-  return best;
+  std::atomic<double> operations = 0;
+  workers.run(kTasksPerThread * workers.count,
+              [&](std::int64_t /*task*/) { operations += kernel::saturate_multiply_add(30'000); });
+  return operations;
 }
 
 FreshValues::FreshValues(std::int64_t largest, const at::TensorOptions& options)

@@ -27,8 +27,9 @@ std::vector<Timing> time_in_turn(const std::vector<Timed>& contenders, at::Devic
 /// LibTorch's allocations on a GPU.
 double peak_memory(at::Device device, const std::function<void()>& work);
 
-/// The multiply-add rate of all of LibTorch's threads together, in GFLOP/s.
-double measure_ceiling();
+/// Keeps all of LibTorch's threads on multiply-adds for some milliseconds, and returns the
+/// operations done.
+double saturate_cpu();
 
 /// Fills tensors with normal values that differ each time. They are copied from a pool, since
 /// drawing them anew takes one thread so long that the others fall asleep.

@@ -29,8 +29,7 @@ std::optional<double> speedup_of(const PassResult& pass) {
   return pass.peer ? std::optional(pass.peer->median / pass.ours.median) : std::nullopt;
 }
 
-/// `ceiling` is 0 where none is measured.
-void print_bench_table(const std::vector<AttentionResult>& results, double ceiling) {
+void print_bench_table(const std::vector<AttentionResult>& results) {
   std::vector<std::vector<std::string>> rows{{"row", "B x H/G x L/S x D/Dv", "pass", "ms",
                                               "peer ms", "ratio", "GFLOP/s", "of ceiling",
                                               "extra MB", "error"}};
@@ -43,16 +42,17 @@ void print_bench_table(const std::vector<AttentionResult>& results, double ceili
       rows.push_back({std::exchange(name, ""), std::exchange(shape, ""), label,
                       rounded(pass.ours.median), pass.peer ? rounded(pass.peer->median) : "-",
                       speedup ? rounded(*speedup) + "x" : "-", rounded(pass.gflops()),
-                      ceiling > 0 ? fixed(100 * pass.gflops() / ceiling, 0) + "%" : "-",
+                      pass.ceiling ? fixed(100 * pass.gflops() / *pass.ceiling, 0) + "%" : "-",
                       fixed(pass.extra_bytes / 1e6, 1), std::exchange(error, "")});
     }
   }
   print_table(std::cout, rows, 3);
   std::cout << "\nboth: forward plus backward. peer: at::scaled_dot_product_attention.\n"
+               "ceiling: the CPU's rate of float32 multiply-adds, timed in turn with each pass.\n"
                "error: our RMS error against float64, over the peer's.\n";
 }
 
-io::Json bench_json(const AttentionResult& result, double ceiling) {
+io::Json bench_json(const AttentionResult& result) {
   io::Json row{{"name", result.problem.name},
                {"shape", result.problem.description()},
                {"dtype", type_name(result.problem.type)},
@@ -70,8 +70,9 @@ io::Json bench_json(const AttentionResult& result, double ceiling) {
       json["peer_ms"] = pass.peer->median;
       json["ratio"] = speedup_of(pass).value_or(0);
     }
-    if (ceiling > 0) {
-      json["share_of_ceiling"] = pass.gflops() / ceiling;
+    if (pass.ceiling) {
+      json["ceiling_gflops"] = *pass.ceiling;
+      json["share_of_ceiling"] = pass.gflops() / *pass.ceiling;
     }
   }
   return row;
@@ -136,10 +137,8 @@ class BenchCommand {
     settings_.backend = parse_backend(backend_);
     settings_.peer = !no_peer_;
     const std::string machine = describe(settings_.device);
-    const double ceiling = settings_.device.is_cpu() ? bench::measure_ceiling() : 0;
     if (!json_) {
       std::cout << machine << ", LibTorch " << TORCH_VERSION << (type_.empty() ? "" : ", " + type_)
-                << (ceiling > 0 ? ", float32 ceiling " + rounded(ceiling) + " GFLOP/s" : "")
                 << "\n\n"
                 << std::flush;
     }
@@ -148,7 +147,7 @@ class BenchCommand {
       problem.type = type_.empty() ? problem.type : parse_type(type_);
       results.push_back(bench::bench_attention(problem, settings_));
     }
-    json_ ? print_json(results, ceiling) : print_bench_table(results, ceiling);
+    json_ ? print_json(results) : print_bench_table(results);
     if (!svg_.empty()) {
       io::write_atomically(svg_, bench_chart(results, machine));
     }
@@ -167,15 +166,12 @@ class BenchCommand {
     return cases;
   }
 
-  void print_json(const std::vector<AttentionResult>& results, double ceiling) const {
+  void print_json(const std::vector<AttentionResult>& results) const {
     io::Json json{{"device", settings_.device.str()},
                   {"threads", at::get_num_threads()},
                   {"libtorch", TORCH_VERSION}};
-    if (ceiling > 0) {
-      json["ceiling_gflops"] = ceiling;
-    }
     for (const AttentionResult& result : results) {
-      json["rows"].push_back(bench_json(result, ceiling));
+      json["rows"].push_back(bench_json(result));
     }
     std::cout << json.dump(2) << '\n';
   }

@@ -19,6 +19,8 @@ def test_bench_reports_a_shape_given_by_flags(tmp_path):
     (row,) = report["rows"]
     assert report["threads"] == 1 and row["shape"].startswith("2 x 4/2 x 70 x 24")
     assert row["both"]["ratio"] == pytest.approx(row["both"]["peer_ms"] / row["both"]["ms"])
+    share = row["both"]["gflops"] / row["both"]["ceiling_gflops"]
+    assert row["both"]["share_of_ceiling"] == pytest.approx(share)
     assert 0 < row["error_ratio"] < 2
     assert "custom" in ElementTree.parse(tmp_path / "b.svg").getroot().itertext()
 
