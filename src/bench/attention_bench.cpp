@@ -151,7 +151,7 @@ class AttentionBench {
     }
     double ceiling_operations = 0;
     if (settings_.device.is_cpu()) {
-      timed.push_back({[] {}, [&] { ceiling_operations = saturate_cpu(); }});
+      timed.push_back({[] {}, [&] { ceiling_operations = saturate_cpu(operations); }});
     }
     const std::vector<Timing> timings = time_in_turn(timed, settings_.device, settings_.seconds);
 

@@ -94,13 +94,17 @@ double peak_memory(at::Device device, const std::function<void()>& work) {
   return std::max(status_bytes("VmHWM:") - before, 0.0);
 }
 
-double saturate_cpu() {
-  constexpr std::int64_t kTasksPerThread = 64;  // so that none waits long for a slower one
+double saturate_cpu(double operations) {
+  constexpr double kLeastPerThread = 2.5e7;  // so that waking the threads counts for little
   const kernel::Workers workers = ops::torch_workers();
-  std::atomic<double> operations = 0;
-  workers.run(kTasksPerThread * workers.count,
-              [&](std::int64_t /*task*/) { operations += kernel::saturate_multiply_add(30'000); });
-  return operations;
+  const double wanted = std::max(operations, kLeastPerThread * static_cast<double>(workers.count));
+  std::atomic<double> done = 0;
+  workers.run(workers.count, [&](std::int64_t /*worker*/) {
+    while (done < wanted) {
+      done += kernel::saturate_multiply_add(5'000);
+    }
+  });
+  return done;
 }
 
 FreshValues::FreshValues(std::int64_t largest, const at::TensorOptions& options)

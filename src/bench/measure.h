@@ -27,9 +27,9 @@ std::vector<Timing> time_in_turn(const std::vector<Timed>& contenders, at::Devic
 /// LibTorch's allocations on a GPU.
 double peak_memory(at::Device device, const std::function<void()>& work);
 
-/// Keeps all of LibTorch's threads on multiply-adds for some milliseconds, and returns the
-/// operations done.
-double saturate_cpu();
+/// Keeps all of LibTorch's threads on multiply-adds for about as many `operations`, or enough
+/// to time, and returns how many were done.
+double saturate_cpu(double operations);
 
 /// Fills tensors with normal values that differ each time. They are copied from a pool, since
 /// drawing them anew takes one thread so long that the others fall asleep.
