@@ -17,7 +17,8 @@ import baseline
 import headwise
 import torch
 
-PROGRAM = Path(__file__).resolve().parents[1] / "build/bin/headwise"
+ROOT = Path(__file__).resolve().parents[1]
+PROGRAM = ROOT / "build/bin/headwise"
 CHARACTERS = [chr(48 + i) for i in range(65)]  # as many as Tiny Shakespeare has
 
 
@@ -74,15 +75,15 @@ def report(unit: str, ours: float, theirs: float) -> None:
     print(f"ms a {unit}: {1000 * ours:.1f}, against {1000 * theirs:.1f}: {theirs / ours:.2f}x")
 
 
-def training() -> None:
-    """headwise's char-small step and the baseline's, which take the machine in short turns."""
+def steps_in_turn(recipe: str, steps: int) -> tuple[float, float]:
+    """The median step of a recipe and of the baseline, which take the machine in short turns."""
     step = stepper(torch.nn.functional.scaled_dot_product_attention)
     theirs: list[float] = []
     with tempfile.TemporaryDirectory() as folder:
         text = Path(folder, "text.txt")
         text.write_text("".join(random.choices(CHARACTERS, k=50_000)))
-        flags = ["--text", str(text), "--out", folder, "--steps", "600", "--device", "cpu"]
-        command = [str(PROGRAM), "train", "char-small", *flags]
+        flags = ["--text", str(text), "--out", folder, "--steps", str(steps), "--device", "cpu"]
+        command = [str(PROGRAM), "train", recipe, *flags]
         with subprocess.Popen(command, stdout=subprocess.DEVNULL) as run:
             while run.poll() is None:
                 time.sleep(0.5)
@@ -95,7 +96,18 @@ def training() -> None:
             raise SystemExit("headwise train failed")
         lines = Path(folder, "metrics.jsonl").read_text().splitlines()
     ours = [b - a for a, b in itertools.pairwise(json.loads(line)["seconds"] for line in lines)]
-    report("step", statistics.median(ours), statistics.median(theirs))
+    return statistics.median(ours), statistics.median(theirs)
+
+
+def training() -> None:
+    """A char-small step, and all of char-fast's steps, against the baseline's char-small."""
+    report("step", *steps_in_turn("char-small", 400))
+    fast, small = (
+        json.loads((ROOT / f"models/{name}.json").read_bytes())["train"]["steps"]
+        for name in ("char-fast", "char-small")
+    )
+    ours, theirs = steps_in_turn("char-fast", fast)
+    report("run", fast * ours, small * theirs)
 
 
 def drop_in() -> None:

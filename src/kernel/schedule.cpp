@@ -18,21 +18,20 @@ constexpr std::int64_t kTasksPerWorker = 8;
 /// A share of fewer keys costs more to set up and merge than it saves.
 constexpr std::int64_t kLeastKeysPerSplit = 4 * kBlockKeys;
 
-/// The floats that fill half of the L2 cache, which is taken as 512 KiB where it is unknown.
-std::int64_t half_of_l2() {
+/// The floats that fill the L2 cache, which is taken as 512 KiB where it is unknown.
+std::int64_t l2_floats() {
 #ifdef _SC_LEVEL2_CACHE_SIZE
   static const std::int64_t kBytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
 #else
   static const std::int64_t kBytes = 0;
 #endif
-  return (kBytes > 0 ? kBytes : std::int64_t{512} * 1024) / 2 / std::int64_t{sizeof(float)};
+  return (kBytes > 0 ? kBytes : std::int64_t{512} * 1024) / std::int64_t{sizeof(float)};
 }
 
-/// Rows for each panel: at least `panels` equal panels, each within half of the L2 cache.
-std::int64_t panel_rows(const Problem& problem, std::int64_t floats_per_row, std::int64_t panels) {
+/// Rows for each of at least `panels` equal panels: whole tiles, and up to `most_rows`.
+std::int64_t panel_rows(const Problem& problem, std::int64_t most_rows, std::int64_t panels) {
   const std::int64_t tiles = divide_up(problem.group_rows(), kTileRows);
-  const std::int64_t most_tiles =
-      std::max<std::int64_t>(half_of_l2() / floats_per_row / kTileRows, 1);
+  const std::int64_t most_tiles = std::max<std::int64_t>(most_rows / kTileRows, 1);
   return divide_up(tiles, std::max(panels, divide_up(tiles, most_tiles))) * kTileRows;
 }
 
@@ -115,8 +114,8 @@ class SplitResults {
 void forward(const Problem& problem, const ForwardResult& result, const Workers& workers) {
   const std::int64_t groups = problem.batch * problem.kv_heads;
   const std::int64_t wanted = workers.count == 1 ? 1 : kTasksPerWorker * workers.count;
-  const std::int64_t rows =
-      panel_rows(problem, problem.key_width + problem.value_width, divide_up(wanted, groups));
+  const std::int64_t most_rows = l2_floats() / 2 / (problem.key_width + problem.value_width);
+  const std::int64_t rows = panel_rows(problem, most_rows, divide_up(wanted, groups));
   const std::int64_t panels = divide_up(problem.group_rows(), rows);
   const std::int64_t tasks = groups * panels;
 
@@ -175,8 +174,9 @@ void backward(const Problem& problem, const BackwardInputs& inputs, const Gradie
   const std::int64_t most_parts =
       keys_share_bias ? 1 : std::min(problem.group_rows() / kTileRows, problem.keys / kBlockKeys);
   const std::int64_t parts = parts_to_fill(units, workers.count, most_parts);
+  // Every panel adds each block's sums to dK and dV, so here it takes the whole cache.
   const std::int64_t floats_per_row = 3 * problem.key_width + 2 * problem.value_width;
-  std::int64_t rows = panel_rows(problem, floats_per_row, 1);
+  std::int64_t rows = panel_rows(problem, l2_floats() / floats_per_row, 1);
   // Whole turns of dealing make the shares equal.
   while (parts > 1 && rows > kTileRows &&
          divide_up(problem.group_rows(), rows) % (2 * parts) != 0) {
@@ -209,7 +209,8 @@ void multiply(const MatrixProduct& product, const Workers& workers) {
   const std::int64_t wanted = std::clamp<std::int64_t>(work / kLeastWork, 1, workers.count);
   const std::int64_t strips = divide_up(product.columns, kColumnStep);
   const std::int64_t strip_floats = kColumnStep * std::min(product.depth, kProductDepth);
-  std::int64_t across = divide_up(strips, std::max<std::int64_t>(half_of_l2() / strip_floats, 1));
+  std::int64_t across =
+      divide_up(strips, std::max<std::int64_t>(l2_floats() / 2 / strip_floats, 1));
   std::int64_t down = 1;
   while (down * across % wanted != 0 && down * across < kTasksPerWorker * wanted) {
     const bool wide = product.columns / across > product.rows / down && across < strips;

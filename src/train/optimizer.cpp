@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "ops/linear.h"
+#include "ops/workers.h"
 
 namespace headwise::train {
 
@@ -74,11 +75,7 @@ void Optimizer::step() {
   }
   step_adamw(/*matrices=*/true);
   step_adamw(/*matrices=*/false);
-  for (const Slot& slot : slots_) {
-    if (slot.uses_muon() && slot.parameter.grad().defined()) {
-      step_muon(slot);
-    }
-  }
+  step_muon();
 }
 
 void Optimizer::clip() const {
@@ -117,6 +114,28 @@ void Optimizer::step_adamw(bool matrices) const {
   at::_fused_adamw_(parameters, grads, means, variances, {}, steps, adamw_rate_, options_.beta1,
                     options_.beta2, matrices ? options_.weight_decay : 0, /*eps=*/1e-8,
                     /*amsgrad=*/false, /*maximize=*/false);
+}
+
+/// One matrix takes many small operations, which do not divide among threads. So a CPU with
+/// enough matrices to go round gives each thread whole ones.
+void Optimizer::step_muon() const {
+  std::vector<const Slot*> matrices;
+  for (const Slot& slot : slots_) {
+    if (slot.uses_muon() && slot.parameter.grad().defined()) {
+      matrices.push_back(&slot);
+    }
+  }
+  const auto update = [&](std::int64_t i) {
+    const torch::NoGradGuard no_grad;  // each thread has its own mode
+    step_muon(*matrices[i]);
+  };
+  const auto workers = ops::torch_workers();
+  if (muon_rate_.is_cpu() && std::ssize(matrices) >= 2 * workers.count) {
+    return workers.run(std::ssize(matrices), update);
+  }
+  for (std::int64_t i = 0; i < std::ssize(matrices); ++i) {
+    update(i);
+  }
 }
 
 void Optimizer::step_muon(const Slot& slot) const {

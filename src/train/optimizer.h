@@ -37,6 +37,7 @@ class Optimizer {
 
   void clip() const;
   void step_adamw(bool matrices) const;
+  void step_muon() const;
   void step_muon(const Slot& slot) const;
 
   TrainOptions options_;
