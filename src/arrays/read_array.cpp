@@ -48,6 +48,26 @@ void flatten(const io::Json& value, at::IntArrayRef shape, const std::string& pl
   }
 }
 
+/// Python's json module writes NaN and the infinities as bare words, which JSON does not allow.
+io::Json parse_python_json(std::string_view text, const std::string& source) {
+  std::string strict;
+  bool in_string = false;
+  while (!text.empty()) {
+    std::size_t length = in_string && text[0] == '\\' ? 2 : 1;
+    const char* quote = "";
+    for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
+      if (!in_string && text.starts_with(word)) {
+        length = word.size();
+        quote = "\"";
+      }
+    }
+    in_string = in_string != (text[0] == '"');
+    strict.append(quote).append(text.substr(0, length)).append(quote);
+    text.remove_prefix(std::min(length, text.size()));
+  }
+  return io::parse_json(strict, source, io::Comments::Allowed);
+}
+
 at::Tensor from_json(const io::Json& value, const std::string& source) {
   std::vector<std::int64_t> shape;
   for (const io::Json* inner = &value; inner->is_array(); inner = &inner->front()) {
@@ -90,7 +110,7 @@ at::Tensor from_file(const fs::path& path, const std::string& name, const std::s
   const std::size_t start = text.find_first_not_of(" \t\n");
   if (path.extension() == ".json" ||
       (start != std::string::npos && (text[start] == '[' || text[start] == '{'))) {
-    const io::Json json = io::parse_json(text, source, io::Comments::Allowed);
+    const io::Json json = parse_python_json(text, source);
     if (json.is_object()) {
       return from_json(choose_array(json.get_ref<const io::Json::object_t&>(), name, role, source),
                        source);
@@ -114,7 +134,7 @@ at::Tensor read_array(const std::string& argument, const std::string& role) {
     return from_file(argument.substr(0, colon), argument.substr(colon + 1), role);
   }
   if (argument.starts_with("[[")) {
-    return from_json(io::parse_json(argument, role), role);
+    return from_json(parse_python_json(argument, role), role);
   }
   const bool is_one_word = argument.find_first_of(",; \t\n[") == std::string::npos;
   TORCH_CHECK(!is_one_word || parse_number(argument), role,

@@ -69,6 +69,15 @@ TEST(Arrays, AreTypedInlineOrChosenFromAFile) {
   EXPECT_TRUE(refuses([] { arrays::read_array("absent.csv", "q"); }, {"neither a file"}));
 }
 
+TEST(JsonArray, TakesTheWordsThatPythonWritesForNonFiniteNumbers) {
+  const ScratchFolder folder;
+  const std::string file =
+      folder.write("bias.json", R"({"NaN \"Infinity": [0, -Infinity, Infinity, NaN]})");
+  const at::Tensor values = arrays::read_array(file + R"(:NaN "Infinity)", "bias");
+  EXPECT_TRUE(holds(values.nan_to_num(3, 2, -1), {0, -1, 2, 3}));
+  EXPECT_TRUE(holds(arrays::read_array("[[0, -Infinity]]", "bias").exp(), {1, 0}));
+}
+
 TEST(Npy, TrustsNothingInAFile) {
   const auto refused = [](const std::string& type, const std::string& shape,
                           std::string_view words) {
