@@ -11,6 +11,7 @@ import tempfile
 import time
 import timeit
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import baseline
@@ -44,14 +45,24 @@ def timer(
     return run
 
 
+def at_once(calls: list[Callable[[], float]], pool: ThreadPoolExecutor) -> Callable[[], float]:
+    return lambda: max(pool.map(lambda call: call(), calls))
+
+
 def scaling() -> None:
     """Two threads against one, and ten times the length against once."""
     for backward in (False, True):
         label = "both" if backward else "forward"
         for heads in (4, 1):
-            pair = [timer(heads, 4096, backward, threads) for threads in (1, 2)]
-            one, two = medians_in_turn(pair, 100 // heads)
-            print(f"{label}, {heads} heads, two threads: {one / two:.2f}x as fast")
+            # Two separate calls share nothing, so they show what a second core can give here.
+            alone, beside, shared = (timer(heads, 4096, backward, n) for n in (1, 1, 2))
+            with ThreadPoolExecutor(2) as pool:
+                contenders = [alone, shared, at_once([alone, beside], pool)]
+                one, two, apart = medians_in_turn(contenders, 100 // heads)
+            print(
+                f"{label}, {heads} heads, two threads: {one / two:.2f}x as fast; "
+                f"two separate calls: {2 * one / apart:.2f}x"
+            )
         for length, window in ((3277, 256), (1200, None)):
             pair = [timer(4, n, backward, window=window) for n in (length, 10 * length)]
             short, long = medians_in_turn(pair, 7)
