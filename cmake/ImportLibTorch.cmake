@@ -31,9 +31,21 @@ function(headwise_import_libtorch root)
                         "${prefix}torch_cpu${suffix}" "${prefix}c10${suffix}")
   if(EXISTS "${prefix}torch_cuda${suffix}")
     # Nothing names a symbol of this library, yet without it the GPU silently vanishes.
-    target_link_libraries(headwise::libtorch INTERFACE
-      "-Wl,--push-state,--no-as-needed" "${prefix}torch_cuda${suffix}" "-Wl,--pop-state"
-      "${prefix}c10_cuda${suffix}")
+    set(unnamed "${prefix}torch_cuda${suffix}")
+    # Some operators are compiled at their first use, by NVRTC, which looks for this library by
+    # its bare name. Python loads it ahead; a program must do the same.
+    file(GLOB builtins "${root}/../nvidia/*/lib/libnvrtc-builtins${suffix}.*")
+    set(is_program "$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>")
+    foreach(library IN LISTS builtins)
+      cmake_path(GET library PARENT_PATH folder)
+      list(APPEND unnamed "$<${is_program}:${library}>")
+      target_link_options(headwise::libtorch INTERFACE "$<${is_program}:LINKER:-rpath,${folder}>")
+    endforeach()
+    set(cuda "-Wl,--push-state,--no-as-needed" ${unnamed} "-Wl,--pop-state"
+             "${prefix}c10_cuda${suffix}")
+    # A program with the property HEADWISE_STAND_IN brings a CUDA backend of its own.
+    set(wanted "$<NOT:$<BOOL:$<TARGET_PROPERTY:HEADWISE_STAND_IN>>>")
+    target_link_libraries(headwise::libtorch INTERFACE "$<${wanted}:${cuda}>")
     # The linker must check it against the wheel's own CUDA libraries, not those of a toolkit
     # that find_package(Torch) put on the search path.
     file(GLOB wheel_folders "${root}/../nvidia/*/lib")

@@ -11,9 +11,27 @@ if(HEADWISE_KERNEL_ONLY)
   return()
 endif()
 
-headwise_add_layer(ops USES kernel SOURCES
+# Its files are compiled apart, so that a program without graphs needs no CUDA symbol.
+add_library(headwise_gpu STATIC gpu/graph.cpp gpu/properties.cpp)
+headwise_configure(headwise_gpu)
+target_link_libraries(headwise_gpu PRIVATE headwise::libtorch ${CMAKE_DL_LIBS})
+set_target_properties(headwise_gpu PROPERTIES UNITY_BUILD OFF)
+target_compile_options(headwise_gpu PRIVATE $<$<CONFIG:Release>:-O1>)
+# CUDA graphs need the toolkit's headers, but neither nvcc nor its libraries.
+if(EXISTS ${headwise_torch_root}/lib/libc10_cuda.so)
+  find_package(CUDAToolkit QUIET)
+endif()
+if(CUDAToolkit_FOUND)
+  message(STATUS "CUDA graphs: built, with CUDA Toolkit ${CUDAToolkit_VERSION}")
+  target_include_directories(headwise_gpu SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  target_compile_definitions(headwise_gpu PRIVATE HEADWISE_CUDA_GRAPHS)
+elseif(HEADWISE_REQUIRE_CUDA_GRAPHS)
+  message(FATAL_ERROR "CUDA graphs need a CUDA build of LibTorch and the CUDA Toolkit")
+endif()
+
+headwise_add_layer(ops USES gpu kernel SOURCES
   attention.cpp blocks.cpp call.cpp check.cpp flash.cpp gelu.cpp gradients.cpp layout.cpp linear.cpp
-  reference.cpp rotary.cpp terms.cpp torch_backend.cpp torch_device.cpp torch_plan.cpp workers.cpp)
+  reference.cpp rotary.cpp terms.cpp torch_backend.cpp torch_kernels.cpp torch_plan.cpp workers.cpp)
 headwise_add_layer(nn USES ops SOURCES
   attention_head.cpp convert.cpp dot_product.cpp key_value_cache.cpp multi_head_attention.cpp
   multi_head_base.cpp per_head_attention.cpp projections.cpp state.cpp steps.cpp
@@ -33,22 +51,11 @@ headwise_add_layer(text USES io SOURCES
 headwise_link_privately(headwise_text PCRE2::8BIT)
 headwise_add_layer(model USES nn ops io SOURCES
   block.cpp hugging_face.cpp sampling.cpp transformer.cpp transformer_options.cpp)
-headwise_add_layer(train USES model text nn ops io SOURCES
+headwise_add_layer(train USES model text nn ops gpu io SOURCES
   checkpoint.cpp cuda_graph.cpp device.cpp generated_dataset.cpp language_model.cpp metrics.cpp
   model_files.cpp optimizer.cpp recipe.cpp step.cpp text_dataset.cpp train_options.cpp trainer.cpp)
 add_library(headwise::train ALIAS headwise_train)
 
-# CUDA graphs need the toolkit's headers, but neither nvcc nor its libraries.
-if(EXISTS ${headwise_torch_root}/lib/libc10_cuda.so)
-  find_package(CUDAToolkit QUIET)
-endif()
-if(CUDAToolkit_FOUND)
-  message(STATUS "CUDA graphs: built, with CUDA Toolkit ${CUDAToolkit_VERSION}")
-  target_include_directories(headwise_train SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
-  target_compile_definitions(headwise_train PRIVATE HEADWISE_CUDA_GRAPHS)
-elseif(HEADWISE_REQUIRE_CUDA_GRAPHS)
-  message(FATAL_ERROR "CUDA graphs need a CUDA build of LibTorch and the CUDA Toolkit")
-endif()
 if(NOT HEADWISE_BUILD_PROGRAM)
   return()
 endif()
@@ -66,17 +73,22 @@ endforeach()
 file(CONFIGURE OUTPUT generated/inspect_page.inc CONTENT "R\"page(${page_html})page\"" @ONLY)
 target_include_directories(headwise_inspect PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
 
-add_executable(headwise_program
+# The tests link these same objects against a stand-in for CUDA.
+add_library(headwise_cli OBJECT
   cli/attend_command.cpp cli/attention_steps.cpp cli/heat_map.cpp cli/inspect_command.cpp
   cli/bench_command.cpp cli/compare_command.cpp cli/comparison_report.cpp cli/flags.cpp
   cli/generate_command.cpp cli/main.cpp cli/progress.cpp cli/run_summary.cpp cli/table.cpp
   cli/train_command.cpp)
-headwise_configure_with_torch(headwise_program)
-target_link_libraries(headwise_program PRIVATE
+headwise_configure_with_torch(headwise_cli)
+target_link_libraries(headwise_cli PUBLIC
   headwise_arrays headwise_bench headwise_inspect headwise_train CLI11::CLI11)
-target_compile_definitions(headwise_program PRIVATE HEADWISE_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(headwise_cli PRIVATE HEADWISE_VERSION="${PROJECT_VERSION}")
+set_target_properties(headwise_cli PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
+
+add_executable(headwise_program)
+target_link_libraries(headwise_program PRIVATE headwise_cli)
 set_target_properties(headwise_program PROPERTIES
-  OUTPUT_NAME headwise RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin UNITY_BUILD_BATCH_SIZE 0)
+  OUTPUT_NAME headwise RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
 # The program finds its recipes in ../share, here as when installed.
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/headwise)

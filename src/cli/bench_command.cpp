@@ -122,8 +122,7 @@ class BenchCommand {
     machine_.declare(parser);
     parser.add_option("--dtype", type_, "The type of every row")
         ->check(CLI::IsMember(type_names()));
-    parser.add_option("--backend", backend_, "auto, reference, flash or torch")
-        ->capture_default_str();
+    add_backend(parser, settings_.backend);
     add_amount(parser, "--seconds", settings_.seconds, "How long to time each pass");
     parser.add_flag("--no-peer", no_peer_, "Skips LibTorch and the float64 check, for huge shapes");
     parser.add_flag("--json", json_, "Prints JSON instead of a table");
@@ -134,7 +133,6 @@ class BenchCommand {
 
   void run() {
     settings_.device = machine_.apply();
-    settings_.backend = parse_backend(backend_);
     settings_.peer = !no_peer_;
     const std::string machine = describe(settings_.device);
     if (!json_) {
@@ -181,7 +179,6 @@ class BenchCommand {
   std::vector<CLI::Option*> shape_flags_;
   MachineFlags machine_;
   std::string type_;
-  std::string backend_ = "auto";
   bench::BenchSettings settings_;
   bool no_peer_ = false;
   bool json_ = false;

@@ -6,6 +6,7 @@
 #include <charconv>
 #include <cmath>
 
+#include "gpu/runtime.h"
 #include "headwise/train/device.h"
 #include "kernel/kernel.h"
 
@@ -33,6 +34,18 @@ c10::Device MachineFlags::apply() const {
     at::set_num_threads(static_cast<int>(threads_));
   }
   return select_device(device_);
+}
+
+void add_backend(CLI::App& parser, Backend& backend) {
+  const auto set = [&backend](const std::string& name) { backend = parse_backend(name); };
+  parser.add_option_function<std::string>("--backend", set, "auto, reference, flash or torch")
+      ->default_str("auto");
+}
+
+Backend use_backend(Transformer model, Backend backend) {
+  model->set_backend(backend);
+  const at::Tensor like = model->parameters().front();
+  return choose_backend(like, like, like, AttentionOptions().backend(backend)).backend;
 }
 
 CLI::Option* add_count(CLI::App& parser, const std::string& name, std::int64_t& value,
@@ -70,7 +83,7 @@ std::string type_name(c10::ScalarType type) {
 
 std::string describe(c10::Device device) {
   if (!device.is_cpu()) {
-    return device.str();
+    return c10::str(device, " (", gpu::properties(device).name, ")");
   }
   const std::string_view target = kernel::simd_target();
   const int threads = at::get_num_threads();

@@ -9,6 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "headwise/model/transformer.h"
+
 namespace headwise::cli {
 
 /// Adds a command whose `Command` object declares its flags and then runs.
@@ -33,6 +35,13 @@ class MachineFlags {
   std::int64_t threads_ = 0;
 };
 
+/// `--backend`.
+void add_backend(CLI::App& parser, Backend& backend);
+
+/// Gives the model, already on its device, the backend. Returns the one that will run, and throws
+/// if it cannot.
+Backend use_backend(Transformer model, Backend backend);
+
 /// A flag for a decimal whole number from `least` up. A default in that range is shown.
 CLI::Option* add_count(CLI::App& parser, const std::string& name, std::int64_t& value,
                        const std::string& help, std::int64_t least = 1,
@@ -47,7 +56,7 @@ std::vector<std::string> type_names();
 c10::ScalarType parse_type(const std::string& name);
 std::string type_name(c10::ScalarType type);
 
-/// Such as "cpu (AVX-512, 2 threads)" or "cuda:0".
+/// Such as "cpu (AVX-512, 2 threads)" or "cuda:0 (NVIDIA H100 PCIe)".
 std::string describe(c10::Device device);
 
 }  // namespace headwise::cli

@@ -20,6 +20,7 @@ class GenerateCommand {
     add_amount(parser, "--top-p", sampling_.top_p, "Draws from the likeliest that add up to X");
     add_count(parser, "--seed", seed_, "Repeats a sample; by default each differs", 0, INT64_MAX);
     machine_.declare(parser);
+    add_backend(parser, backend_);
   }
 
   void run() {
@@ -30,6 +31,7 @@ class GenerateCommand {
     TORCH_CHECK(model.recipe.model.causal, "the model in ", directory_,
                 " is bidirectional, so it cannot continue a text");
     model.transformer->to(device);
+    use_backend(model.transformer, backend_);
     model.encode_prompt(prompt_);  // so that a refused prompt is not printed first
     std::cout << prompt_ << std::flush;
     model.continue_text(prompt_, tokens_, sampling_, [](const std::string& text) {
@@ -45,6 +47,7 @@ class GenerateCommand {
   std::int64_t seed_ = -1;
   SamplingOptions sampling_;
   MachineFlags machine_;
+  Backend backend_ = Backend::Auto;
 };
 
 }  // namespace

@@ -22,6 +22,7 @@ class InspectCommand {
     add_count(parser, "--head", head_, "The head to draw; by default the one missed most", 0)
         ->excludes("--out");
     machine_.declare(parser);
+    add_backend(parser, backend_);
   }
 
   void run() {
@@ -31,6 +32,7 @@ class InspectCommand {
     TORCH_CHECK(layer_ < options.layers && head_ < options.heads, "the model has layers 0 to ",
                 options.layers - 1, " and heads 0 to ", options.heads - 1);
     model.transformer.ptr()->to(device);
+    use_backend(model.transformer, backend_);
     const inspect::Inspection inspection = inspect::inspect_prompt(model, prompt_);
     if (page_.empty()) {
       draw(inspection);
@@ -67,6 +69,7 @@ class InspectCommand {
   std::int64_t layer_ = -1;
   std::int64_t head_ = -1;
   MachineFlags machine_;
+  Backend backend_ = Backend::Auto;
 };
 
 }  // namespace

@@ -10,7 +10,7 @@
 #include "cli/progress.h"
 #include "cli/run_summary.h"
 #include "cli/table.h"
-#include "ops/torch_device.h"
+#include "gpu/runtime.h"
 #include "train/fields.h"
 
 namespace headwise::cli {
@@ -81,6 +81,7 @@ class TrainCommand {
     parser.add_flag("--resume", run_.resume, "Continues the run in DIR, if there is one");
     add_count(parser, "--save-every", run_.save_every, "Steps between checkpoints; 0 for none", 0);
     machine_.declare(parser);
+    add_backend(parser, backend_);
     parser.add_option("--dtype", type_, "auto is bfloat16 on a GPU that has it, else float32")
         ->check(CLI::IsMember({"auto", "float32", "bfloat16"}))
         ->capture_default_str();
@@ -90,14 +91,14 @@ class TrainCommand {
   void run() {
     const at::Device device = machine_.apply();
     const auto [data, model] = base_directory_.empty() ? from_scratch(device) : from_base(device);
+    backend_ = use_backend(model.transformer, backend_);
     const Recipe& recipe = model.recipe;
     const std::vector<at::Tensor> initial_matrices = attention_matrices(model.transformer);
 
     keep_freed_memory();
     at::globalContext().setAllowTF32CuBLAS(true);
     run_.directory = directory_;
-    run_.bfloat16 =
-        type_ == "auto" ? ops::torch_device(device).abilities.ampere : type_ == "bfloat16";
+    run_.bfloat16 = type_ == "auto" ? gpu::has_bfloat16(device) : type_ == "bfloat16";
     catch_stop_signals();
     Trainer trainer(language_objective(model, data), recipe.train, run_);
     print_start(model, trainer, device);
@@ -180,11 +181,9 @@ class TrainCommand {
   }
 
   void print_start(const LanguageModel& model, const Trainer& trainer, at::Device device) const {
-    const at::Tensor like = model.transformer->parameters().front();
     std::cout << "Training on " << describe(device) << ", "
-              << (run_.bfloat16 ? "bfloat16" : "float32") << ", "
-              << backend_name(choose_backend(like, like, like).backend) << " backend"
-              << (run_.cuda_graph ? ", CUDA graph" : "") << ": "
+              << (run_.bfloat16 ? "bfloat16" : "float32") << ", " << backend_name(backend_)
+              << " backend" << (run_.cuda_graph ? ", CUDA graph" : "") << ": "
               << fixed(model.recipe.model.parameter_count(), 0) << " parameters, "
               << model.tokenizer->size() << " tokens in the vocabulary\n";
     if (!base_directory_.empty()) {
@@ -219,6 +218,7 @@ class TrainCommand {
   std::map<std::string, std::string> shortcuts_;
   std::string type_ = "auto";
   MachineFlags machine_;
+  Backend backend_ = Backend::Auto;
   RunOptions run_;
 };
 

@@ -26,6 +26,7 @@ Transformer in_fused_form(Transformer model) {
   Transformer fused(options, model->state_dict());
   const at::Tensor like = model->parameters().front();
   fused->to(like.device(), like.scalar_type());
+  fused->set_backend(model->backend());
   for (std::int64_t layer = 0; layer < options.layers; ++layer) {
     fused->attention(layer).set_head_gate(model->attention(layer).head_gate());
   }

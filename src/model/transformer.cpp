@@ -45,7 +45,7 @@ at::Tensor alibi_slopes(std::int64_t heads, at::Device device) {
   const at::TensorOptions floats = at::device(device).dtype(at::kFloat);
   const at::Tensor steps =
       at::cat({at::arange(whole, floats) + 1, at::arange(heads - whole, floats) + 0.5});
-  return at::exp2(steps * -8 / whole);
+  return at::pow(2, steps * -8 / whole);  // a GPU would have to compile at::exp2 as it runs
 }
 
 }  // namespace
@@ -179,7 +179,7 @@ at::Tensor TransformerImpl::logits(const at::Tensor& x) const {
 
 AttentionOptions TransformerImpl::attention_call(const at::Tensor& x) const {
   AttentionOptions call;
-  call.causal(options.causal);
+  call.causal(options.causal).backend(backend_);
   if (options.window > 0) {
     call.window(options.window);
   }

@@ -21,7 +21,7 @@ constexpr const char* kCacheName = "headwise::KeyValueCache";
 KeyValueCache::KeyValueCache(const KeyValueCacheOptions& options, std::int64_t kv_heads,
                              std::int64_t d_k, std::int64_t d_v,
                              const at::TensorOptions& tensor_options)
-    : options_(options) {
+    : options_(options), type_(tensor_options.dtype().toScalarType()) {
   nn::check_positive(kCacheName, "batch", options.batch());
   nn::check_positive(kCacheName, "capacity", options.capacity());
   nn::check_positive(kCacheName, "window", options.window().value_or(1));
@@ -41,6 +41,8 @@ at::Tensor KeyValueCache::attend(const at::Tensor& q, const at::Tensor& k, const
   const std::int64_t added = k.size(2);
   const at::Tensor& key_mask = call.key_mask();
   make_room(added);
+  const at::ScalarType type = ops::autocast_input(k).scalar_type();
+  store_as(held_ == 0 ? type : at::promote_types(type, keys_.scalar_type()));
 
   // The new tokens go behind those held, and count only once attention has succeeded.
   keys_.narrow(2, held_, added).copy_(k);
@@ -52,8 +54,8 @@ at::Tensor KeyValueCache::attend(const at::Tensor& q, const at::Tensor& k, const
   all.key_mask(has_padding ? real : at::Tensor())
       .mask(for_keys_held("mask", call.mask(), added))
       .bias(for_keys_held("bias", call.bias(), added));
-  at::Tensor out =
-      attention(q, keys_.narrow(2, 0, held_ + added), values_.narrow(2, 0, held_ + added), all);
+  at::Tensor out = attention(q, keys_.narrow(2, 0, held_ + added).to(type),
+                             values_.narrow(2, 0, held_ + added).to(type), all);
 
   real_lengths_ = key_mask.defined() ? real_lengths_ + key_mask.sum(1) : real_lengths_ + added;
   has_padding_ = has_padding;
@@ -90,9 +92,9 @@ void KeyValueCache::check(const at::Tensor& q, const at::Tensor& k, const at::Te
               " heads of widths ", keys_.size(3), " and ", values_.size(3),
               ", and takes one key for each query, but got q ", q.sizes(), ", k ", k.sizes(),
               ", v ", v.sizes());
-  TORCH_CHECK(k.device() == keys_.device() && (k.scalar_type() == keys_.scalar_type() ||
-                                               ops::autocast_is_on(k.device().type())),
-              kCacheName, ": it holds ", keys_.scalar_type(), " on ", keys_.device(), ", but k is ",
+  TORCH_CHECK(k.device() == keys_.device() &&
+                  (k.scalar_type() == type_ || ops::autocast_is_on(k.device().type())),
+              kCacheName, ": it holds ", type_, " on ", keys_.device(), ", but k is ",
               k.scalar_type(), " on ", k.device());
   TORCH_CHECK(!at::GradMode::is_enabled() || !(k.requires_grad() || v.requires_grad()), kCacheName,
               ": no gradient flows through a cache; decode under torch::NoGradGuard");
@@ -135,6 +137,13 @@ void KeyValueCache::make_room(std::int64_t added) {
               " more were given; raise its capacity or let it grow");
   const bool may_double = options_.grow() || never_full;
   move_to(std::max(needed, may_double ? std::min(2 * capacity(), most_capacity()) : capacity()));
+}
+
+void KeyValueCache::store_as(at::ScalarType type) {
+  if (type != keys_.scalar_type()) {
+    const c10::InferenceMode usable_in_any_mode(false);
+    std::tie(keys_, values_) = std::tuple(keys_.to(type), values_.to(type));
+  }
 }
 
 /// Moves the tokens that are still visible to the front of new memory.

@@ -84,7 +84,7 @@ at::Tensor MultiHeadAttentionImpl::forward(const at::Tensor& x, KeyValueCache& c
               cache.options().batch(), ", but x is ", x.sizes());
   const AttentionOptions all =
       nn::with_dropout(for_all_heads(call, x), is_training(), options.dropout());
-  nn::QueryKeySteps{options.qk_norm(), options.rotary()}.apply(q, k, all, cache.real_lengths());
+  nn::QueryKeySteps{options.qk_norm(), options.rotary()}.apply(q, k, all, &cache);
   return mix_heads(cache.attend(q, k, v, all), x);
 }
 

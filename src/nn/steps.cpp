@@ -7,6 +7,7 @@
 
 #include "ops/autocast.h"
 #include "ops/call.h"
+#include "ops/rotary.h"
 
 namespace headwise::nn {
 namespace {
@@ -35,9 +36,6 @@ at::Tensor key_positions(const ops::Call& call) {
 
 /// A query takes the position of the key that it stands on, and counts on past either end.
 at::Tensor query_positions(const ops::Call& call, const at::Tensor& of_keys) {
-  if (call.query_offset == 0 && call.queries() == call.keys()) {
-    return of_keys;
-  }
   at::Tensor places =
       at::arange(call.query_offset, call.query_offset + call.queries(), of_keys.options());
   if (call.keys() == 0) {
@@ -45,6 +43,22 @@ at::Tensor query_positions(const ops::Call& call, const at::Tensor& of_keys) {
   }
   const at::Tensor nearest = places.clamp(0, call.keys() - 1);
   return of_keys.index_select(-1, nearest) + (places - nearest);
+}
+
+/// The turns of the keys, [S,*] or [B,S,*], from the shared table where it is long enough.
+at::Tensor key_turns(const ops::Call& call, const KeyValueCache* cache,
+                     const RotaryOptions& options) {
+  const at::Tensor table =
+      ops::first_turns(call.k, call.keys() + (cache ? cache->length() : 0), options);
+  if (table.defined() && !cache && !call.key_mask.defined() && !call.key_segments.defined()) {
+    return table;
+  }
+  at::Tensor positions = key_positions(call);
+  if (cache) {
+    positions = positions + cache->real_lengths().unsqueeze(1);
+  }
+  return table.defined() ? at::embedding(table, positions)
+                         : ops::turns_at(call.k, positions, options);
 }
 
 }  // namespace
@@ -95,7 +109,7 @@ at::Tensor with_finite_padding(const at::Tensor& input, const at::Tensor& key_ma
 }
 
 void QueryKeySteps::apply(at::Tensor& q, at::Tensor& k, const AttentionOptions& call,
-                          const at::Tensor& first_position) const {
+                          const KeyValueCache* cache) const {
   if (qk_norm) {
     const ops::AutocastScope keep_type(q.device().type(), std::nullopt);
     q = at::rms_norm(q, {q.size(-1)}, std::nullopt, kQkNormEpsilon);
@@ -109,14 +123,18 @@ void QueryKeySteps::apply(at::Tensor& q, at::Tensor& k, const AttentionOptions& 
                                                   .key_mask(call.key_mask())
                                                   .segments(call.segments())
                                                   .query_offset(call.query_offset()));
-  at::Tensor positions = key_positions(checked);
-  if (first_position.defined()) {
-    positions = positions + first_position.unsqueeze(1);
-  } else if (q.dim() == 2) {
-    positions = positions.flatten();
-  }
-  q = headwise::rotary(q, query_positions(checked, positions), *rotary);
-  k = headwise::rotary(k, positions, *rotary);
+  ops::check_rotary(k, *rotary);
+  const at::Tensor of_keys = key_turns(checked, cache, *rotary);
+  const bool stand_on_keys =
+      checked.query_offset >= 0 && checked.query_offset + checked.queries() <= checked.keys();
+  const at::Tensor of_queries =
+      stand_on_keys ? of_keys.narrow(-2, checked.query_offset, checked.queries())
+                    : ops::turns_at(q, query_positions(checked, key_positions(checked)), *rotary);
+  const auto turned = [](const at::Tensor& x, const at::Tensor& turns) {
+    return ops::turned(x, turns.dim() > x.dim() ? turns.squeeze(0) : turns);
+  };
+  q = turned(q, of_queries);
+  k = turned(k, of_keys);
 }
 
 }  // namespace headwise::nn

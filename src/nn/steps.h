@@ -5,6 +5,7 @@
 
 #include <optional>
 
+#include "headwise/nn/key_value_cache.h"
 #include "headwise/ops/attention.h"
 #include "headwise/ops/rotary.h"
 
@@ -30,9 +31,9 @@ struct QueryKeySteps {
   bool qk_norm;
   std::optional<RotaryOptions> rotary;
 
-  /// `first_position` is [B], for tokens that continue a cache, or undefined.
+  /// `cache` holds the tokens that these continue, or is null.
   void apply(at::Tensor& q, at::Tensor& k, const AttentionOptions& call,
-             const at::Tensor& first_position = {}) const;
+             const KeyValueCache* cache = nullptr) const;
 };
 
 }  // namespace headwise::nn

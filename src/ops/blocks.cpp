@@ -23,14 +23,13 @@ Range keys_of_same_segments(const at::Tensor& segments, Range queries, Range key
 
 /// The blocks that see any key.
 std::vector<Block> blocks_of(const Call& call, std::int64_t block_queries) {
-  const at::Tensor segments = call.key_segments.defined() ? call.key_segments.cpu() : at::Tensor();
   std::vector<Block> blocks;
   for (std::int64_t index = 0; index * block_queries < call.queries(); ++index) {
     const Range queries = kernel::nth_range(index, block_queries, call.queries());
     Range keys = Range{0, call.keys()}.within({queries.begin + call.query_offset - call.reach_back,
                                                queries.end + call.query_offset + call.reach_ahead});
-    if (segments.defined()) {
-      keys = keys_of_same_segments(segments, queries, keys);
+    if (call.key_segments.defined() && call.q.is_cpu()) {  // a GPU must not wait to be read
+      keys = keys_of_same_segments(call.key_segments, queries, keys);
     }
     if (!keys.empty()) {
       blocks.push_back({queries, keys});

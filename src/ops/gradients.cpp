@@ -64,13 +64,6 @@ struct Restored {
   }
 };
 
-/// One gradient for each argument of the functions below: the trainables, and two more.
-Tensors as_list(const Trainables& gradients, const at::Tensor& sixth = {}) {
-  Tensors list(gradients.begin(), gradients.end());
-  list.insert(list.end(), {sixth, at::Tensor()});
-  return list;
-}
-
 struct Attention : torch::autograd::Function<Attention> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& /*q*/,
                             const at::Tensor& /*k*/, const at::Tensor& /*v*/,
@@ -83,32 +76,16 @@ struct Attention : torch::autograd::Function<Attention> {
 
   static Tensors backward(AutogradContext* context, const Tensors& grads) {
     const Restored saved(context);
-    const AutocastScope types_are_settled(saved.call.q.device().type(), std::nullopt);
-    return as_list(at::GradMode::is_enabled()
-                       ? differentiate(reference_attention, saved.call, grads[0], saved.wanted)
-                       : saved.passes.backward(saved.call, saved.results, grads[0], saved.wanted));
-  }
-};
-
-struct HigherDerivatives : torch::autograd::Function<HigherDerivatives> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& /*q*/,
-                            const at::Tensor& /*k*/, const at::Tensor& /*v*/,
-                            const OptionalTensor& /*bias*/, const OptionalTensor& /*sinks*/,
-                            const at::Tensor& out, const Call& call) {
-    save(context, call, {}, {});
-    return out.detach();
-  }
-
-  static Tensors backward(AutogradContext* context, const Tensors& grads) {
-    if (!at::GradMode::is_enabled()) {
-      return as_list({}, grads[0]);
-    }
-    const Restored saved(context);
-    TORCH_CHECK(saved.call.dropout == 0,
+    const Call& call = saved.call;
+    const bool recorded = at::GradMode::is_enabled();
+    TORCH_CHECK(!recorded || call.dropout == 0 || call.seed.defined(),
                 "headwise::attention: a GPU kernel's dropout cannot be differentiated twice; use "
                 "the reference backend");
-    const AutocastScope types_are_settled(saved.call.q.device().type(), std::nullopt);
-    return as_list(differentiate(reference_attention, saved.call, grads[0], saved.wanted));
+    const AutocastScope types_are_settled(call.q.device().type(), std::nullopt);
+    const auto [q, k, v, bias, sinks] =
+        recorded ? differentiate(reference_attention, call, grads[0], saved.wanted)
+                 : saved.passes.backward(call, saved.results, grads[0], saved.wanted);
+    return {q, k, v, bias, sinks, {}, {}};
   }
 };
 
@@ -119,13 +96,8 @@ bool records_gradients(const Call& call) {
                      [](const at::Tensor& x) { return x.defined() && x.requires_grad(); });
 }
 
-template <class Function, class Argument>
-at::Tensor record(const Call& call, const Argument& argument) {
-  const auto if_given = [](const at::Tensor& x) {
-    return x.defined() ? OptionalTensor(x) : std::nullopt;
-  };
-  return Function::apply(call.q, call.k, call.v, if_given(call.bias), if_given(call.sinks),
-                         argument, call);
+OptionalTensor if_given(const at::Tensor& x) {
+  return x.defined() ? OptionalTensor(x) : std::nullopt;
 }
 
 }  // namespace
@@ -135,11 +107,11 @@ at::Tensor run_with_gradients(const Call& call, const Passes& passes) {
     TORCH_CHECK(!x.defined() || !x._fw_grad(/*level=*/0).defined(),
                 "headwise::attention: forward-mode derivatives need the reference backend");
   }
-  return records_gradients(call) ? record<Attention>(call, passes) : passes.forward(call).front();
-}
-
-at::Tensor with_higher_derivatives(const at::Tensor& out, const Call& call) {
-  return records_gradients(call) ? record<HigherDerivatives>(call, out) : out;
+  if (!records_gradients(call)) {
+    return passes.forward(call).front();
+  }
+  return Attention::apply(call.q, call.k, call.v, if_given(call.bias), if_given(call.sinks), passes,
+                          call);
 }
 
 Trainables differentiate(const std::function<at::Tensor(const Call&)>& function, const Call& call,

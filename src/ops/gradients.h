@@ -20,9 +20,6 @@ struct Passes {
 
 at::Tensor run_with_gradients(const Call& call, const Passes& passes);
 
-/// `out`, which autograd can differentiate once, made differentiable any number of times.
-at::Tensor with_higher_derivatives(const at::Tensor& out, const Call& call);
-
 /// The `wanted` gradients of `function(call)`. They are differentiable if grad mode is on.
 Trainables differentiate(const std::function<at::Tensor(const Call&)>& function, const Call& call,
                          const at::Tensor& grad_out, const Wanted& wanted);

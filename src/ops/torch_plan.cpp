@@ -2,81 +2,115 @@
 #include "ops/torch_plan.h"
 
 #include <algorithm>
+#include <cmath>
 
-#include "kernel/range.h"
+#include "gpu/runtime.h"
 
 namespace headwise::ops {
 namespace {
 
-// FlashAttention goes up to 256, but some GPUs lack its backward pass above 192.
+// A block's mask or scores take [B,H,queries,S] at the most. Fewer, larger launches suit a GPU.
+constexpr std::int64_t kCpuBlockQueries = 256;
+constexpr std::int64_t kGpuBlockQueries = 1024;
+/// The elements of the largest [B,1,L,S] mask of `segments` that is built whole.
+constexpr std::int64_t kLargestSegmentMask = std::int64_t{1} << 26;
+/// FlashAttention goes up to 256, but some GPUs lack its backward pass above 192.
 constexpr std::int64_t kWidestFlashHead = 192;
-constexpr std::int64_t kWidestCudnnHead = 128;
 
-bool is_16_bit(const Description& call) { return c10::elementSize(call.type) == 2; }
-
-bool flash_takes(const Description& call, const Abilities& device) {
-  return device.ampere && is_16_bit(call) && call.key_width == call.value_width &&
-         call.key_width <= kWidestFlashHead;
+bool has_score_terms(const Call& call) {
+  return call.mask.defined() || call.bias.defined() || call.alibi.defined();
 }
 
-bool needs_mask(const Description& call, const Abilities& device) {
-  const bool has_flag = call.band == Band::Nothing || call.band == Band::Diagonal ||
-                        (call.band == Band::BottomRight && flash_takes(call, device));
-  return call.key_mask || call.mask_varies_by_query || !has_flag;
+bool has_token_masks(const Call& call) {
+  return call.key_mask.defined() || call.key_segments.defined();
 }
 
-FusedKernel cpu_kernel(const Description& call, bool masked) {
-  // With either of these, LibTorch would quietly build the whole score matrix.
-  const bool quadratic = call.dropout || call.bias_gradient;
-  // Its kernel turns a NaN query into zeros when an unmasked row is shorter than a vector.
-  const bool loses_nan = !masked && call.keys < 16;
-  return quadratic || loses_nan ? FusedKernel::None : FusedKernel::Default;
+bool has_band(const Call& call) { return call.hides_ahead() || call.hides_behind(); }
+
+/// Whether the band is none, or what a causal flag hides whichever corner it starts from.
+bool causal_flag_suffices(const Call& call) {
+  return !has_band(call) || (!call.hides_behind() && call.queries() == call.keys() &&
+                             call.query_offset + call.reach_ahead == 0);
 }
 
-FusedKernel cuda_kernel(const Description& call, const Abilities& device, bool masked) {
-  if (call.type == c10::kDouble || (call.type == c10::kBFloat16 && !device.ampere)) {
-    return FusedKernel::None;
+/// Whether each query sees the key on the diagonal that ends on the last key.
+bool flash_window_suffices(const Call& call) {
+  const std::int64_t diagonal = call.keys() - call.queries();
+  const bool sees_it = (!call.hides_behind() || call.query_offset - call.reach_back <= diagonal) &&
+                       (!call.hides_ahead() || diagonal <= call.query_offset + call.reach_ahead);
+  return !has_band(call) || (diagonal >= 0 && sees_it);
+}
+
+/// FlashAttention draws one byte for each weight, so its rates are multiples of 1/256.
+double in_256ths(double rate) { return std::round(rate * 256) / 256; }
+
+bool flash_takes(const Call& call) {
+  const bool rate_is_near = std::abs(in_256ths(call.dropout) - call.dropout) <=
+                            0.02 * std::min(call.dropout, 1 - call.dropout);
+  return gpu::has_bfloat16(call.q.device()) && call.q.element_size() == 2 &&
+         call.k.size(3) == call.v.size(3) && call.k.size(3) <= kWidestFlashHead && rate_is_near &&
+         !has_score_terms(call) && !has_token_masks(call) && flash_window_suffices(call);
+}
+
+Masked masked_for_efficient_kernel(const Call& call) {
+  if (has_score_terms(call) || !causal_flag_suffices(call)) {
+    return Masked::Everything;
   }
-  if (masked || !flash_takes(call, device)) {
-    return FusedKernel::Efficient;
+  if (!call.key_segments.defined()) {
+    return call.key_mask.defined() ? Masked::Tokens : Masked::Nothing;
   }
-  // cuDNN may round the dropout rate, and plans anew for each length of a growing cache.
-  const bool cudnn_is_safe =
-      !call.dropout && call.queries == call.keys && call.key_width <= kWidestCudnnHead;
-  return cudnn_is_safe ? FusedKernel::Default : FusedKernel::Flash;
+  const bool fits = call.batch() * call.queries() <= kLargestSegmentMask / call.keys();
+  return fits && !call.key_mask.defined() ? Masked::Tokens : Masked::Everything;
+}
+
+Plan gpu_plan(const Call& call) {
+  const at::ScalarType type = call.q.scalar_type();
+  if (type == at::kDouble || (type == at::kBFloat16 && !gpu::has_bfloat16(call.q.device())) ||
+      call.heads() > kLongestGridSide) {
+    return {};
+  }
+  const bool flash = flash_takes(call);
+  const std::int64_t multiple = 16 / call.q.element_size();
+  return {.kernel = flash ? FusedKernel::Flash : FusedKernel::Efficient,
+          .masked = flash ? Masked::Nothing : masked_for_efficient_kernel(call),
+          .dropout = flash ? in_256ths(call.dropout) : call.dropout,
+          .key_width = kernel::round_up(call.k.size(3), multiple),
+          .value_width = kernel::round_up(call.v.size(3), multiple)};
+}
+
+Plan cpu_plan(const Call& call) {
+  const bool masked = has_score_terms(call) || has_token_masks(call) || !causal_flag_suffices(call);
+  const bool bias_gradient =
+      call.bias.defined() && call.bias.requires_grad() && at::GradMode::is_enabled();
+  // The kernel turns a NaN query into zeros when an unmasked row is shorter than a vector.
+  const bool loses_nan = !masked && call.keys() < 16;
+  if (call.dropout > 0 || bias_gradient || loses_nan) {
+    return {};
+  }
+  const std::int64_t width = std::max(call.k.size(3), call.v.size(3));
+  return {.kernel = FusedKernel::Cpu,
+          .masked = masked ? Masked::Everything : Masked::Nothing,
+          .key_width = width,
+          .value_width = width};
 }
 
 }  // namespace
 
-Plan make_plan(const Description& call, const Abilities& device) {
-  const bool is_long = call.queries > device.block_queries;
-  const Plan formula{.kernel = FusedKernel::None, .in_blocks = is_long};
-
-  Plan plan;
-  plan.masked = needs_mask(call, device);
-  plan.kernel =
-      device.cuda ? cuda_kernel(call, device, plan.masked) : cpu_kernel(call, plan.masked);
-  plan.in_blocks =
-      is_long && plan.masked && (call.mask_varies_by_query || call.band != Band::Nothing);
-  // A kernel's own dropout could not be repeated when a block is computed again.
-  if (plan.kernel == FusedKernel::None || call.softcap_or_sinks ||
-      (plan.in_blocks && call.dropout)) {
+Plan make_plan(const Call& call) {
+  const std::int64_t block = call.q.is_cuda() ? kGpuBlockQueries : kCpuBlockQueries;
+  const Plan formula{.block_queries = call.queries() > block ? block : 0};
+  if (call.softcap != 0 || call.sinks.defined() || !(call.q.is_cuda() || call.q.is_cpu())) {
     return formula;
   }
-
-  plan.causal_flag = !plan.masked && call.band != Band::Nothing;
-  if (device.cuda) {
-    const std::int64_t multiple = is_16_bit(call) ? 8 : 4;
-    plan.key_width = kernel::round_up(call.key_width, multiple);
-    plan.value_width = kernel::round_up(call.value_width, multiple);
-    plan.mask_type = call.type;
-    plan.mask_alignment = 16;
-    plan.repeat_kv_heads = call.grouped && plan.kernel == FusedKernel::Efficient;
-  } else {
-    plan.key_width = plan.value_width = std::max(call.key_width, call.value_width);
-    plan.mask_type = c10::promoteTypes(call.type, c10::kFloat);
+  Plan plan = call.q.is_cuda() ? gpu_plan(call) : cpu_plan(call);
+  const bool varies_by_query =
+      has_score_terms(call) || call.key_segments.defined() || has_band(call);
+  if (plan.masked == Masked::Everything && varies_by_query) {
+    plan.block_queries = formula.block_queries;
   }
-  return plan;
+  // A kernel's own dropout could not be repeated when a block is computed again.
+  const bool unrepeatable = plan.block_queries > 0 && call.dropout > 0;
+  return plan.kernel == FusedKernel::None || unrepeatable ? formula : plan;
 }
 
 }  // namespace headwise::ops

@@ -5,29 +5,57 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
+#include "gpu/runtime.h"
 #include "ops/linear.h"
 #include "ops/workers.h"
 
 namespace headwise::train {
 
-at::Tensor orthogonalize(const at::Tensor& matrix) {
-  // Muon's published quintic, which is steep at 0 rather than exact at 1.
-  constexpr double kA = 3.4445;
-  constexpr double kB = -4.7750;
-  constexpr double kC = 2.0315;
-  const bool tall = matrix.size(0) > matrix.size(1);
-  at::Tensor x = (tall ? matrix.t() : matrix) / (matrix.norm() + 1e-7);
-  if (x.is_cuda()) {
+namespace {
+
+// Muon's published quintic, which is steep at 0 rather than exact at 1.
+constexpr double kA = 3.4445;
+constexpr double kB = -4.7750;
+constexpr double kC = 2.0315;
+constexpr int kNewtonSchulzSteps = 5;
+constexpr double kLeastNorm = 1e-7;
+
+at::Tensor lying_flat(const at::Tensor& matrix) {
+  return matrix.size(0) > matrix.size(1) ? matrix.t() : matrix;
+}
+
+/// Tall matrices get longer steps, so that each row changes as much as in a square one.
+double step_scale(const at::Tensor& weight) {
+  return std::sqrt(std::max(static_cast<double>(weight.size(0)) / weight.size(1), 1.0));
+}
+
+/// `orthogonalize` for flat matrices [N,rows,columns], in three launches a step for them all.
+at::Tensor orthogonalize_batch(const at::Tensor& matrices) {
+  at::Tensor x = matrices / (matrices.norm(2, {1, 2}, /*keepdim=*/true) + kLeastNorm);
+  if (gpu::has_bfloat16(x.device())) {
     x = x.to(at::kBFloat16);
   }
-  for (int step = 0; step < 5; ++step) {
+  for (int step = 0; step < kNewtonSchulzSteps; ++step) {
+    const at::Tensor gram = x.bmm(x.mT());
+    x = x.baddbmm(gram.baddbmm(gram, gram, kB, kC), x, kA);
+  }
+  return x.to(matrices.scalar_type());
+}
+
+}  // namespace
+
+at::Tensor orthogonalize(const at::Tensor& matrix) {
+  const bool tall = matrix.size(0) > matrix.size(1);
+  at::Tensor x = lying_flat(matrix) / (matrix.norm() + kLeastNorm);
+  for (int step = 0; step < kNewtonSchulzSteps; ++step) {
     const at::Tensor gram = ops::matrix_product(x, x.t());
     const at::Tensor polynomial = ops::matrix_product(gram, gram).mul_(kC).add_(gram, kB);
     polynomial.diagonal().add_(kA);
     x = ops::matrix_product(polynomial, x);
   }
-  return (tall ? x.t() : x).to(matrix.scalar_type());
+  return tall ? x.t() : x;
 }
 
 Optimizer::Optimizer(const torch::nn::Module& model, const std::vector<at::Tensor>& hidden_matrices,
@@ -117,7 +145,7 @@ void Optimizer::step_adamw(bool matrices) const {
 }
 
 /// One matrix takes many small operations, which do not divide among threads. So a CPU with
-/// enough matrices to go round gives each thread whole ones.
+/// enough matrices to go round gives each thread whole ones, and a GPU takes them in batches.
 void Optimizer::step_muon() const {
   std::vector<const Slot*> matrices;
   for (const Slot& slot : slots_) {
@@ -125,12 +153,15 @@ void Optimizer::step_muon() const {
       matrices.push_back(&slot);
     }
   }
+  if (!muon_rate_.is_cpu() && !matrices.empty()) {
+    return step_muon_in_batches(matrices);
+  }
   const auto update = [&](std::int64_t i) {
     const torch::NoGradGuard no_grad;  // each thread has its own mode
     step_muon(*matrices[i]);
   };
   const auto workers = ops::torch_workers();
-  if (muon_rate_.is_cpu() && std::ssize(matrices) >= 2 * workers.count) {
+  if (std::ssize(matrices) >= 2 * workers.count) {
     return workers.run(std::ssize(matrices), update);
   }
   for (std::int64_t i = 0; i < std::ssize(matrices); ++i) {
@@ -145,8 +176,41 @@ void Optimizer::step_muon(const Slot& slot) const {
   if (options_.weight_decay > 0) {
     weight.mul_(1 - muon_rate_ * options_.weight_decay);
   }
-  const double tallness = static_cast<double>(weight.size(0)) / static_cast<double>(weight.size(1));
-  weight.addcmul_(update, muon_rate_, -std::sqrt(std::max(tallness, 1.0)));
+  weight.addcmul_(update, muon_rate_, -step_scale(weight));
+}
+
+void Optimizer::step_muon_in_batches(const std::vector<const Slot*>& matrices) const {
+  std::vector<at::Tensor> weights;
+  std::vector<at::Tensor> grads;
+  std::vector<at::Tensor> means;
+  for (const Slot* slot : matrices) {
+    weights.push_back(slot->parameter);
+    grads.push_back(slot->parameter.grad());
+    means.push_back(slot->mean);
+  }
+  at::_foreach_lerp_(means, grads, 1 - options_.muon_momentum);
+  const std::vector<at::Tensor> directions =
+      at::_foreach_lerp(grads, means, options_.muon_momentum);
+  if (options_.weight_decay > 0) {
+    at::_foreach_mul_(weights, 1 - muon_rate_ * options_.weight_decay);
+  }
+
+  struct OfOneShape {
+    std::vector<at::Tensor> weights;
+    std::vector<at::Tensor> directions;  // lying flat
+  };
+  std::map<std::vector<std::int64_t>, OfOneShape> batches;
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    OfOneShape& batch = batches[weights[i].sizes().vec()];
+    batch.weights.push_back(weights[i]);
+    batch.directions.push_back(lying_flat(directions[i]));
+  }
+  for (const auto& [sizes, batch] : batches) {
+    const at::Tensor updates = orthogonalize_batch(at::stack(batch.directions)) * muon_rate_;
+    at::_foreach_add_(batch.weights,
+                      (sizes[0] > sizes[1] ? updates.mT() : updates).contiguous().unbind(),
+                      -step_scale(batch.weights.front()));
+  }
 }
 
 StateDict Optimizer::state() const {

@@ -39,6 +39,7 @@ class Optimizer {
   void step_adamw(bool matrices) const;
   void step_muon() const;
   void step_muon(const Slot& slot) const;
+  void step_muon_in_batches(const std::vector<const Slot*>& matrices) const;
 
   TrainOptions options_;
   std::vector<Slot> slots_;

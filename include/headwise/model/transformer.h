@@ -36,6 +36,10 @@ class TransformerImpl : public torch::nn::Cloneable<TransformerImpl> {
   /// A layer's attention module, in either form.
   MultiHeadAttentionBase& attention(std::int64_t layer) const;
 
+  /// The backend of every attention call. It is `Auto` at first, and is not saved with the model.
+  Backend backend() const { return backend_; }
+  void set_backend(Backend backend) { backend_ = backend; }
+
   /// Copies of the weights, under names that are the same for both forms of attention.
   StateDict state_dict() const;
   /// Leaves the model unchanged if a tensor is missing, extra or misshapen.
@@ -60,6 +64,7 @@ class TransformerImpl : public torch::nn::Cloneable<TransformerImpl> {
   at::Tensor head_;                // [vocab_size, E], if not tied
   torch::nn::ModuleList blocks_{nullptr};
   std::shared_ptr<torch::nn::Module> final_norm_;
+  Backend backend_ = Backend::Auto;
 };
 TORCH_MODULE(Transformer);
 

@@ -49,6 +49,7 @@ class KeyValueCache {
   const KeyValueCacheOptions& options() const { return options_; }
 
   /// Views of the tokens held, [B,G,tokens,D] and [B,G,tokens,Dv], valid until the next call.
+  /// They have autocast's type while all the tokens were added under it.
   at::Tensor keys() const { return keys_.narrow(2, 0, held_); }
   at::Tensor values() const { return values_.narrow(2, 0, held_); }
 
@@ -71,12 +72,14 @@ class KeyValueCache {
   std::int64_t still_visible() const;
   std::int64_t most_capacity() const;
   void make_room(std::int64_t added);
+  void store_as(at::ScalarType type);
   void move_to(std::int64_t capacity);
 
   KeyValueCacheOptions options_;
-  at::Tensor keys_;    // [B,G,capacity,D]
-  at::Tensor values_;  // [B,G,capacity,Dv]
-  at::Tensor real_;    // [B,1,capacity], false for padding
+  at::ScalarType type_;  // of the keys that it takes outside autocast
+  at::Tensor keys_;      // [B,G,capacity,D]
+  at::Tensor values_;    // [B,G,capacity,Dv]
+  at::Tensor real_;      // [B,1,capacity], false for padding
   at::Tensor real_lengths_;
   std::int64_t length_ = 0;
   std::int64_t held_ = 0;

@@ -19,7 +19,7 @@ enum class Backend : std::uint8_t {
   Auto,       ///< `Reference` for float64, else `Flash` on a CPU and `Torch` elsewhere.
   Reference,  ///< The definition in plain tensor operations; builds the L x S matrix.
   Flash,      ///< headwise's tiled SIMD kernel, for the CPU.
-  Torch,      ///< LibTorch's fused kernels, on any device.
+  Torch,      ///< LibTorch's fused kernels for the CPU and CUDA; blocks of the formula elsewhere.
 };
 
 /// "auto", "reference", "flash" or "torch".

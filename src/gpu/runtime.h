@@ -1,0 +1,43 @@
+// All that headwise asks of CUDA itself, beside LibTorch's operators. The tests' stand-in device
+// defines these same functions, and the linker then leaves this layer's sources out.
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <functional>
+#include <memory>
+#include <string>
+
+namespace headwise::gpu {
+
+/// Compute capabilities, as 10 * major + minor.
+constexpr int kAmpere = 80;  // the first with bfloat16 arithmetic and FlashAttention
+constexpr int kHopper = 90;
+
+struct Properties {
+  std::string name;
+  int capability = 0;
+};
+
+/// `device` is a GPU with an index, as a tensor's is.
+const Properties& properties(c10::Device device);
+
+inline bool has_bfloat16(c10::Device device) {
+  return device.is_cuda() && properties(device).capability >= kAmpere;
+}
+
+/// A recording of the operations on the current stream, which cannot be the default one.
+class Graph {
+ public:
+  virtual ~Graph() = default;
+
+  /// Records what `work` asks of the device, without running it. Nothing there may wait for the
+  /// device. If `work` throws, the capture is abandoned and the device can be used again.
+  virtual void capture(const std::function<void()>& work) = 0;
+  virtual void replay() = 0;
+};
+
+/// Throws if graphs were not built.
+std::unique_ptr<Graph> new_graph();
+
+}  // namespace headwise::gpu
