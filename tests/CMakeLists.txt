@@ -9,7 +9,7 @@ if(HEADWISE_KERNEL_ONLY)
   return()
 endif()
 
-add_executable(library_tests
+add_library(test_cases OBJECT
   support/testing.cpp
   ops/arguments_test.cpp ops/known_answers_test.cpp ops/property_test.cpp ops/random_case.cpp
   ops/layers_test.cpp ops/torch_backend_test.cpp
@@ -17,14 +17,18 @@ add_executable(library_tests
   io/safetensors_test.cpp
   text/corpus_test.cpp
   model/transformer_test.cpp
-  train/dataset_test.cpp train/recipe_test.cpp train/trainer_test.cpp
+  train/cuda_graph_test.cpp train/dataset_test.cpp train/recipe_test.cpp train/trainer_test.cpp
   arrays/read_array_test.cpp
   bench/bench_test.cpp)
-headwise_configure_with_torch(library_tests)
-target_include_directories(library_tests PRIVATE .)
-target_compile_definitions(library_tests PRIVATE HEADWISE_TESTS="${CMAKE_CURRENT_SOURCE_DIR}")
-target_link_libraries(library_tests PRIVATE headwise_arrays headwise_bench GTest::gtest_main)
+headwise_configure_with_torch(test_cases)
+target_include_directories(test_cases PUBLIC .)
+target_compile_definitions(test_cases PRIVATE HEADWISE_TESTS="${CMAKE_CURRENT_SOURCE_DIR}")
+target_link_libraries(test_cases PUBLIC headwise_arrays headwise_bench GTest::gtest_main)
+add_executable(library_tests)
+target_link_libraries(library_tests PRIVATE test_cases)
 add_test(NAME library COMMAND library_tests)
+
+add_subdirectory(stand_in)
 
 # What tests/python compares with real PyTorch.
 add_executable(probe python/probe.cpp)

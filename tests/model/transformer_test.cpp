@@ -79,6 +79,17 @@ TEST_P(Transformers, GenerateGreedilyPastTheContextInEitherForm) {
   EXPECT_EQ(generated(model, {.top_k = 1}), generated(model, {.temperature = 0}));
 }
 
+TEST(Transformer, KeepsItsBackendInACloneAndWhileGenerating) {
+  TransformerOptions architecture = architectures()[0];
+  architecture.attention = AttentionForm::PerHead;
+  Transformer model(architecture);
+  model->set_backend(Backend::Flash);
+  model->to(at::kDouble);  // which that backend alone refuses
+  const at::Tensor tokens = at::zeros({1, 3}, at::kLong);
+  EXPECT_TRUE(refuses([&] { model->clone()->as<Transformer>()->forward(tokens); }, {"float64"}));
+  EXPECT_TRUE(refuses([&] { generated(model, {}); }, {"float64"}));
+}
+
 TEST(Sampling, ShapesTheChances) {
   const at::Tensor logits = at::tensor({0.1, 0.4, 0.2, 0.3}).log();
   const auto chances = [&](const SamplingOptions& with) {

@@ -1,4 +1,5 @@
 #include "headwise/headwise.h"
+#include "ops/autocast.h"
 #include "support/testing.h"
 
 namespace headwise::test {
@@ -45,6 +46,36 @@ TEST_P(Cache, EveryChunkingEqualsTheFullPass) {
       }
       EXPECT_TRUE(holds(cache.real_lengths(), {8, 6, 3}));
     }
+  }
+}
+
+TEST_P(Cache, HoldsSixteenBitsUnderAutocastAndGoesOnWithout) {
+  MultiHeadAttention module = make();
+  const at::Tensor x = random({2, 6, 16});
+  const at::Tensor expected = module(x, causal());
+  KeyValueCache cache = module->make_cache({2, 4});
+  {
+    const ops::AutocastScope autocast(device().type(), at::kBFloat16);
+    EXPECT_TRUE(close(module(x.slice(1, 0, 4), cache, causal()), expected.slice(1, 0, 4), 0.03));
+    EXPECT_EQ(cache.keys().scalar_type(), at::kBFloat16);
+    EXPECT_EQ(cache.values().scalar_type(), at::kBFloat16);
+  }
+  EXPECT_TRUE(close(module(x.slice(1, 4), cache, causal()), expected.slice(1, 4), 0.03));
+  cache.clear();
+  EXPECT_TRUE(close(module(x, cache, causal()), expected));
+}
+
+TEST_P(Cache, TurnsTokensFarIntoAStreamAsItDidTheFirst) {
+  // Only distances matter, so a window of tokens gives the same wherever it lies. With heads this
+  // wide, the stream outruns the longest table of rotary turns.
+  MultiHeadAttention module(
+      MultiHeadAttentionOptions(4, 1).d_k(4096).d_v(1).rotary(RotaryOptions()));
+  module->to(device());
+  const at::Tensor x = random({1, 100, 4});
+  const at::Tensor expected = module(x, causal().window(3)).slice(1, 2);
+  KeyValueCache cache = module->make_cache(KeyValueCacheOptions(1, 3).window(3));
+  for (int chunk = 0; chunk < 12; ++chunk) {
+    EXPECT_TRUE(close(module(x, cache, causal().window(3)).slice(1, 2), expected)) << chunk;
   }
 }
 

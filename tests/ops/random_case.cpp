@@ -20,9 +20,9 @@ RandomCase::RandomCase(unsigned seed, at::Device device, std::int64_t longest, a
   }
 }
 
-RandomCase::RandomCase(const Sizes& sizes, at::Device device)
+RandomCase::RandomCase(const Sizes& sizes, at::Device device, at::ScalarType type)
     : random_(sizes.queries + sizes.keys), device_(device) {
-  draw_inputs(sizes, at::kFloat);
+  draw_inputs(sizes, type);
 }
 
 std::int64_t RandomCase::draw(std::int64_t least, std::int64_t most) {

@@ -17,8 +17,8 @@ class RandomCase {
 
   /// Random sizes up to `longest`, with a random mix of options.
   RandomCase(unsigned seed, at::Device device, std::int64_t longest, at::ScalarType type);
-  /// The given sizes, in float32, with no option.
-  RandomCase(const Sizes& sizes, at::Device device);
+  /// The given sizes, with no option.
+  RandomCase(const Sizes& sizes, at::Device device, at::ScalarType type = at::kFloat);
 
   /// The inputs that get a gradient: q, k, v, and perhaps bias and sinks.
   std::vector<at::Tensor> trainables() const;

@@ -1,155 +1,232 @@
-// The torch backend's plans for a GPU, run on the CPU against a stand-in for CUDA's kernels.
-#include "ops/torch_backend.h"
+// The torch backend where LibTorch's fused kernels have limits or faults.
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/autograd.h>
 
-#include <set>
-
+#include "gpu/runtime.h"
 #include "ops/random_case.h"
 
 namespace headwise::test {
 namespace {
 
-using ops::Band;
-using ops::FusedKernel;
+constexpr const char* kFlash = "aten::_flash_attention_forward";
+constexpr const char* kEfficient = "aten::_scaled_dot_product_efficient_attention";
 
-constexpr ops::Abilities kHopper{.cuda = true, .ampere = true, .block_queries = 32};
-constexpr ops::Abilities kTuring{.cuda = true, .ampere = false, .block_queries = 32};
+class FusedKernels : public OnDevice {
+ protected:
+  static AttentionOptions causal() { return options().causal(true); }
+  static bool has_flash() { return gpu::has_bfloat16({at::kCUDA, 0}); }
+  static const char* best_kernel() { return has_flash() ? kFlash : kEfficient; }
+  /// The 16-bit types that this GPU has kernels for.
+  static std::vector<at::ScalarType> narrow_types() {
+    return has_flash() ? std::vector{at::kHalf, at::kBFloat16} : std::vector{at::kHalf};
+  }
 
-void expect_aligned_rows(const at::Tensor& x) {
-  EXPECT_EQ(x.dim(), 4);
-  EXPECT_GT(x.numel(), 0);
-  EXPECT_TRUE(x.stride(3) == 1 || x.size(3) == 1);
-  EXPECT_EQ(x.storage_offset() * x.element_size() % 16, 0);
-  for (std::int64_t dim = 0; dim < 3; ++dim) {
-    EXPECT_EQ(x.stride(dim) * x.element_size() % 16, 0) << "dimension " << dim;
+  /// Two sequences, with two pairs of heads that share their keys.
+  static RandomCase problem(at::ScalarType type, std::int64_t queries, std::int64_t keys,
+                            std::int64_t width, const AttentionOptions& with) {
+    RandomCase c({2, 4, 2, queries, keys, width, width}, device(), type);
+    c.options = with;
+    return c;
+  }
+
+  static void expect_right_in_one_call(const char* kernel, const RandomCase& c) {
+    EXPECT_EQ(calls_of(kernel, [&] { c.check(attention); }).size(), 1)
+        << c10::str(kernel, " for ", c.q.scalar_type(), " q ", c.q.sizes(), ", k ", c.k.sizes());
+  }
+
+  /// [2,S]: the first sequence starts late, and the second ends early.
+  static at::Tensor padded_on_either_side(std::int64_t keys) {
+    const at::Tensor places = at::arange(keys, device());
+    return at::stack({places >= keys * 2 / 3, places < keys / 2});
+  }
+  /// [2,S]: runs of 90 and of 400 tokens, whose numbers recur.
+  static at::Tensor packed(std::int64_t keys) {
+    const at::Tensor places = at::arange(keys, device());
+    return at::stack({places.floor_divide(90), places.floor_divide(400)}) % 3;
+  }
+};
+HEADWISE_ON_A_GPU(FusedKernels);
+
+TEST_P(FusedKernels, TakeHeadsOfEveryWidth) {
+  for (const std::int64_t width : {5, 32, 64, 72, 96, 128, 160, 192, 200, 256, 320}) {
+    for (const AttentionOptions& with : {options(), causal()}) {
+      for (const at::ScalarType type : narrow_types()) {
+        expect_right_in_one_call(width <= 192 ? best_kernel() : kEfficient,
+                                 problem(type, 150, 150, width, with));
+      }
+      expect_right_in_one_call(kEfficient, problem(at::kFloat, 150, 150, width, with));
+    }
   }
 }
 
-/// Fails the test on anything that docs/gpu.md says a CUDA kernel refuses or gets wrong.
-void expect_no_trap(const ops::FusedCall& call, const ops::Abilities& gpu) {
-  for (const at::Tensor& x : {call.q, call.k, call.v}) {
-    expect_aligned_rows(x);
-    EXPECT_EQ(x.size(3) * x.element_size() % 16, 0);
-    EXPECT_EQ(std::count(x.strides().begin(), x.strides().end(), 0), 0);
-  }
-  EXPECT_TRUE(gpu.ampere || call.q.scalar_type() != at::kBFloat16);
-  if (call.mask.defined()) {
-    expect_aligned_rows(call.mask);
-    EXPECT_EQ(call.kernel, FusedKernel::Efficient);
-    EXPECT_EQ(call.mask.scalar_type(), call.q.scalar_type());
-    EXPECT_FALSE(call.causal);
-    EXPECT_FALSE(call.mask.isneginf().all(-1).any().item<bool>());
-  }
-  if (call.kernel == FusedKernel::Efficient) {
-    EXPECT_EQ(call.q.size(1), call.k.size(1));
-    return;
-  }
-  EXPECT_TRUE(gpu.ampere && call.q.element_size() == 2);
-  EXPECT_EQ(call.q.size(3), call.v.size(3));
-  if (call.kernel == FusedKernel::Default) {  // may be cuDNN
-    EXPECT_TRUE(call.dropout == 0 && call.q.size(2) == call.k.size(2) && call.q.size(3) <= 128);
+TEST_P(FusedKernels, TakeAWindowOrACacheInOneCall) {
+  for (const at::ScalarType type : narrow_types()) {
+    for (const std::int64_t queries : {1, 2, 70, 300}) {
+      for (const AttentionOptions& with :
+           {causal(), causal().window(1), causal().window(17), causal().window(299),
+            options().window(17), options().window(200),
+            options().window(40).query_offset(300 - queries - 9)}) {
+        expect_right_in_one_call(best_kernel(), problem(type, queries, 300, 64, with));
+      }
+    }
   }
 }
 
-/// What the kernels compute: only FlashAttention's causal flag is bottom-right.
-at::Tensor as_cuda_would(const ops::FusedCall& call) {
-  const auto wide = [&](const at::Tensor& x) {
-    return x.to(at::kFloat).repeat_interleave(call.q.size(1) / x.size(1), 1);
+TEST_P(FusedKernels, AreGivenAMaskWhereTheirOwnBandWouldBeWrong) {
+  for (const AttentionOptions& with : {causal(), options().window(20), causal().query_offset(0)}) {
+    problem(at::kHalf, 200, 70, 32, with).check(attention);
+    problem(at::kHalf, 70, 200, 32, AttentionOptions(with).query_offset(150)).check(attention);
+  }
+}
+
+TEST_P(FusedKernels, TakeLongPaddedOrPackedSequencesInOneCall) {
+  constexpr std::int64_t kLength = 1100;
+  for (const at::ScalarType type : {narrow_types().back(), at::kFloat}) {
+    for (AttentionOptions with : {options(), causal()}) {
+      expect_right_in_one_call(kEfficient, problem(type, kLength, kLength, 16,
+                                                   with.key_mask(padded_on_either_side(kLength))));
+      expect_right_in_one_call(kEfficient, problem(type, kLength, kLength, 16,
+                                                   with.key_mask({}).segments(packed(kLength))));
+    }
+  }
+}
+
+TEST_P(FusedKernels, AreRightPastABlockOfQueries) {
+  constexpr std::int64_t kLength = 1100;
+  const at::Tensor scores = random({kLength, kLength});
+  for (const at::ScalarType type : {narrow_types().back(), at::kFloat}) {
+    for (const AttentionOptions& with :
+         {causal().window(100), causal().alibi(floats({0.1, 0.01, 0, 1})),
+          options().mask(scores > 1), causal().bias(scores.clone().requires_grad_()),
+          causal().softcap(2).dropout(0.1),
+          causal().segments(packed(kLength)).key_mask(padded_on_either_side(kLength))}) {
+      problem(type, kLength, kLength, 16, with).check(attention);
+    }
+  }
+}
+
+TEST_P(FusedKernels, TakeAScaleThatIsNotPositive) {
+  for (const at::ScalarType type : {at::kHalf, at::kBFloat16, at::kFloat}) {
+    for (const double scale : {-0.2, 0.0, 1e-60, -1e-60}) {
+      problem(type, 70, 70, 16, causal().scale(scale)).check(attention);
+      problem(type, 70, 70, 16, options().window(9).scale(scale)).check(attention);
+    }
+  }
+}
+
+TEST_P(FusedKernels, TakeAGradientOfAnyLayoutAfterAnother) {
+  for (const at::ScalarType type : {narrow_types().back(), at::kFloat}) {
+    RandomCase c = problem(type, 64, 64, 64, causal());
+    const at::Tensor values = random({2 * 4 * 64 * 64 + 1}).to(type);
+    for (const at::Tensor& gradient :
+         {values.slice(0, 0, -1).view({2, 4, 64, 64}),
+          values.slice(0, 0, -1).view({2, 64, 4, 64}).transpose(1, 2),
+          values.slice(0, 1).view({2, 64, 4, 64}).transpose(1, 2), values[1].expand_as(c.q)}) {
+      c.grad_out = gradient;
+      c.check(attention);
+    }
+  }
+}
+
+TEST_P(FusedKernels, HaveSecondDerivativesInSixteenBits) {
+  const auto second = [](const at::Tensor& values, const AttentionOptions& with) {
+    const at::Tensor x = values.detach().requires_grad_();
+    const at::Tensor first = torch::autograd::grad({attention(x, x, x, with).square().sum()}, {x},
+                                                   {}, true, /*create_graph=*/true)[0];
+    return at::stack({first, torch::autograd::grad({first.square().sum()}, {x})[0]});
   };
-  at::Tensor scores = wide(call.q).matmul(wide(call.k).mT()) * call.scale;
-  if (call.mask.defined()) {
-    scores = scores + call.mask;
+  for (const at::ScalarType type : narrow_types()) {
+    const at::Tensor x = random({2, 2, 16, 16}).to(type);
+    for (const AttentionOptions& with :
+         {options(), causal().window(5), causal().key_mask(padded_on_either_side(16))}) {
+      const at::Tensor expected = second(x.to(at::kDouble), with);
+      const at::Tensor actual = second(x, with);
+      for (const int order : {0, 1}) {  // within eight roundings of the largest value
+        const auto largest = expected[order].abs().max().item<double>();
+        EXPECT_TRUE(close(actual[order], expected[order], largest / 32)) << order;
+      }
+    }
+    EXPECT_TRUE(refuses([&] { second(x, options().dropout(0.25)); }, {"differentiated twice"}));
   }
-  if (call.causal) {
-    const std::int64_t diagonal =
-        call.kernel == FusedKernel::Flash ? call.k.size(2) - call.q.size(2) : 0;
-    scores = scores + at::full_like(scores, -kInfinity).triu(diagonal + 1);
-  }
-  return scores.softmax(-1).matmul(wide(call.v)).to(call.q.scalar_type());
 }
 
-RandomCase::Attend on(const ops::TorchDevice& device) {
-  return [=](const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
-             const AttentionOptions& options) {
-    return ops::torch_attention(ops::checked_call("attention", q, k, v, options), device);
+TEST_P(FusedKernels, AreFoundWhateverTheSwitchesOfLibTorchSay) {
+  const auto switch_all = [](bool on) {
+    at::globalContext().setSDPUseFlash(on);
+    at::globalContext().setSDPUseMemEfficient(on);
+    at::globalContext().setSDPUseCuDNN(on);
   };
-}
-
-TEST(TorchBackend, GpuPlansAvoidEveryTrapAndMatchFloat64) {
-  std::set<FusedKernel> used;
-  for (unsigned seed = 0; seed < 400; ++seed) {
-    SCOPED_TRACE(testing::Message() << "seed " << seed);
-    const ops::Abilities gpu = seed % 5 == 0 ? kTuring : kHopper;
-    RandomCase c(seed, at::kCPU, 70, std::array{at::kFloat, at::kBFloat16, at::kHalf}[seed % 3]);
-    c.options.dropout(0);
-    c.check(on({gpu, [&](const ops::FusedCall& call) {
-                  used.insert(call.kernel);
-                  expect_no_trap(call, gpu);
-                  return as_cuda_would(call);
-                }}));
+  const RandomCase c = problem(narrow_types().back(), 64, 64, 64, causal());
+  {
+    switch_all(false);
+    const auto restore = c10::make_scope_exit([&] { switch_all(true); });
+    expect_right_in_one_call(best_kernel(), c);
   }
-  EXPECT_EQ(used.size(), 3);
+  expect_right_in_one_call(best_kernel(), c);
 }
 
-TEST(TorchBackend, CommonCasesReachAKernelWithNoCopyAndNoMask) {
-  struct Common {
-    at::ScalarType type;
-    std::int64_t queries, kv_heads;
-    double dropout;
-    FusedKernel kernel;
-  };
-  for (const Common& common : {Common{at::kBFloat16, 100, 4, 0, FusedKernel::Default},
-                               Common{at::kBFloat16, 100, 2, 0, FusedKernel::Default},
-                               Common{at::kBFloat16, 100, 4, 0.2, FusedKernel::Flash},
-                               Common{at::kHalf, 1, 2, 0, FusedKernel::Flash},
-                               Common{at::kHalf, 7, 2, 0, FusedKernel::Flash},
-                               Common{at::kFloat, 100, 4, 0.2, FusedKernel::Efficient}}) {
-    const at::Tensor q = at::zeros({2, common.queries, 4, 64}, common.type).transpose(1, 2);
-    const at::Tensor k = at::zeros({2, 100, common.kv_heads, 64}, common.type).transpose(1, 2);
-    int calls = 0;
-    const at::Tensor out =
-        on({kHopper, [&](const ops::FusedCall& call) {
-              ++calls;
-              expect_no_trap(call, kHopper);
-              EXPECT_EQ(call.kernel, common.kernel);
-              EXPECT_EQ(call.dropout, common.dropout);
-              EXPECT_FALSE(call.mask.defined());
-              EXPECT_TRUE(call.k.is_same(k) && call.v.is_same(k));
-              return call.q;
-            }})(q, k, k, AttentionOptions().causal(true).dropout(common.dropout));
-    EXPECT_EQ(calls, 1);
-    EXPECT_TRUE(out.is_same(q));
+TEST_P(FusedKernels, TakeMoreSequencesOrHeadsThanAGridHasRoomFor) {
+  constexpr std::int64_t kMany = 65536;
+  for (const at::ScalarType type : {at::kHalf, at::kFloat}) {
+    RandomCase({1, kMany, 1, 2, 2, 8, 8}, device(), type).check(attention);
+    RandomCase c({kMany, 1, 1, 2, 2, 8, 8}, device(), type);
+    c.check(attention);
+    c.options.key_mask(random({kMany, 2}) > -1);
+    c.check(attention);
+    const at::Tensor out = attention(c.q, c.k, at::ones_like(c.v), options().dropout(0.5));
+    EXPECT_TRUE(holds(out.mean(at::kDouble), {1}, 0.01));
   }
 }
 
-TEST(TorchBackend, BlocksCoverOnlyTheKeysThatTheyCanSee) {
-  const at::Tensor x = at::randn({1, 1, 640, 8});
-  const at::Tensor segments = at::arange(640).floor_divide(40).view({1, -1});
-  for (const AttentionOptions& options :
-       {AttentionOptions().causal(true).window(49), AttentionOptions().segments(segments)}) {
-    std::int64_t most_keys = 0;
-    on({kHopper, [&](const ops::FusedCall& call) {
-          most_keys = std::max(most_keys, call.k.size(2));
-          return call.q;
-        }})(x, x, x, options);
-    EXPECT_EQ(most_keys, 80);
+TEST_P(FusedKernels, DropWeightsAtTheRateAskedFor) {
+  for (const at::ScalarType type : {narrow_types().back(), at::kFloat}) {
+    const at::Tensor zeros = at::zeros({64, 8, 64, 64}, at::device(device()).dtype(type));
+    const at::Tensor identity = at::eye(64, zeros.options()).expand_as(zeros);
+    for (const double rate : {0.001, 0.01, 0.1, 0.25, 0.9, 0.999}) {
+      SCOPED_TRACE(c10::str(type, " at ", rate));
+      const at::Tensor weights = attention(zeros, zeros, identity, options().dropout(rate));
+      // Four standard deviations, beside the 2% that docs/gpu.md allows, or one rounding.
+      const double chance = 4 * std::sqrt(rate * (1 - rate) / static_cast<double>(zeros.numel()));
+      EXPECT_TRUE(holds((weights == 0).mean(at::kDouble), {rate},
+                        chance + 0.02 * std::min(rate, 1 - rate)));
+      EXPECT_TRUE(holds(weights.mean(at::kDouble) * 64, {1}, chance / (1 - rate) + 0x1p-8));
+    }
   }
 }
 
-TEST(TorchPlan, KeepsWideHeadsFromKernelsThatCannotTakeThem) {
-  const auto kernel_for = [](std::int64_t width) {
-    return ops::make_plan({.type = at::kHalf, .key_width = width, .value_width = width}, kHopper)
-        .kernel;
-  };
-  EXPECT_EQ(kernel_for(128), FusedKernel::Default);
-  EXPECT_EQ(kernel_for(129), FusedKernel::Flash);
-  EXPECT_EQ(kernel_for(264), FusedKernel::Efficient);
+TEST_P(FusedKernels, DropTheSameWeightsInBothPasses) {
+  for (const at::ScalarType type : {at::kHalf, at::kFloat}) {
+    for (const AttentionOptions& with : {options(), causal(), causal().window(20),
+                                         causal().key_mask(padded_on_either_side(128))}) {
+      RandomCase c = problem(type, 128, 128, 128, AttentionOptions(with).dropout(0.25));
+      c.v = at::eye(128, c.q.options()).repeat({2, 2, 1, 1}).requires_grad_();
+      const auto actual = with_gradients(c.run(attention), c.grad_out, c.trainables());
+
+      const at::Tensor kept = actual[0] != 0;  // the output is the weights
+      const at::Tensor weights = attention_weights(c.q.to(at::kDouble), c.k.to(at::kDouble), with);
+      const at::Tensor out =
+          (weights * kept / 0.75).matmul(c.v.to(at::kDouble).repeat_interleave(2, 1));
+      const auto expected = with_gradients(out, c.grad_out, c.trainables());
+      EXPECT_TRUE(holds(kept.sum() / (weights > 0).sum(), {0.75}, 0.02));
+      for (std::size_t i = 0; i < expected.size(); ++i) {
+        EXPECT_TRUE(close(actual[i], expected[i], expected[i].abs().max().item<double>() / 256))
+            << i;
+      }
+    }
+  }
 }
 
-TEST(TorchPlan, NeverRepeatsABlockWithAKernelsOwnDropout) {
-  const ops::Plan plan =
-      ops::make_plan({.queries = 99, .keys = 99, .band = Band::Other, .dropout = true}, kHopper);
-  EXPECT_TRUE(plan.in_blocks);
-  EXPECT_EQ(plan.kernel, FusedKernel::None);
+TEST(TorchBackend, BlocksOnTheCpuCoverOnlyTheKeysThatTheyCanSee) {
+  const at::Tensor x = at::randn({1, 1, 1280, 8});
+  const at::Tensor segments = at::arange(1280).floor_divide(160).view({1, -1});
+  for (AttentionOptions options :
+       {AttentionOptions().causal(true).window(225), AttentionOptions().segments(segments)}) {
+    const auto keys = calls_of(
+        "aten::_scaled_dot_product_flash_attention_for_cpu",
+        [&] { attention(x, x, x, options.backend(Backend::Torch)); }, /*argument=*/1);
+    ASSERT_EQ(keys.size(), 5);
+    EXPECT_EQ(std::max_element(keys.begin(), keys.end())->at(2), 480);
+  }
 }
 
 }  // namespace

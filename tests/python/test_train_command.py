@@ -139,3 +139,17 @@ def test_a_newer_format_is_refused(story_model, tmp_path):
 def test_a_mistake_is_named_and_leaves_no_directory(arguments, words, tmp_path):
     assert words in refusal("train", *arguments, "--out", tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_each_backend_trains_alike_and_is_named(tmp_path):
+    losses = {}
+    for backend in ("flash", "torch", "reference"):
+        flags = ["--steps", 20, "--device", "cpu", "--backend", backend]
+        assert f"{backend} backend" in headwise(
+            "train", "sort", "--out", tmp_path / backend, *flags
+        )
+        losses[backend] = [line["loss"] for line in metrics(tmp_path / backend)]
+    assert losses["flash"] == pytest.approx(losses["reference"], abs=1e-4)
+    assert losses["torch"] == pytest.approx(losses["reference"], abs=1e-4)
+    assert losses["flash"] != losses["reference"]  # they round differently
+    assert "flash or torch" in refusal("generate", tmp_path / "flash", "--backend", "fast")

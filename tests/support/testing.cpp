@@ -1,5 +1,7 @@
 #include "support/testing.h"
 
+#include <ATen/record_function.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include <fstream>
@@ -52,6 +54,26 @@ std::vector<at::Tensor> with_gradients(const at::Tensor& output, const at::Tenso
       torch::autograd::grad({output}, inputs, {grad_out.to(output.device(), output.scalar_type())});
   results.insert(results.begin(), output.detach());
   return results;
+}
+
+std::vector<std::vector<std::int64_t>> calls_of(std::string_view name,
+                                                const std::function<void()>& work,
+                                                std::size_t argument) {
+  static std::function<void(const at::RecordFunction&)> note;  // a callback cannot capture
+  std::vector<std::vector<std::int64_t>> calls;
+  note = [&](const at::RecordFunction& call) {
+    if (call.name() == name) {
+      calls.push_back(call.inputs()[argument].toTensor().sizes().vec());
+    }
+  };
+  const at::CallbackHandle handle =
+      at::addThreadLocalCallback(at::RecordFunctionCallback([](const at::RecordFunction& call) {
+                                   note(call);
+                                   return std::unique_ptr<at::ObserverContext>();
+                                 }).needsInputs(true));
+  const auto remove = c10::make_scope_exit([&] { at::removeCallback(handle); });
+  work();
+  return calls;
 }
 
 std::ostream& operator<<(std::ostream& stream, const Setting& setting) {

@@ -34,6 +34,11 @@ testing::AssertionResult refuses(const std::function<void()>& action,
 std::vector<at::Tensor> with_gradients(const at::Tensor& output, const at::Tensor& grad_out,
                                        const std::vector<at::Tensor>& inputs);
 
+/// The sizes of one tensor argument, for each call that `work` makes of the operator `name`.
+std::vector<std::vector<std::int64_t>> calls_of(std::string_view name,
+                                                const std::function<void()>& work,
+                                                std::size_t argument = 0);
+
 struct Setting {
   at::DeviceType device = at::kCPU;
   Backend backend = Backend::Auto;
@@ -56,6 +61,10 @@ class OnDevice : public testing::TestWithParam<Setting> {
 
 #define HEADWISE_ON_EVERY_DEVICE(Suite)                                                       \
   INSTANTIATE_TEST_SUITE_P(On, Suite, testing::Values(Setting{at::kCPU}, Setting{at::kCUDA}), \
+                           testing::PrintToStringParamName())
+
+#define HEADWISE_ON_A_GPU(Suite)                                           \
+  INSTANTIATE_TEST_SUITE_P(On, Suite, testing::Values(Setting{at::kCUDA}), \
                            testing::PrintToStringParamName())
 
 #define HEADWISE_ON_EVERY_BACKEND(Suite)                                                         \

@@ -2,6 +2,7 @@
 
 #include <fstream>
 
+#include "gpu/runtime.h"
 #include "headwise/io/safetensors.h"
 #include "headwise/train/device.h"
 #include "headwise/train/language_model.h"
@@ -131,6 +132,48 @@ TEST_P(Training, AsACudaGraphMatchesTheEagerStep) {
   eager.trainer.run();
   replayed.trainer.run();
   EXPECT_TRUE(close(losses_of(replayed.trainer), losses_of(eager.trainer), 1e-3));
+}
+
+class GpuTraining : public Training {};
+HEADWISE_ON_A_GPU(GpuTraining);
+
+TEST_P(GpuTraining, AsACudaGraphMatchesWithDropoutMuonAndBFloat16) {
+  recipe.model.dropout = 0.25;
+  recipe.model.positions = Positions::Rotary;
+  recipe.train.accumulation = 2;
+  recipe.train.optimizer = OptimizerKind::Muon;
+  recipe.train.steps = 20;
+  Session eager(recipe, {.directory = folder / "eager", .bfloat16 = true});
+  Session replayed(recipe, {.directory = folder / "graphed", .bfloat16 = true, .cuda_graph = true});
+  eager.trainer.run();
+  replayed.trainer.run();
+  EXPECT_TRUE(close(losses_of(replayed.trainer), losses_of(eager.trainer), 5e-3));
+}
+
+TEST_P(GpuTraining, WithMuonInBatchesFollowsTheCpu) {
+  // The same gradients on both devices, for matrices that are wide, tall and of one shape.
+  const auto changes_on = [&](at::Device where) {
+    torch::manual_seed(5);
+    const auto model = std::make_shared<torch::nn::Module>();
+    for (const auto [rows, columns] : {std::array{16, 48}, {48, 16}, {16, 48}, {32, 64}}) {
+      model->register_parameter(c10::str("matrix_", model->parameters().size()),
+                                at::randn({rows, columns}).to(where) / 10);
+    }
+    const auto weights = [&] { return at::flatten_dense_tensors(model->parameters()); };
+    const at::Tensor before = weights().detach();
+    const at::Tensor gradients = at::randn({3, before.numel()}).to(where);
+    const Objective objective{
+        .model = model,
+        .loss = [&](std::int64_t batch) { return weights().dot(gradients[batch]); },
+        .hidden_matrices = model->parameters()};
+    TrainOptions options{.steps = 3, .weight_decay = 0.5, .warmup = 0};
+    options.optimizer = OptimizerKind::Muon;
+    Trainer(objective, options, {folder / where.str()}).run();
+    return (weights().detach() - before).cpu();
+  };
+  const at::Tensor expected = changes_on(at::kCPU);
+  const double tolerance = gpu::has_bfloat16({at::kCUDA, 0}) ? 0.05 : 1e-4;
+  EXPECT_TRUE(holds((changes_on(device()) - expected).norm() / expected.norm(), {0}, tolerance));
 }
 
 TEST_P(Training, NeverOverwritesSharesOrMixesUpRuns) {

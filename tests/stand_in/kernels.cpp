@@ -1,0 +1,69 @@
+#include "stand_in/kernels.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/record_function.h>
+#include <c10/util/ScopeExit.h>
+
+#include <set>
+
+#include "gpu/runtime.h"
+
+namespace headwise::stand_in {
+namespace {
+
+Stack on_the_cpu(const Launch& launch) {
+  Stack stack = launch.arguments;
+  launch.op.callBoxed(stack);
+  return stack;
+}
+
+/// Tensor cores sum 16-bit products in float32, and take bfloat16 only from Ampere on.
+Stack matrix_product(const Launch& launch) {
+  const at::ScalarType type = launch.tensor("self").scalar_type();
+  TORCH_CHECK(type != at::kBFloat16 || gpu::has_bfloat16(launch.device),
+              "this GPU has no bfloat16 matrix product");
+  if (!at::isReducedFloatingType(type)) {
+    return on_the_cpu(launch);
+  }
+  Launch wide = launch;
+  for (c10::IValue& argument : wide.arguments) {
+    if (argument.isTensor()) {
+      TORCH_CHECK(argument.toTensor().scalar_type() == type, "the matrices' types must be equal");
+      argument = argument.toTensor().to(at::kFloat);
+    }
+  }
+  return {on_the_cpu(wide).front().toTensor().to(type)};
+}
+
+Kernel kernel_for(const c10::FunctionSchema& schema) {
+  static const std::set<std::string> kProducts{"aten::mm", "aten::bmm", "aten::addmm",
+                                               "aten::baddbmm"};
+  if (kProducts.contains(schema.name()) && schema.overload_name().empty()) {
+    return matrix_product;
+  }
+  const auto fused = attention_kernels().find(schema.name());
+  return fused == attention_kernels().end() ? on_the_cpu : fused->second;
+}
+
+}  // namespace
+
+Stack run_kernel(const Launch& launch) {
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const at::DisableRecordFunctionGuard unseen_by_profilers;
+  const Kernel kernel = kernel_for(launch.op.schema());
+  if (!launch.op.hasTag(at::Tag::nondeterministic_seeded)) {
+    return kernel(launch);
+  }
+  // Not every random operator takes a generator, so the CPU's own is seeded from the device's.
+  at::Generator of_device = at::globalContext().defaultGenerator(launch.device);
+  at::Generator of_host = at::detail::getDefaultCPUGenerator();
+  const auto restore =
+      c10::make_scope_exit([&, state = of_host.get_state()] { of_host.set_state(state); });
+  of_host.set_current_seed(of_device.get<at::CPUGeneratorImpl>()->random64());
+  return kernel(launch);
+}
+
+}  // namespace headwise::stand_in

@@ -1,0 +1,95 @@
+// What headwise asks of a GPU, where only the stand-in can tell.
+#include "gpu/runtime.h"
+#include "headwise/headwise.h"
+#include "headwise/train/language_model.h"
+#include "ops/autocast.h"
+#include "stand_in/stand_in.h"
+#include "support/testing.h"
+#include "train/step.h"
+
+namespace headwise::test {
+namespace {
+
+class StandInLaunches : public testing::Test {
+ protected:
+  /// One step of a shipped recipe, after a first one.
+  stand_in::Counts step_of(const std::string& name, bool bfloat16,
+                           at::Device device = {at::kCUDA, 0}) const {
+    const Recipe recipe = read_recipe(HEADWISE_MODELS "/" + name + ".json");
+    const Corpus corpus = read_corpus({folder_.write("text.txt", c10::str(at::arange(300)))});
+    const std::shared_ptr<Dataset> data = text_dataset(corpus, recipe.data, recipe.model, device);
+    const Objective objective = language_objective(new_language_model(recipe, *data, device), data);
+    train::Step step(objective, recipe.train, {.bfloat16 = bfloat16});
+    step.run(0);
+    return stand_in::count([&] { step.run(1); });
+  }
+
+  static at::Tensor inputs(at::IntArrayRef sizes) {
+    return at::randn(sizes).to(at::kCUDA, at::kBFloat16);
+  }
+
+ private:
+  ScratchFolder folder_;
+  stand_in::CapabilityScope hopper_{gpu::kHopper};
+};
+
+testing::AssertionResult takes_at_most(std::int64_t operations, const stand_in::Counts& counts) {
+  const bool passes =
+      counts.operations <= operations && counts.host_reads == 0 && counts.transfers == 0;
+  return testing::AssertionResult(passes)
+         << counts.operations << " operations, " << counts.host_reads << " host reads and "
+         << counts.transfers << " transfers";
+}
+
+TEST_F(StandInLaunches, AStepNeverWaitsForTheHostOnEitherGpu) {
+  EXPECT_TRUE(takes_at_most(250, step_of("char-small", /*bfloat16=*/true)));
+  EXPECT_TRUE(takes_at_most(250, step_of("char-small", /*bfloat16=*/false, {at::kCUDA, 1})));
+}
+
+TEST_F(StandInLaunches, AStepWithRotaryPositionsAndMuonIsShort) {
+  EXPECT_TRUE(takes_at_most(350, step_of("char-fast", /*bfloat16=*/true)));
+  EXPECT_TRUE(takes_at_most(350, step_of("char-fast", /*bfloat16=*/true, {at::kCUDA, 1})));
+}
+
+TEST_F(StandInLaunches, MuonUsesNoBFloat16BeforeAmpere) {
+  const stand_in::CapabilityScope turing(75);
+  EXPECT_TRUE(takes_at_most(350, step_of("char-fast", /*bfloat16=*/false)));
+}
+
+TEST_F(StandInLaunches, CommonCallsAreOneOperationWithNoCopy) {
+  const at::Tensor keys = inputs({2, 100, 2, 64}).transpose(1, 2);
+  for (const std::int64_t queries : {1, 7, 100}) {
+    const at::Tensor q = inputs({2, queries, 4, 64}).transpose(1, 2);
+    EXPECT_TRUE(takes_at_most(
+        1, stand_in::count([&] { attention(q, keys, keys, AttentionOptions().causal(true)); })));
+  }
+}
+
+TEST_F(StandInLaunches, ALongWindowOrPaddedOrPackedCallTakesFew) {
+  const at::Tensor x = inputs({1, 1, 4096, 64});
+  const at::Tensor segments = at::arange(4096, at::kCUDA).floor_divide(512).view({1, -1});
+  const auto forward = [&](AttentionOptions options) {
+    return stand_in::count([&] { attention(x, x, x, options.causal(true)); });
+  };
+  EXPECT_TRUE(takes_at_most(1, forward(AttentionOptions().window(256))));
+  EXPECT_TRUE(takes_at_most(5, forward(AttentionOptions().segments(segments))));
+  EXPECT_TRUE(takes_at_most(15, forward(AttentionOptions().key_mask(segments < 7))));
+}
+
+TEST_F(StandInLaunches, DecodingUnderAutocastBuildsNoTableAndCastsNoCache) {
+  const torch::NoGradGuard no_grad;
+  const ops::AutocastScope autocast(at::kCUDA, at::kBFloat16);
+  MultiHeadAttention module(MultiHeadAttentionOptions(32, 2).rotary(RotaryOptions()));
+  module->to(at::kCUDA);
+  KeyValueCache cache = module->make_cache({1, 64});
+  const at::Tensor x = inputs({1, 41, 32});
+  module(x.slice(1, 0, 40), cache);
+  const auto next_token = [&] { module(x.slice(1, 40), cache); };
+  EXPECT_TRUE(calls_of("aten::cos", next_token).empty());
+  for (const std::vector<std::int64_t>& sizes : calls_of("aten::_to_copy", next_token)) {
+    EXPECT_TRUE(sizes.size() < 4 || sizes[2] == 1) << c10::str(sizes);
+  }
+}
+
+}  // namespace
+}  // namespace headwise::test

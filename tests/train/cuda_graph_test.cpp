@@ -1,0 +1,70 @@
+#include "train/cuda_graph.h"
+
+#include "support/testing.h"
+
+namespace headwise::test {
+namespace {
+
+class CudaGraphs : public OnDevice {
+ protected:
+  /// `step` as a graph whose next call is the capture.
+  static std::function<void()> warmed_up(const std::function<void()>& step) {
+    std::function<void()> graph = train::as_cuda_graph(step, {at::kCUDA, 0});
+    for (int call = 0; call < 3; ++call) {
+      graph();
+    }
+    return graph;
+  }
+};
+HEADWISE_ON_A_GPU(CudaGraphs);
+
+TEST_P(CudaGraphs, CaptureAttentionWithAnyOptionAndFollowItsInputs) {
+  constexpr std::int64_t kLength = 1030;  // past a block
+  const at::Tensor x = random({1, 2, kLength, 8}).to(at::kHalf).requires_grad_();
+  const at::Tensor segments = at::zeros({1, kLength}, at::device(device()).dtype(at::kLong));
+  const at::Tensor real = segments == 0;
+  const AttentionOptions causal = options().causal(true);
+  for (const AttentionOptions& with :
+       {AttentionOptions(causal).window(40), AttentionOptions(causal).key_mask(real),
+        AttentionOptions(causal).segments(segments),
+        AttentionOptions(causal).segments(segments).alibi(floats({0.1, 0.2})).softcap(3)}) {
+    const auto both_passes = [&] {
+      return at::stack(with_gradients(attention(x, x, x, with), x.detach(), {x}));
+    };
+    at::Tensor results;
+    const std::function<void()> graph = warmed_up([&] { results = both_passes(); });
+    graph();
+    x.detach().normal_();
+    segments.copy_((random({1, kLength}) > 2).cumsum(1));
+    real.copy_(random({1, kLength}) > -1);
+    graph();
+    const at::Tensor expected = both_passes();
+    EXPECT_TRUE(close(results, expected, expected.abs().max().item<double>() / 256));
+  }
+}
+
+TEST_P(CudaGraphs, LeaveTheGpuUsableWhenTheCapturedStepThrows) {
+  const at::Tensor count = at::zeros({}, device());
+  const std::vector<std::function<void()>> faults{[] { TORCH_CHECK(false, "a fault in the step"); },
+                                                  [&] { count.item<double>(); }};
+  for (const std::function<void()>& fault : faults) {
+    count.zero_();
+    bool faulty = false;
+    const std::function<void()> graph = warmed_up([&] {
+      count.add_(at::rand_like(count) < 2);
+      if (faulty) {
+        fault();
+      }
+    });
+    faulty = true;
+    EXPECT_TRUE(refuses(graph, {&fault == faults.data() ? "a fault in the step" : "capturing"}));
+    EXPECT_TRUE(holds(count + (at::rand_like(count) > 2), {3}));
+    faulty = false;
+    graph();
+    graph();
+    EXPECT_TRUE(holds(count, {5}));
+  }
+}
+
+}  // namespace
+}  // namespace headwise::test
