@@ -2,160 +2,288 @@
 
 import argparse
 import json
-import math
+import os
 import random
 import shutil
+import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build" / "gpu-check"
-LOGS = BUILD / "logs"
-PROGRAM = BUILD / "bin" / "headwise"
+
+# Test suites that share a process. Those named nowhere here make up one more check.
+GPU_SUITES = {"fused-kernels": ["FusedKernels"], "graphs": ["CudaGraphs", "GpuTraining"]}
+SUITES = {
+    "known-answers": ["KnownAnswers"],
+    "properties": ["Properties"],
+    "training": ["Training"],
+}
+BENCH_ROWS = [
+    "toy",
+    "char",
+    "gpt2",
+    "long",
+    "grouped",
+    "dropout",
+    "window",
+    "packed",
+    "padded",
+    "bias",
+    "decode",
+]
 
 
 class CheckFailed(Exception):
     pass
 
 
-def run(*command: object) -> str:
-    """The command's output, which is also added to the log."""
-    words = [str(word) for word in command]
-    result = subprocess.run(words, cwd=ROOT, capture_output=True, text=True, errors="replace")
-    with (LOGS / "commands.log").open("a") as log:
-        log.write(f"$ {' '.join(words)}\n{result.stdout}{result.stderr}\n")
-    if result.returncode != 0:
-        lines = (result.stdout + result.stderr).strip().splitlines()
-        raise CheckFailed(lines[-1] if lines else f"exit code {result.returncode}")
-    return result.stdout
+@dataclass
+class Shell:
+    """Runs one check's commands, each in a process of its own, into one log and by one deadline."""
+
+    log: Path
+    deadline: float
+
+    def run(self, *command: object, **environment: str) -> str:
+        words = [str(word) for word in command]
+        with self.log.open("a") as log, tempfile.TemporaryFile("w+", errors="replace") as output:
+            print("$", *words, file=log, flush=True)
+            process = subprocess.Popen(
+                words,
+                cwd=ROOT,
+                env=os.environ | environment,
+                stdout=output,
+                stderr=log,
+                start_new_session=True,
+            )
+            try:
+                status = process.wait(self.deadline - time.monotonic())
+            except subprocess.TimeoutExpired:
+                raise CheckFailed("timed out") from None
+            finally:
+                if process.poll() is None:
+                    os.killpg(process.pid, signal.SIGKILL)
+                output.seek(0)
+                log.write(text := output.read())
+        if status != 0:
+            raise CheckFailed(f"exit status {status}")
+        return text
+
+
+@dataclass
+class Check:
+    name: str
+    seconds: float
+    action: Callable[[Shell], str]
+
+
+def made_up_text(path: Path) -> Path:
+    chance = random.Random(0)
+    words = ["".join(chance.choices("etaoinshrdlu", k=chance.randint(2, 8))) for _ in range(500)]
+    path.write_text(" ".join(chance.choices(words, k=20_000)))
+    return path
 
 
 class Checks:
-    def __init__(self, device: str, text: Path | None) -> None:
-        self.device = device
-        self.on_gpu = device == "cuda"
-        self.dtype = "bfloat16" if self.on_gpu else "float32"
-        self.text = text.resolve() if text else self.made_up_text()
+    def __init__(self, target: str, text: Path | None, scratch: Path) -> None:
+        self.on_gpu, self.on_stand_in = target == "cuda", target == "stand-in"
+        self.device = "cpu" if target == "cpu" else "cuda"
+        self.python_device = "cuda" if self.on_gpu else "cpu"  # Python cannot load the stand-in
+        self.program = BUILD / ("tests/headwise-stand-in" if self.on_stand_in else "bin/headwise")
+        self.test_program = "stand_in_tests" if self.on_stand_in else "library_tests"
+        self.scratch = scratch
+        self.text = text.resolve() if text else made_up_text(scratch / "text.txt")
         self.baseline_ms: dict[str, float] = {}
 
-    @staticmethod
-    def made_up_text() -> Path:
-        chance = random.Random(0)
-        words = [
-            "".join(chance.choices("etaoinshrdlu", k=chance.randint(2, 8))) for _ in range(500)
-        ]
-        (LOGS / "text.txt").write_text(" ".join(chance.choices(words, k=20_000)))
-        return LOGS / "text.txt"
+    def timed(self, figures: str) -> str:
+        return "a stand-in's times mean nothing" if self.on_stand_in else figures
 
-    def build(self) -> str:
+    def build(self, shell: Shell) -> str:
         bundle = [f"-DHEADWISE_BUNDLE={ROOT / 'bundle'}"] if (ROOT / "bundle").is_dir() else []
         graphs = f"-DHEADWISE_REQUIRE_CUDA_GRAPHS={'ON' if self.on_gpu else 'OFF'}"
         python = f"-DPython_EXECUTABLE={sys.executable}"
-        run("cmake", "-S", ROOT, "-B", BUILD, "-G", "Ninja", graphs, python, *bundle)
-        run("cmake", "--build", BUILD, "--target", "headwise_program", "library_tests")
+        shell.run("cmake", "-S", ROOT, "-B", BUILD, "-G", "Ninja", graphs, python, *bundle)
+        program = "headwise-stand-in" if self.on_stand_in else "headwise_program"
+        shell.run(
+            "cmake", "--build", BUILD, "--target", program, self.test_program, "headwise_python"
+        )
         return "from the bundle" if bundle else "from the system's packages"
 
-    def tests(self) -> str:
-        report = LOGS / "tests.json"
-        only = f"--gtest_filter=*/{self.device}_*-*PastTwoToThe31*"
-        run(BUILD / "tests" / "library_tests", only, f"--gtest_output=json:{report}")
-        suites = json.loads(report.read_text())["testsuites"]
-        results = [test["result"] for suite in suites for test in suite["testsuite"]]
-        if not results or "SKIPPED" in results:
-            raise CheckFailed(f"{results.count('SKIPPED')} of {len(results)} tests were skipped")
-        return f"{len(results)} passed"
+    def tests(self, suites: list[str], but: list[str], shell: Shell) -> str:
+        wanted, unwanted = ([f"On/{s}.*/{self.device}_*" for s in each] for each in (suites, but))
+        report = shell.log.with_suffix(".json")
 
-    def report_of(self, *command: object) -> Any:
-        common = ["--device", self.device, "--dtype", self.dtype, "--seconds", 0.2, "--json"]
-        return json.loads(run(PROGRAM, *command, *common))
+        def results(pattern: str) -> list[dict[str, Any]]:
+            report.unlink(missing_ok=True)
+            flags = [f"--gtest_filter={pattern}", f"--gtest_output=json:{report}"]
+            try:
+                shell.run(BUILD / "tests" / self.test_program, *flags)
+            except CheckFailed:
+                if not report.exists():
+                    raise
+            found = json.loads(report.read_text())["testsuites"]
+            return [test for suite in found for test in suite["testsuite"]]
 
-    def bench(self, row: str) -> str:
-        (found,) = self.report_of("bench", "--row", row)["rows"]
-        passes = (name for name in ("forward", "both") if name in found)
-        return ", ".join(f"{name} {found[name]['ratio']:.2f}x LibTorch" for name in passes)
+        tests = results(":".join(wanted) + "-" + ":".join([*unwanted, "*PastTwoToThe31*"]))
+        skipped = sum(test["result"] == "SKIPPED" for test in tests)
+        if skipped or not tests:
+            raise CheckFailed(f"{skipped} of {len(tests)} tests were skipped")
+        failed = [f"{test['classname']}.{test['name']}" for test in tests if "failures" in test]
+        if failed:  # one CUDA error fails every later test in its process
+            alone = [name for name in failed if "failures" in results(name)[0]]
+            raise CheckFailed(f"{len(failed)} of {len(tests)} failed; these alone too: {alone}")
+        return f"{len(tests)} passed"
 
-    def compare(self) -> str:
-        contenders = self.report_of("compare")["shapes"][0]["contenders"]
-        times = [each["forward_ms"] + each["backward_ms"] for each in contenders]
-        return f"all agree; fused is {times[1] / times[3]:.2f}x per-head"
+    def python(self, shell: Shell, *command: object) -> str:
+        torch = Path(shell.run("cmake", "-P", "cmake/LocateLibTorch.cmake").strip())
+        path = os.pathsep.join([str(BUILD / "python"), str(torch.parent)])
+        return shell.run(sys.executable, *command, PYTHONPATH=path)
 
-    def train(self, recipe: str, graph: bool, *options: object) -> list[dict[str, float]]:
-        out = LOGS / f"{recipe}{'-graph' if graph else ''}"
-        graphed = ["--cuda-graph"] if graph else []
-        run(PROGRAM, "train", recipe, "--out", out, "--device", self.device, *graphed, *options)
+    def package(self, shell: Shell) -> str:
+        return self.python(shell, "tests/python/package_on_device.py", self.python_device).strip()
+
+    def report_of(self, shell: Shell, *command: object) -> Any:
+        dtype = "float32" if self.device == "cpu" else "bfloat16"
+        flags = ["--dtype", dtype, "--seconds", 0 if self.on_stand_in else 0.3, "--json"]
+        return json.loads(shell.run(self.program, *command, "--device", self.device, *flags))
+
+    def bench(self, row: str, shell: Shell) -> str:
+        (found,) = self.report_of(shell, "bench", "--row", row)["rows"]
+        passes = {name: found[name] for name in ("forward", "both") if name in found}
+        times = (f"{name} {p['ms']:.3f} ms, {p['ratio']:.2f}x" for name, p in passes.items())
+        return "agrees with float64; " + self.timed("; ".join(times) + " LibTorch")
+
+    def compare(self, shell: Shell) -> str:
+        contenders = self.report_of(shell, "compare")["shapes"][0]["contenders"]
+        ms = {each["name"]: each["forward_ms"] + each["backward_ms"] for each in contenders}
+        backend = "flash" if self.device == "cpu" else "torch"
+        ratio = ms[f"per-head, {backend}"] / ms[f"fused, {backend}"]
+        return "all agree; " + self.timed(f"fused is {ratio:.2f}x per-head")
+
+    def train(self, shell: Shell, recipe: str, graph: bool, *options: object) -> list[Any]:
+        out = self.scratch / shell.log.stem
+        flags = ["--out", out, "--device", self.device, *(["--cuda-graph"] if graph else [])]
+        try:
+            shell.run(self.program, "train", recipe, *flags, *options)
+        finally:
+            for metrics in out.glob("metrics.jsonl"):
+                shutil.copy(metrics, shell.log.with_suffix(".jsonl"))
         return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
 
-    def reverse(self, graph: bool) -> str:
-        last = self.train("reverse", graph)[-1]
-        summary = f"{last['val_accuracy']:.1%} exact in {last['seconds']:.1f} s"
-        if last["val_accuracy"] < 0.99:
-            raise CheckFailed(summary)
-        return summary
+    def reverse(self, graph: bool, shell: Shell) -> str:
+        accuracy = self.train(shell, "reverse", graph)[-1]["val_accuracy"]
+        if accuracy < 0.99:
+            raise CheckFailed(f"only {accuracy:.1%} exact")
+        for command in (["generate", "--prompt", "abc>"], ["inspect"]):
+            shell.run(
+                self.program, *command, self.scratch / shell.log.stem, "--device", self.device
+            )
+        return f"{accuracy:.1%} exact; generate and inspect run"
 
     def settings(self, recipe: str) -> list[str]:
-        """Part of a run; on a CPU, only enough of char-gpu to show that it runs."""
+        """Part of a run; without a GPU, only enough of char-gpu to show that it runs."""
         small = not self.on_gpu and recipe == "char-gpu"
         return ["train.steps=10", "train.batch=2"] if small else ["train.steps=200"]
 
-    def baseline(self, recipe: str) -> str:
-        script = [sys.executable, "scripts/baseline.py", f"models/{recipe}.json"]
+    def baseline(self, recipe: str, shell: Shell) -> str:
         flags = ["--text", self.text, "--device", self.device, "--set", *self.settings(recipe)]
-        report = json.loads(run(*script, *flags))
+        report = json.loads(
+            self.python(shell, "scripts/baseline.py", f"models/{recipe}.json", *flags)
+        )
         self.baseline_ms[recipe] = report["step_ms"]
-        return f"{report['step_ms']:.2f} ms a step, held-out loss {report['val_loss']:.3f}"
+        return f"held-out loss {report['val_loss']:.3f}; {report['step_ms']:.2f} ms a step"
 
-    def characters(self, recipe: str, graph: bool) -> str:
-        lines = self.train(recipe, graph, "--text", self.text, "--set", *self.settings(recipe))
+    def characters(self, recipe: str, graph: bool, shell: Shell) -> str:
+        lines = self.train(
+            shell, recipe, graph, "--text", self.text, "--set", *self.settings(recipe)
+        )
         middle, last = lines[len(lines) // 2 - 1], lines[-1]
         if not last["val_loss"] < lines[0]["loss"]:
             raise CheckFailed(f"the loss went from {lines[0]['loss']} to {last['val_loss']}")
         step_ms = 1000 * (last["seconds"] - middle["seconds"]) / (last["step"] - middle["step"])
-        ratio = self.baseline_ms.get(recipe, math.nan) / step_ms
-        return (
-            f"{step_ms:.2f} ms a step, held-out loss {last['val_loss']:.3f}, {ratio:.2f}x PyTorch"
-        )
+        speed = f"{step_ms:.2f} ms a step"
+        if recipe in self.baseline_ms:
+            speed += f", {self.baseline_ms[recipe] / step_ms:.2f}x PyTorch"
+        return f"held-out loss {last['val_loss']:.3f}; {self.timed(speed)}"
 
-    def all(self) -> dict[str, Callable[[], str]]:
-        modes = {"": False, ", CUDA graph": True} if self.on_gpu else {"": False}
-        checks: dict[str, Callable[[], str]] = {"build": self.build, "device tests": self.tests}
-        for row in ("char", "gpt2", "long", "grouped", "dropout", "window", "padded", "decode"):
-            checks[f"bench {row}"] = partial(self.bench, row)
-        checks["compare"] = self.compare
-        for label, graph in modes.items():
-            checks[f"reverse{label}"] = partial(self.reverse, graph)
-        for recipe in ("char-small", "char-gpu"):
-            checks[f"{recipe}, PyTorch"] = partial(self.baseline, recipe)
-            for label, graph in modes.items():
-                checks[f"{recipe}{label}"] = partial(self.characters, recipe, graph)
-        return checks
+    def all(self) -> list[Check]:
+        """The build, then the most telling checks first."""
+        seconds = 90 if self.on_gpu else 900
+        suites = SUITES if self.device == "cpu" else GPU_SUITES | SUITES
+        named = [suite for group in suites.values() for suite in group]
+        modes = {"": False} if self.device == "cpu" else {"": False, "-graph": True}
+
+        actions: dict[str, Callable[[Shell], str]] = {}
+        for name, group in suites.items():
+            actions[name] = partial(self.tests, group, [])
+        actions["other-tests"] = partial(self.tests, ["*"], named)
+        actions["python"] = self.package
+        for suffix, graph in modes.items():
+            actions[f"reverse{suffix}"] = partial(self.reverse, graph)
+        for recipe in ("char-fast", "char-small", "char-gpu"):
+            if not self.on_stand_in:
+                actions[f"{recipe}-pytorch"] = partial(self.baseline, recipe)
+            for suffix, graph in modes.items():
+                actions[f"{recipe}{suffix}"] = partial(self.characters, recipe, graph)
+        actions["compare"] = self.compare
+        for row in BENCH_ROWS:
+            actions[f"bench-{row}"] = partial(self.bench, row)
+        checks = [Check(name, seconds, action) for name, action in actions.items()]
+        return [Check("build", 1800, self.build), *checks]
+
+
+def run_checks(checks: list[Check], logs: Path) -> int:
+    """Prints a row for each, and returns how many failed. Only a failed build stops the rest."""
+    logs.mkdir(parents=True, exist_ok=True)
+    failures = 0
+    with (logs / "table.txt").open("a") as table:
+        for check in checks:
+            start = time.monotonic()
+            shell = Shell(logs / f"{check.name}.log", start + check.seconds)
+            shell.log.write_text("")
+            try:
+                result, detail = "ok", check.action(shell)
+            except Exception as error:  # a report that cannot be read is a failure like any other
+                last_lines = shell.log.read_text(errors="replace").splitlines()[-12:]
+                result, detail = "FAILED", "\n    ".join([repr(error), *last_lines])
+                failures += 1
+            row = f"{check.name:<20}{result:<8}{time.monotonic() - start:>4.0f} s  {detail}"
+            for stream in (sys.stdout, table):
+                print(row, file=stream, flush=True)
+            if failures and check.name == "build":
+                break
+    return failures
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/gpu-check", description=__doc__)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--device", choices=["cuda", "stand-in", "cpu"], default="cuda")
     parser.add_argument("--text", type=Path, help="a text to train on; by default, made-up words")
+    parser.add_argument(
+        "--logs", type=Path, default=BUILD / "logs", metavar="DIR", help="keeps each check's output"
+    )
+    parser.add_argument(
+        "--only", action="append", metavar="NAME", help="builds, and runs this check; may repeat"
+    )
     arguments = parser.parse_args()
-    shutil.rmtree(LOGS, ignore_errors=True)
-    LOGS.mkdir(parents=True)
 
-    failures = 0
-    print(f"{'check':<26}{'result':<8}{'time':>6}  detail", flush=True)
-    for name, check in Checks(arguments.device, arguments.text).all().items():
-        start = time.monotonic()
-        try:
-            result, detail = "ok", check()
-        except CheckFailed as failure:
-            result, detail = "FAILED", str(failure)
-            failures += 1
-        print(f"{name:<26}{result:<8}{time.monotonic() - start:>5.0f}s  {detail}", flush=True)
-        if failures and name == "build":
-            break
-    print(f"\n{failures} failed on {arguments.device}; the log is {LOGS / 'commands.log'}")
+    with tempfile.TemporaryDirectory() as scratch:
+        checks = Checks(arguments.device, arguments.text, Path(scratch)).all()
+        names = [check.name for check in checks]
+        if unknown := set(arguments.only or []) - set(names):
+            parser.error(f"there is no check {min(unknown)}; the checks are {', '.join(names)}")
+        chosen = ["build", *(arguments.only or names)]
+        failures = run_checks([c for c in checks if c.name in chosen], arguments.logs.resolve())
+    where = {"cuda": "a GPU", "cpu": "the CPU", "stand-in": "the stand-in, which is no GPU"}
+    print(f"\n{failures} failed on {where[arguments.device]}. The logs are in {arguments.logs}")
     return 1 if failures else 0
 
 
