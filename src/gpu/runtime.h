@@ -10,19 +10,17 @@
 
 namespace headwise::gpu {
 
-/// Compute capabilities, as 10 * major + minor.
-constexpr int kAmpere = 80;  // the first with bfloat16 arithmetic and FlashAttention
-constexpr int kHopper = 90;
-
 struct Properties {
   std::string name;
-  int capability = 0;
+  int capability = 0;  // 10 * major + minor
 };
 
 /// `device` is a GPU with an index, as a tensor's is.
 const Properties& properties(c10::Device device);
 
+/// Ampere brought bfloat16 arithmetic, and is also the first GPU that FlashAttention runs on.
 inline bool has_bfloat16(c10::Device device) {
+  constexpr int kAmpere = 80;
   return device.is_cuda() && properties(device).capability >= kAmpere;
 }
 

@@ -11,6 +11,16 @@ namespace {
 
 using Results = std::vector<at::Tensor>;
 
+bool has_kernel_rows(const at::Tensor& x) {
+  const std::int64_t bytes = x.element_size();
+  const std::int64_t alignment = x.is_cuda() ? 16 : bytes;
+  bool fits = x.stride(3) == 1 && std::bit_cast<std::intptr_t>(x.const_data_ptr()) % alignment == 0;
+  for (std::int64_t dim = 0; dim < 3; ++dim) {
+    fits = fits && x.stride(dim) != 0 && x.stride(dim) * bytes % alignment == 0;
+  }
+  return fits;
+}
+
 std::optional<at::Tensor> bias_of(const Call& call) {
   return call.bias.defined() ? std::optional(call.bias) : std::nullopt;
 }
@@ -43,6 +53,30 @@ Trainables efficient_backward(const Call& call, const Results& results, const at
       results[2], results[3], call.dropout, {true, true, true, wanted[kBias]}, call.hides_ahead(),
       call.scale);
   return {q, k, v, bias};
+}
+
+/// LibTorch keeps a cuDNN plan under a key that lacks the output gradient's strides, and reads
+/// every later gradient with the first one's. So ours always have the output's strides, and a
+/// dropout rate of minus zero keeps our plans apart from those of other callers.
+constexpr double kNoDropoutUnderOurOwnKey = -0.0;
+
+Results cudnn_forward(const Call& call) {
+  const auto results = at::_scaled_dot_product_cudnn_attention(
+      call.q, call.k, call.v, /*attn_bias=*/{}, /*compute_log_sumexp=*/true,
+      kNoDropoutUnderOurOwnKey, call.hides_ahead(), /*return_debug_mask=*/false, call.scale);
+  return {std::get<0>(results), std::get<1>(results), std::get<6>(results), std::get<7>(results)};
+}
+
+Trainables cudnn_backward(const Call& call, const Results& results, const at::Tensor& grad_out,
+                          const Wanted& /*wanted*/) {
+  const at::Tensor& out = results[0];
+  const bool fits = grad_out.strides() == out.strides() && has_kernel_rows(grad_out);
+  const auto [q, k, v] = at::_scaled_dot_product_cudnn_attention_backward(
+      fits ? grad_out : out.new_empty_strided(out.sizes(), out.strides()).copy_(grad_out), call.q,
+      call.k, call.v, out, results[1], results[2], results[3], /*attn_bias=*/{}, /*cum_seq_q=*/{},
+      /*cum_seq_k=*/{}, call.queries(), call.keys(), kNoDropoutUnderOurOwnKey, call.hides_ahead(),
+      call.scale);
+  return {q, k, v};
 }
 
 /// [B,H,L,D] <-> [B,L,H,D], which FlashAttention takes and gives.
@@ -87,6 +121,8 @@ Passes passes_of(FusedKernel kernel) {
   switch (kernel) {
     case FusedKernel::Flash:
       return {flash_attention_forward, flash_attention_backward};
+    case FusedKernel::Cudnn:
+      return {cudnn_forward, cudnn_backward};
     case FusedKernel::Efficient:
       return {efficient_forward, efficient_backward};
     default:
@@ -97,13 +133,7 @@ Passes passes_of(FusedKernel kernel) {
 }  // namespace
 
 at::Tensor with_kernel_rows(const at::Tensor& x) {
-  const std::int64_t bytes = x.element_size();
-  const std::int64_t alignment = x.is_cuda() ? 16 : bytes;
-  bool fits = x.stride(3) == 1 && std::bit_cast<std::intptr_t>(x.const_data_ptr()) % alignment == 0;
-  for (std::int64_t dim = 0; dim < 3; ++dim) {
-    fits = fits && x.stride(dim) != 0 && x.stride(dim) * bytes % alignment == 0;
-  }
-  return fits ? x : x.clone(at::MemoryFormat::Contiguous);
+  return has_kernel_rows(x) ? x : x.clone(at::MemoryFormat::Contiguous);
 }
 
 at::Tensor run_fused_kernel(FusedKernel kernel, const Call& call) {

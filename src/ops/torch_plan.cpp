@@ -1,6 +1,9 @@
 // docs/gpu.md lists the limits and faults of LibTorch's kernels that these rules steer around.
 #include "ops/torch_plan.h"
 
+#include <ATen/SDPBackend.h>
+#include <ATen/ops/_fused_sdp_choice.h>
+
 #include <algorithm>
 #include <cmath>
 
@@ -16,6 +19,9 @@ constexpr std::int64_t kGpuBlockQueries = 1024;
 constexpr std::int64_t kLargestSegmentMask = std::int64_t{1} << 26;
 /// FlashAttention goes up to 256, but some GPUs lack its backward pass above 192.
 constexpr std::int64_t kWidestFlashHead = 192;
+constexpr std::int64_t kWidestCudnnHead = 128;
+/// cuDNN plans for each new shape, which only a call of this many multiplications can repay.
+constexpr double kLeastCudnnWork = 0x1p30;
 
 bool has_score_terms(const Call& call) {
   return call.mask.defined() || call.bias.defined() || call.alibi.defined();
@@ -52,6 +58,19 @@ bool flash_takes(const Call& call) {
          !has_score_terms(call) && !has_token_masks(call) && flash_window_suffices(call);
 }
 
+/// For a call that FlashAttention takes. LibTorch knows on which GPUs cuDNN is the faster.
+bool cudnn_is_better(const Call& call) {
+  const at::Context& switches = at::globalContext();
+  return static_cast<double>(call.q.numel()) * static_cast<double>(call.keys()) >=
+             kLeastCudnnWork &&
+         call.queries() == call.keys() && causal_flag_suffices(call) && call.dropout == 0 &&
+         call.k.size(3) <= kWidestCudnnHead &&
+         switches.userEnabledMathSDP() &&  // or the question could throw
+         at::_fused_sdp_choice(call.q, call.k, call.v, {}, 0, call.hides_ahead(), std::nullopt,
+                               /*enable_gqa=*/call.heads() != call.kv_heads()) ==
+             static_cast<std::int64_t>(at::SDPBackend::cudnn_attention);
+}
+
 Masked masked_for_efficient_kernel(const Call& call) {
   if (has_score_terms(call) || !causal_flag_suffices(call)) {
     return Masked::Everything;
@@ -69,13 +88,18 @@ Plan gpu_plan(const Call& call) {
       call.heads() > kLongestGridSide) {
     return {};
   }
-  const bool flash = flash_takes(call);
   const std::int64_t multiple = 16 / call.q.element_size();
-  return {.kernel = flash ? FusedKernel::Flash : FusedKernel::Efficient,
-          .masked = flash ? Masked::Nothing : masked_for_efficient_kernel(call),
-          .dropout = flash ? in_256ths(call.dropout) : call.dropout,
-          .key_width = kernel::round_up(call.k.size(3), multiple),
-          .value_width = kernel::round_up(call.v.size(3), multiple)};
+  Plan plan{.kernel = FusedKernel::Efficient,
+            .dropout = call.dropout,
+            .key_width = kernel::round_up(call.k.size(3), multiple),
+            .value_width = kernel::round_up(call.v.size(3), multiple)};
+  if (flash_takes(call)) {
+    plan.kernel = cudnn_is_better(call) ? FusedKernel::Cudnn : FusedKernel::Flash;
+    plan.dropout = in_256ths(call.dropout);
+  } else {
+    plan.masked = masked_for_efficient_kernel(call);
+  }
+  return plan;
 }
 
 Plan cpu_plan(const Call& call) {

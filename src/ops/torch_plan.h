@@ -14,6 +14,7 @@ enum class FusedKernel : std::uint8_t {
   None,       // the reference's formula
   Cpu,        // LibTorch's kernel for the CPU
   Flash,      // FlashAttention, which has windows but takes no mask
+  Cudnn,      // which is given only plain or causal calls
   Efficient,  // the memory-efficient kernel
 };
 

@@ -21,10 +21,11 @@ class FusedKernels : public OnDevice {
     return has_flash() ? std::vector{at::kHalf, at::kBFloat16} : std::vector{at::kHalf};
   }
 
-  /// Two sequences, with two pairs of heads that share their keys.
+  /// Two sequences, with pairs of heads that share their keys.
   static RandomCase problem(at::ScalarType type, std::int64_t queries, std::int64_t keys,
-                            std::int64_t width, const AttentionOptions& with) {
-    RandomCase c({2, 4, 2, queries, keys, width, width}, device(), type);
+                            std::int64_t width, const AttentionOptions& with,
+                            std::int64_t heads = 4) {
+    RandomCase c({2, heads, heads / 2, queries, keys, width, width}, device(), type);
     c.options = with;
     return c;
   }
@@ -83,10 +84,11 @@ TEST_P(FusedKernels, TakeLongPaddedOrPackedSequencesInOneCall) {
   constexpr std::int64_t kLength = 1100;
   for (const at::ScalarType type : {narrow_types().back(), at::kFloat}) {
     for (AttentionOptions with : {options(), causal()}) {
+      expect_right_in_one_call(
+          kEfficient,
+          problem(type, kLength, kLength, 16, with.key_mask(padded_on_either_side(kLength)), 2));
       expect_right_in_one_call(kEfficient, problem(type, kLength, kLength, 16,
-                                                   with.key_mask(padded_on_either_side(kLength))));
-      expect_right_in_one_call(kEfficient, problem(type, kLength, kLength, 16,
-                                                   with.key_mask({}).segments(packed(kLength))));
+                                                   with.key_mask({}).segments(packed(kLength)), 2));
     }
   }
 }
@@ -96,11 +98,10 @@ TEST_P(FusedKernels, AreRightPastABlockOfQueries) {
   const at::Tensor scores = random({kLength, kLength});
   for (const at::ScalarType type : {narrow_types().back(), at::kFloat}) {
     for (const AttentionOptions& with :
-         {causal().window(100), causal().alibi(floats({0.1, 0.01, 0, 1})),
-          options().mask(scores > 1), causal().bias(scores.clone().requires_grad_()),
-          causal().softcap(2).dropout(0.1),
+         {causal().window(100), causal().alibi(floats({0.01, 1})), options().mask(scores > 1),
+          causal().bias(scores.clone().requires_grad_()), causal().softcap(2).dropout(0.1),
           causal().segments(packed(kLength)).key_mask(padded_on_either_side(kLength))}) {
-      problem(type, kLength, kLength, 16, with).check(attention);
+      problem(type, kLength, kLength, 16, with, 2).check(attention);
     }
   }
 }
@@ -124,6 +125,27 @@ TEST_P(FusedKernels, TakeAGradientOfAnyLayoutAfterAnother) {
           values.slice(0, 1).view({2, 64, 4, 64}).transpose(1, 2), values[1].expand_as(c.q)}) {
       c.grad_out = gradient;
       c.check(attention);
+    }
+  }
+}
+
+TEST_P(FusedKernels, TakeLargePlainCallsWhateverOtherCallersDidBefore) {
+  constexpr const char* kCudnn = "aten::_scaled_dot_product_cudnn_attention";
+  for (const auto& [length, width, is_causal] : {std::tuple(1100, 128, true), {1500, 64, false}}) {
+    RandomCase c = problem(narrow_types().back(), length, length, width,
+                           options().causal(is_causal).scale(-0.1));
+    for (at::Tensor* x : {&c.q, &c.k, &c.v}) {
+      *x = x->detach().clone(at::MemoryFormat::Contiguous).requires_grad_();
+    }
+    const at::Tensor by_token = c.grad_out.transpose(1, 2).contiguous().transpose(1, 2);
+    const auto by_libtorch = calls_of(kCudnn, [&, causal = is_causal] {
+      with_gradients(at::scaled_dot_product_attention(c.q, c.k, c.v, {}, 0, causal, {}, true),
+                     by_token, {c.q});
+    });
+    const at::Tensor at_odd_offset = random({c.q.numel() + 1}).type_as(c.q).slice(0, 1);
+    for (const at::Tensor& gradient : {by_token, at_odd_offset.view_as(c.q)}) {
+      c.grad_out = gradient;
+      expect_right_in_one_call(by_libtorch.empty() ? best_kernel() : kCudnn, c);
     }
   }
 }

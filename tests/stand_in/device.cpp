@@ -25,7 +25,7 @@ c10::DeviceIndex checked_index(c10::DeviceIndex index) {
 gpu::Properties& shared_properties() {
   static gpu::Properties properties = [] {
     const char* chosen = std::getenv("HEADWISE_STAND_IN_CAPABILITY");
-    return gpu::Properties{"a stand-in on the CPU", chosen ? std::stoi(chosen) : gpu::kHopper};
+    return gpu::Properties{"a stand-in on the CPU", chosen ? std::stoi(chosen) : kHopper};
   }();
   return properties;
 }

@@ -96,12 +96,12 @@ TEST(StandIn, HasFusedKernelsWithTheDemandsOfTheRealOnes) {
   EXPECT_TRUE(refuses(flash(halves({1, 1, 4, 8}).to(at::kFloat)), {"fp16 and bf16"}));
   EXPECT_TRUE(refuses(flash(halves({1, 1, 4, 16}).narrow(3, 1, 8)), {"misaligned"}));
   EXPECT_TRUE(refuses(flash(halves({65536, 1, 1, 8})), {"invalid configuration"}));
-  const stand_in::CapabilityScope turing(75);
+  const stand_in::CapabilityScope turing(stand_in::kTuring);
   EXPECT_TRUE(refuses(flash(halves({1, 1, 4, 8})), {"Ampere"}));
 }
 
 TEST(StandIn, HasFusedKernelsWithTheFaultsOfTheRealOnes) {
-  const stand_in::CapabilityScope hopper(gpu::kHopper);
+  const stand_in::CapabilityScope hopper(stand_in::kHopper);
   const at::Tensor x = halves({1, 3, 5, 8}).requires_grad_();
   const auto attend = [&](double scale) {
     return at::scaled_dot_product_attention(x, x, x, {}, 0, /*is_causal=*/true, scale);

@@ -1,5 +1,4 @@
 // What headwise asks of a GPU, where only the stand-in can tell.
-#include "gpu/runtime.h"
 #include "headwise/headwise.h"
 #include "headwise/train/language_model.h"
 #include "ops/autocast.h"
@@ -30,7 +29,7 @@ class StandInLaunches : public testing::Test {
 
  private:
   ScratchFolder folder_;
-  stand_in::CapabilityScope hopper_{gpu::kHopper};
+  stand_in::CapabilityScope hopper_{stand_in::kHopper};
 };
 
 testing::AssertionResult takes_at_most(std::int64_t operations, const stand_in::Counts& counts) {
@@ -52,7 +51,7 @@ TEST_F(StandInLaunches, AStepWithRotaryPositionsAndMuonIsShort) {
 }
 
 TEST_F(StandInLaunches, MuonUsesNoBFloat16BeforeAmpere) {
-  const stand_in::CapabilityScope turing(75);
+  const stand_in::CapabilityScope turing(stand_in::kTuring);
   EXPECT_TRUE(takes_at_most(350, step_of("char-fast", /*bfloat16=*/false)));
 }
 

@@ -10,6 +10,10 @@ namespace headwise::stand_in {
 
 constexpr int kDevices = 2;
 
+// Compute capabilities.
+constexpr int kTuring = 75;
+constexpr int kHopper = 90;
+
 struct Counts {
   std::int64_t operations = 0;  // each is a launch or more on a GPU; views and allocations are none
   std::int64_t host_reads = 0;  // each waits for the device
