@@ -34,3 +34,8 @@ add_subdirectory(stand_in)
 add_executable(probe python/probe.cpp)
 headwise_configure_with_torch(probe)
 target_link_libraries(probe PRIVATE headwise::train)
+
+add_executable(released_interface released/interface.cpp)
+headwise_configure_with_torch(released_interface)
+target_link_libraries(released_interface PRIVATE headwise::train)
+add_test(NAME released-interface COMMAND released_interface)
