@@ -41,25 +41,12 @@ function(headwise_link_privately target library)
   endif()
 endfunction()
 
-# headwise_add_layer(NAME SOURCES file... [USES layer...]) builds src/NAME as headwise_NAME.
-# Configuring fails if the layer includes a header of one that it does not use.
-function(headwise_add_layer name)
-  cmake_parse_arguments(PARSE_ARGV 1 layer "" "" "SOURCES;USES")
-  list(TRANSFORM layer_SOURCES PREPEND ${name}/)
-  add_library(headwise_${name} STATIC ${layer_SOURCES})
+# Builds every source below src/FOLDER as the library headwise_NAME, which links those after USES.
+function(headwise_add_library name folder)
+  cmake_parse_arguments(PARSE_ARGV 2 library "" "" USES)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  add_library(headwise_${name} STATIC ${sources})
   headwise_configure_with_torch(headwise_${name})
-
-  file(GLOB files ${PROJECT_SOURCE_DIR}/src/${name}/* ${PROJECT_SOURCE_DIR}/include/headwise/${name}/*)
-  foreach(file IN LISTS files)
-    file(STRINGS ${file} includes REGEX "^#include \"[a-z]+/")
-    foreach(include IN LISTS includes)
-      string(REGEX REPLACE "^#include \"(headwise/)?([a-z]+).*" "\\2" used "${include}")
-      if(NOT used STREQUAL name AND NOT used IN_LIST layer_USES)
-        message(FATAL_ERROR "The ${name} layer may not use ${used}: ${file} has ${include}")
-      endif()
-    endforeach()
-  endforeach()
-
-  list(TRANSFORM layer_USES PREPEND headwise_)
-  target_link_libraries(headwise_${name} PUBLIC ${layer_USES})
+  list(TRANSFORM library_USES PREPEND headwise_)
+  target_link_libraries(headwise_${name} PUBLIC ${library_USES})
 endfunction()

@@ -1,6 +1,6 @@
 # The package is also laid out in the build folder, where the tests import it.
 set(package ${PROJECT_BINARY_DIR}/python/headwise)
-add_library(headwise_python MODULE ${PROJECT_SOURCE_DIR}/src/python/operators.cpp)
+add_library(headwise_python MODULE operators.cpp)
 headwise_configure_with_torch(headwise_python)
 target_link_libraries(headwise_python PRIVATE headwise_nn)
 set_target_properties(headwise_python PROPERTIES OUTPUT_NAME operators LIBRARY_OUTPUT_DIRECTORY ${package})

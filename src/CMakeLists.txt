@@ -1,4 +1,5 @@
-add_library(headwise_kernel STATIC kernel/dispatch.cpp kernel/panel.cpp kernel/schedule.cpp)
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS kernel/*.cpp)
+add_library(headwise_kernel STATIC ${kernel_sources})
 headwise_configure(headwise_kernel)
 headwise_link_privately(headwise_kernel hwy::hwy)
 # Unoptimized, the kernel would make a debug build of its users unusably slow.
@@ -29,14 +30,9 @@ elseif(HEADWISE_REQUIRE_CUDA_GRAPHS)
   message(FATAL_ERROR "CUDA graphs need a CUDA build of LibTorch and the CUDA Toolkit")
 endif()
 
-headwise_add_layer(ops USES gpu kernel SOURCES
-  attention.cpp blocks.cpp call.cpp check.cpp flash.cpp gelu.cpp gradients.cpp layout.cpp linear.cpp
-  reference.cpp rotary.cpp terms.cpp torch_backend.cpp torch_kernels.cpp torch_plan.cpp workers.cpp)
-headwise_add_layer(nn USES ops SOURCES
-  attention_head.cpp convert.cpp dot_product.cpp key_value_cache.cpp multi_head_attention.cpp
-  multi_head_base.cpp per_head_attention.cpp projections.cpp state.cpp steps.cpp
-  weight_layouts.cpp)
-headwise_add_layer(io SOURCES chart.cpp files.cpp json.cpp memory.cpp safetensors.cpp)
+headwise_add_library(ops ops USES gpu kernel)
+headwise_add_library(nn nn USES ops)
+headwise_add_library(io io)
 
 add_library(headwise INTERFACE)
 add_library(headwise::headwise ALIAS headwise)
@@ -45,27 +41,21 @@ if(NOT HEADWISE_BUILD_TRAINER)
   return()
 endif()
 
-headwise_add_layer(text USES io SOURCES
-  bpe.cpp character_tokenizer.cpp corpus.cpp decoder.cpp pattern.cpp token_buffer.cpp
-  tokenizer_file.cpp utf8_stream.cpp)
+headwise_add_library(text text USES io)
 headwise_link_privately(headwise_text PCRE2::8BIT)
-headwise_add_layer(model USES nn ops io SOURCES
-  block.cpp hugging_face.cpp sampling.cpp transformer.cpp transformer_options.cpp)
-headwise_add_layer(train USES model text nn ops gpu io SOURCES
-  checkpoint.cpp cuda_graph.cpp device.cpp generated_dataset.cpp language_model.cpp metrics.cpp
-  model_files.cpp optimizer.cpp recipe.cpp step.cpp text_dataset.cpp train_options.cpp trainer.cpp)
-add_library(headwise::train ALIAS headwise_train)
-
+headwise_add_library(model model USES nn)
+headwise_add_library(train train USES nn io)
+target_sources(headwise_train PRIVATE charts/chart.cpp)
+headwise_add_library(tasks tasks USES train model text)
+target_link_libraries(headwise_train PRIVATE headwise_tasks)
+add_library(headwise::train ALIAS headwise_tasks)
 if(NOT HEADWISE_BUILD_PROGRAM)
   return()
 endif()
 
-headwise_add_layer(bench USES train nn ops kernel io SOURCES
-  attention_bench.cpp attention_case.cpp comparison.cpp contenders.cpp measure.cpp)
-
-headwise_add_layer(arrays USES text io SOURCES cells.cpp npy.cpp number.cpp read_array.cpp table.cpp)
-
-headwise_add_layer(inspect USES train model io SOURCES inspection.cpp page.cpp)
+headwise_add_library(bench program/bench USES tasks)
+headwise_add_library(arrays program/arrays USES text)
+headwise_add_library(inspect inspect USES tasks)
 foreach(part css js html)
   file(READ inspect/page.${part} page_${part})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS inspect/page.${part})
@@ -74,19 +64,16 @@ file(CONFIGURE OUTPUT generated/inspect_page.inc CONTENT "R\"page(${page_html})p
 target_include_directories(headwise_inspect PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
 
 # The tests link these same objects against a stand-in for CUDA.
-add_library(headwise_cli OBJECT
-  cli/attend_command.cpp cli/attention_steps.cpp cli/heat_map.cpp cli/inspect_command.cpp
-  cli/bench_command.cpp cli/compare_command.cpp cli/comparison_report.cpp cli/flags.cpp
-  cli/generate_command.cpp cli/main.cpp cli/progress.cpp cli/run_summary.cpp cli/table.cpp
-  cli/train_command.cpp)
-headwise_configure_with_torch(headwise_cli)
-target_link_libraries(headwise_cli PUBLIC
-  headwise_arrays headwise_bench headwise_inspect headwise_train CLI11::CLI11)
-target_compile_definitions(headwise_cli PRIVATE HEADWISE_VERSION="${PROJECT_VERSION}")
-set_target_properties(headwise_cli PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
+file(GLOB program_sources CONFIGURE_DEPENDS program/*.cpp)
+add_library(headwise_commands OBJECT ${program_sources})
+headwise_configure_with_torch(headwise_commands)
+target_link_libraries(headwise_commands PUBLIC
+  headwise_arrays headwise_bench headwise_inspect CLI11::CLI11)
+target_compile_definitions(headwise_commands PRIVATE HEADWISE_VERSION="${PROJECT_VERSION}")
+set_target_properties(headwise_commands PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 
 add_executable(headwise_program)
-target_link_libraries(headwise_program PRIVATE headwise_cli)
+target_link_libraries(headwise_program PRIVATE headwise_commands)
 set_target_properties(headwise_program PROPERTIES
   OUTPUT_NAME headwise RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 

@@ -17,9 +17,9 @@ add_library(test_cases OBJECT
   io/safetensors_test.cpp
   text/corpus_test.cpp
   model/transformer_test.cpp
-  train/cuda_graph_test.cpp train/dataset_test.cpp train/recipe_test.cpp train/trainer_test.cpp
-  arrays/read_array_test.cpp
-  bench/bench_test.cpp)
+  train/cuda_graph_test.cpp train/trainer_test.cpp
+  tasks/dataset_test.cpp tasks/recipe_test.cpp
+  program/bench_test.cpp program/read_array_test.cpp)
 headwise_configure_with_torch(test_cases)
 target_include_directories(test_cases PUBLIC .)
 target_compile_definitions(test_cases PRIVATE HEADWISE_TESTS="${CMAKE_CURRENT_SOURCE_DIR}")

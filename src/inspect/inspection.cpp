@@ -2,8 +2,8 @@
 
 #include <ATen/ATen.h>
 
-#include "model/evaluation_mode.h"
-#include "train/task_batch.h"
+#include "nn/evaluation_mode.h"
+#include "tasks/task_batch.h"
 
 namespace headwise::inspect {
 namespace {
@@ -32,7 +32,7 @@ Batch task_example(const LanguageModel& model, std::string prompt) {
   if (separator == std::string::npos || separator + 1 == prompt.size()) {
     return text_example(model, prompt);
   }
-  return train::task_batch(text_example(model, prompt).inputs, static_cast<std::int64_t>(separator),
+  return tasks::task_batch(text_example(model, prompt).inputs, static_cast<std::int64_t>(separator),
                            recipe.data, recipe.model.causal);
 }
 
@@ -57,7 +57,7 @@ Inspection inspect_prompt(const LanguageModel& model, const std::string& prompt)
                                                            : task_example(model, prompt);
   check_limits(options, batch);
 
-  const model::EvaluationMode evaluating(*transformer);
+  const nn::EvaluationMode evaluating(*transformer);
   const at::Device device = transformer->parameters().front().device();
   const at::Tensor inputs = batch.inputs.to(device);
   const auto loss = [&] {

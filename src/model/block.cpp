@@ -3,7 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "nn/linear.h"
-#include "ops/gelu.h"
+#include "ops/layers/gelu.h"
 
 namespace headwise::model {
 

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <random>
 
-#include "model/evaluation_mode.h"
+#include "nn/evaluation_mode.h"
 
 namespace headwise {
 namespace {
@@ -71,7 +71,7 @@ void generate(Transformer model, std::vector<std::int64_t> prompt, std::int64_t 
   TORCH_CHECK(!prompt.empty(), "the prompt must hold at least one token");
   TORCH_CHECK(count >= 0, "the number of tokens must be 0 or more, but is ", count);
   model = in_fused_form(model);
-  const model::EvaluationMode evaluating(*model);
+  const nn::EvaluationMode evaluating(*model);
   const at::Device device = model->parameters().front().device();
   const std::int64_t context = model->options.context;
   TransformerImpl::Cache cache = model->make_cache(1);

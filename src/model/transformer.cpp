@@ -5,8 +5,8 @@
 #include <bit>
 
 #include "model/block.h"
-#include "nn/state.h"
-#include "ops/linear.h"
+#include "nn/weights/state.h"
+#include "ops/layers/linear.h"
 
 namespace headwise {
 namespace {

@@ -2,8 +2,8 @@
 
 #include "nn/linear.h"
 #include "nn/module_options.h"
-#include "nn/state.h"
 #include "nn/steps.h"
+#include "nn/weights/state.h"
 
 namespace headwise {
 namespace {

@@ -8,8 +8,8 @@
 #include <algorithm>
 
 #include "nn/module_options.h"
+#include "ops/attention/call.h"
 #include "ops/autocast.h"
-#include "ops/call.h"
 
 namespace headwise {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <torch/nn/modules/linear.h>
 
-#include "ops/linear.h"
+#include "ops/layers/linear.h"
 
 namespace headwise::nn {
 

@@ -3,7 +3,7 @@
 #include "nn/linear.h"
 #include "nn/module_options.h"
 #include "nn/steps.h"
-#include "ops/layout.h"
+#include "ops/attention/layout.h"
 
 namespace headwise {
 namespace {

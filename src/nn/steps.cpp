@@ -5,9 +5,9 @@
 #include <ATen/ops/rms_norm.h>
 #include <ATen/ops/where.h>
 
+#include "ops/attention/call.h"
 #include "ops/autocast.h"
-#include "ops/call.h"
-#include "ops/rotary.h"
+#include "ops/layers/rotary.h"
 
 namespace headwise::nn {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernel/kernel.h"
+#include "kernel/cpu/attention/attention.h"
 
 namespace headwise::ops {
 

@@ -4,7 +4,7 @@
 
 #include <fstream>
 
-#include "io/chart.h"
+#include "charts/chart.h"
 #include "io/json.h"
 
 namespace headwise::train {
@@ -69,8 +69,8 @@ void Metrics::add(const StepReport& report) {
 std::string Metrics::chart() const {
   constexpr std::size_t kMostPoints = 500;
   const std::size_t run = history_.size() / kMostPoints + 1;  // steps averaged into one point
-  io::Series training{"training"};
-  io::Series held_out{"held out"};
+  charts::Series training{"training"};
+  charts::Series held_out{"held out"};
   double sum = 0;
   for (std::size_t i = 0; i < history_.size(); ++i) {
     const StepReport& report = history_[i];
@@ -82,7 +82,7 @@ std::string Metrics::chart() const {
       held_out.points.emplace_back(report.step, report.evaluation->loss);
     }
   }
-  return io::to_svg(io::LineChart{"Loss", "step", "loss", {training, held_out}});
+  return charts::to_svg(charts::LineChart{"Loss", "step", "loss", {training, held_out}});
 }
 
 }  // namespace headwise::train

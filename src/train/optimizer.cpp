@@ -8,7 +8,7 @@
 #include <map>
 
 #include "gpu/runtime.h"
-#include "ops/linear.h"
+#include "ops/layers/linear.h"
 #include "ops/workers.h"
 
 namespace headwise::train {

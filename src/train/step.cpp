@@ -5,7 +5,7 @@
 #include <array>
 #include <random>
 
-#include "nn/state.h"
+#include "nn/weights/state.h"
 #include "ops/autocast.h"
 #include "train/cuda_graph.h"
 

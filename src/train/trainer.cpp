@@ -7,10 +7,10 @@
 #include <cmath>
 
 #include "headwise/io/safetensors.h"
-#include "model/evaluation_mode.h"
+#include "nn/evaluation_mode.h"
 #include "ops/autocast.h"
+#include "tasks/recipe.h"
 #include "train/checkpoint.h"
-#include "train/fields.h"
 #include "train/metrics.h"
 #include "train/step.h"
 
@@ -26,7 +26,7 @@ Objective completed(Objective objective, const TrainOptions& options, const RunO
               "headwise::Trainer: the objective needs a model and a loss");
   TORCH_CHECK(run.save_every >= 0, "save_every must be 0 or more, but is ", run.save_every);
   options.check();
-  objective.identity.merge(train::fields_in("train", {.train = options}));
+  objective.identity.merge(tasks::fields_in("train", {.train = options}));
   for (const char* may_change : {"train.steps", "train.eval_every", "train.eval_sequences"}) {
     objective.identity.erase(may_change);
   }
@@ -125,7 +125,7 @@ class Trainer::Loop {
   }
 
   Evaluation evaluate() const {
-    const model::EvaluationMode evaluating(*objective_.model);
+    const nn::EvaluationMode evaluating(*objective_.model);
     const ops::AutocastScope autocast(step_.device().type(), step_.autocast_type());
     const Evaluation evaluation = objective_.evaluate(/*whole=*/finished());
     require_finite(std::isfinite(evaluation.loss), "the held-out loss");

@@ -7,10 +7,10 @@
 #include <functional>
 #include <map>
 
-#include "arrays/read_array.h"
 #include "headwise/io/safetensors.h"
 #include "headwise/text/corpus.h"
 #include "headwise/train/recipe.h"
+#include "program/arrays/read_array.h"
 #include "text/decoder.h"
 
 namespace {

@@ -1,7 +1,5 @@
 // The kernel against float64, on every SIMD target that this CPU has. Arrays are allocated at
 // their exact size, so that a sanitizer sees any access past an edge.
-#include "kernel/kernel.h"
-
 #include <gtest/gtest.h>
 #include <hwy/targets.h>
 
@@ -16,8 +14,9 @@
 #include <random>
 #include <thread>
 
+#include "kernel/cpu/attention/attention.h"
+#include "kernel/cpu/attention/panel.h"
 #include "kernel/oracle.h"
-#include "kernel/panel.h"
 
 namespace headwise::kernel::test {
 namespace {

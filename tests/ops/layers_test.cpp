@@ -4,8 +4,8 @@
 
 #include <atomic>
 
-#include "ops/gelu.h"
-#include "ops/linear.h"
+#include "ops/layers/gelu.h"
+#include "ops/layers/linear.h"
 #include "ops/workers.h"
 #include "support/testing.h"
 

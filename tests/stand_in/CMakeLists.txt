@@ -5,7 +5,7 @@ target_include_directories(stand_in PRIVATE ..)
 
 # The program, and the tests of the cuda device, with no libtorch_cuda.
 add_executable(headwise-stand-in)
-target_link_libraries(headwise-stand-in PRIVATE stand_in headwise_cli)
+target_link_libraries(headwise-stand-in PRIVATE stand_in headwise_commands)
 add_executable(stand_in_tests device_test.cpp launches_test.cpp)
 headwise_configure_with_torch(stand_in_tests)
 target_link_libraries(stand_in_tests PRIVATE stand_in test_cases)

@@ -1,0 +1,237 @@
+// Cuts a problem into tasks that never write to the same memory at the same time.
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+#include <vector>
+
+#include "kernel/cpu/attention/attention.h"
+#include "kernel/cpu/attention/tasks.h"
+
+namespace headwise::kernel {
+namespace {
+
+/// With this many tasks for each worker, the last one to finish keeps the others waiting little.
+constexpr std::int64_t kTasksPerWorker = 8;
+/// A share of fewer keys costs more to set up and merge than it saves.
+constexpr std::int64_t kLeastKeysPerSplit = 4 * kBlockKeys;
+
+/// The floats that fill the L2 cache, which is taken as 512 KiB where it is unknown.
+std::int64_t l2_floats() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  static const std::int64_t kBytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+#else
+  static const std::int64_t kBytes = 0;
+#endif
+  return (kBytes > 0 ? kBytes : std::int64_t{512} * 1024) / std::int64_t{sizeof(float)};
+}
+
+/// Rows for each of at least `panels` equal panels: whole tiles, and up to `most_rows`.
+std::int64_t panel_rows(const Problem& problem, std::int64_t most_rows, std::int64_t panels) {
+  const std::int64_t tiles = divide_up(problem.group_rows(), kTileRows);
+  const std::int64_t most_tiles = std::max<std::int64_t>(most_rows / kTileRows, 1);
+  return divide_up(tiles, std::max(panels, divide_up(tiles, most_tiles))) * kTileRows;
+}
+
+/// A head's panels, as a run for each worker. Under a causal mask the later panels are the
+/// longer ones, so each run gets its share of those, and takes them first.
+std::vector<std::int64_t> panel_order(std::int64_t panels, std::int64_t workers) {
+  std::vector<std::int64_t> order;
+  for (std::int64_t worker = 0; worker < workers; ++worker) {
+    for (std::int64_t panel = panels - 1 - worker; panel >= 0; panel -= workers) {
+      order.push_back(panel);
+    }
+  }
+  return order;
+}
+
+/// Into how many parts to cut each of `tasks` equal tasks so that no worker is left idle.
+std::int64_t parts_to_fill(std::int64_t tasks, std::int64_t workers, std::int64_t most) {
+  if (tasks >= kTasksPerWorker * workers) {
+    return 1;
+  }
+  return std::max<std::int64_t>(std::min(workers / std::gcd(tasks, workers), most), 1);
+}
+
+/// The results of attention over separate ranges of keys, and their exact combination.
+class SplitResults {
+ public:
+  SplitResults(const Problem& problem, std::int64_t splits)
+      : problem_(problem),
+        splits_(splits),
+        rows_(problem.batch * problem.heads * problem.queries),
+        outputs_(splits * rows_ * problem.value_width),
+        normalizers_(splits * rows_) {}
+
+  ForwardResult part(std::int64_t split) {
+    const std::int64_t width = problem_.value_width;
+    const std::int64_t head = problem_.queries * width;
+    return {{&outputs_[split * rows_ * width], {problem_.heads * head, head, width, 1}},
+            &normalizers_[split * rows_]};
+  }
+
+  void merge_into(const ForwardResult& result) const {
+    for (std::int64_t row = 0; row < rows_; ++row) {
+      const std::int64_t head = row / problem_.queries;
+      result.normalizers[row] = merge_row(
+          row, result.out.at(head / problem_.heads, head % problem_.heads, row % problem_.queries));
+    }
+  }
+
+ private:
+  Normalizer merge_row(std::int64_t row, float* out) const {
+    const std::int64_t width = problem_.value_width;
+    Normalizer total{-std::numeric_limits<float>::infinity(), 0};
+    for (std::int64_t split = 0; split < splits_; ++split) {
+      total.max = std::max(total.max, normalizers_[split * rows_ + row].max);
+    }
+    std::fill_n(out, width, 0.0F);
+    for (std::int64_t index = row; index < splits_ * rows_; index += rows_) {
+      const auto [max, sum] = normalizers_[index];
+      const float weight = max == total.max ? sum : sum * std::exp(max - total.max);
+      total.sum += weight;
+      for (std::int64_t c = 0; c < width; ++c) {
+        out[c] += weight * outputs_[index * width + c];
+      }
+    }
+    if (total.sum != 0) {
+      std::for_each(out, out + width, [&](float& value) { value /= total.sum; });
+    }
+    return total;
+  }
+
+  const Problem& problem_;
+  std::int64_t splits_;
+  std::int64_t rows_;
+  std::vector<float> outputs_;
+  std::vector<Normalizer> normalizers_;
+};
+
+}  // namespace
+
+void forward(const Problem& problem, const ForwardResult& result, const Workers& workers) {
+  const std::int64_t groups = problem.batch * problem.kv_heads;
+  const std::int64_t wanted = workers.count == 1 ? 1 : kTasksPerWorker * workers.count;
+  const std::int64_t most_rows = l2_floats() / 2 / (problem.key_width + problem.value_width);
+  const std::int64_t rows = panel_rows(problem, most_rows, divide_up(wanted, groups));
+  const std::int64_t panels = divide_up(problem.group_rows(), rows);
+  const std::int64_t tasks = groups * panels;
+
+  const std::vector<std::int64_t> order = panel_order(panels, workers.count);
+  const auto panel_of = [&](std::int64_t task) {
+    const std::int64_t group = task / panels;
+    return Panel(problem, group / problem.kv_heads, group % problem.kv_heads,
+                 nth_range(order[task % panels], rows, problem.group_rows()));
+  };
+
+  const Range keys =
+      Range{0, problem.keys}.within({problem.query_offset - problem.reach_back,
+                                     problem.query_offset + problem.queries + problem.reach_ahead});
+  // Few queries, as in decoding, make too few tasks and wait for memory. So the workers share
+  // out the keys, and where a token's heads lie side by side, one task reads them all.
+  const bool heads_together = problem.group_rows() <= kFewQueryRows && problem.kv_heads > 1 &&
+                              problem.k.strides.head < problem.k.strides.row;
+  const std::int64_t most_splits = std::max<std::int64_t>(keys.size() / kLeastKeysPerSplit, 1);
+  const std::int64_t splits = heads_together && most_splits >= workers.count
+                                  ? most_splits
+                                  : parts_to_fill(tasks, workers.count, most_splits);
+  if (splits == 1) {
+    workers.run(tasks,
+                [&](std::int64_t task) { run_forward(panel_of(task), {0, problem.keys}, result); });
+    return;
+  }
+
+  SplitResults parts(problem, splits);
+  const std::int64_t run = heads_together && splits >= workers.count ? problem.kv_heads : 1;
+  const auto edge = [&](std::int64_t split) {
+    return split == 0 ? 0 : keys.begin + keys.size() * split / splits;
+  };
+  workers.run(tasks / run * splits, [&](std::int64_t index) {
+    const std::int64_t split = index % splits;
+    for (std::int64_t i = 0; i < run; ++i) {
+      run_forward(panel_of(index / splits * run + i), {edge(split), edge(split + 1)},
+                  parts.part(split));
+    }
+  });
+  parts.merge_into(result);
+}
+
+void backward(const Problem& problem, const BackwardInputs& inputs, const Gradients& gradients,
+              const Workers& workers) {
+  // Batches or heads that add to the same elements of the bias gradient stay on one worker.
+  const Output& bias = gradients.bias;
+  const std::int64_t batches_each = bias && bias.strides.batch == 0 ? problem.batch : 1;
+  const std::int64_t heads_each = bias && bias.strides.head == 0 ? problem.kv_heads : 1;
+  const std::int64_t head_units = problem.kv_heads / heads_each;
+  const std::int64_t units = problem.batch / batches_each * head_units;
+
+  // With too few units to go round, each is cut into parts x parts cells of panels and key
+  // blocks. The cells of one round share no panel and no block, so they need no lock and no
+  // private copy of a gradient, and the order of the additions is fixed.
+  const bool keys_share_bias = bias && bias.strides.column == 0;
+  const std::int64_t most_parts =
+      keys_share_bias ? 1 : std::min(problem.group_rows() / kTileRows, problem.keys / kBlockKeys);
+  const std::int64_t parts = parts_to_fill(units, workers.count, most_parts);
+  // Every panel adds each block's sums to dK and dV, so here it takes the whole cache.
+  const std::int64_t floats_per_row = 3 * problem.key_width + 2 * problem.value_width;
+  std::int64_t rows = panel_rows(problem, l2_floats() / floats_per_row, 1);
+  // Whole turns of dealing make the shares equal.
+  while (parts > 1 && rows > kTileRows &&
+         divide_up(problem.group_rows(), rows) % (2 * parts) != 0) {
+    rows -= kTileRows;
+  }
+
+  for (std::int64_t round = 0; round < parts; ++round) {
+    workers.run(units * parts, [&](std::int64_t index) {
+      const std::int64_t unit = index / parts;
+      const std::int64_t part = index % parts;
+      for (std::int64_t i = 0; i < batches_each * heads_each; ++i) {
+        const BackwardTask task{.batch = unit / head_units + i / heads_each,
+                                .kv_head = unit % head_units + i % heads_each,
+                                .panel_rows = rows,
+                                .panels = {part, parts},
+                                .blocks = {(part + round) % parts, parts},
+                                .first = round == 0};
+        run_backward(problem, task, inputs, gradients);
+      }
+    });
+  }
+}
+
+void multiply(const MatrixProduct& product, const Workers& workers) {
+  // A block's part of B is packed, and stays in the L2 cache. More blocks are made, until every
+  // worker has as many, by cutting whichever side is longer.
+  constexpr std::int64_t kColumnStep = 64;      // a multiple of every strip's width
+  constexpr std::int64_t kLeastWork = 1 << 16;  // less does not pay for waking a thread
+  const std::int64_t work = product.rows * product.columns * product.depth;
+  const std::int64_t wanted = std::clamp<std::int64_t>(work / kLeastWork, 1, workers.count);
+  const std::int64_t strips = divide_up(product.columns, kColumnStep);
+  const std::int64_t strip_floats = kColumnStep * std::min(product.depth, kProductDepth);
+  std::int64_t across =
+      divide_up(strips, std::max<std::int64_t>(l2_floats() / 2 / strip_floats, 1));
+  std::int64_t down = 1;
+  while (down * across % wanted != 0 && down * across < kTasksPerWorker * wanted) {
+    const bool wide = product.columns / across > product.rows / down && across < strips;
+    ++(wide ? across : down);
+  }
+  workers.run(down * across, [&](std::int64_t task) {
+    const auto cut = [](std::int64_t size, std::int64_t parts, std::int64_t i, std::int64_t step) {
+      return Range{size * i / parts * step, size * (i + 1) / parts * step};
+    };
+    const Range rows = cut(product.rows, down, task / across, 1);
+    if (!rows.empty()) {
+      run_product(product, rows,
+                  cut(strips, across, task % across, kColumnStep).within({0, product.columns}));
+    }
+  });
+}
+
+void gelu(const Gelu& gelu, const Workers& workers) {
+  constexpr std::int64_t kPerTask = 1 << 14;
+  workers.run(divide_up(gelu.count, kPerTask),
+              [&](std::int64_t task) { run_gelu(gelu, nth_range(task, kPerTask, gelu.count)); });
+}
+
+}  // namespace headwise::kernel

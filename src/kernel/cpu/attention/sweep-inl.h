@@ -1,0 +1,104 @@
+// The walk over a panel's visible tiles, and the dropout pattern of each.
+#if defined(HEADWISE_KERNEL_SWEEP_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef HEADWISE_KERNEL_SWEEP_INL_H
+#undef HEADWISE_KERNEL_SWEEP_INL_H
+#else
+#define HEADWISE_KERNEL_SWEEP_INL_H
+#endif
+
+#include <algorithm>
+#include <cstdint>
+
+#include "kernel/cpu/attention/operands-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace headwise::kernel::HWY_NAMESPACE {
+
+/// Calls `visit(tile)` for the visible part of `rows` x `keys`. Where one half of the rows
+/// sees much less than the other, as on a causal diagonal, the halves go separately.
+template <class Visit>
+void visit_visible(const Panel& panel, Range rows, Range keys, const Visit& visit) {
+  // Narrower tiles run the products too slowly to be worth the work that they save.
+  constexpr std::int64_t kLeastRows = 2 * std::max<std::int64_t>(kLanes, 8);
+  const Tile tile{rows, panel.trim(rows, keys)};
+  if (tile.keys.empty()) {
+    return;
+  }
+  if (rows.size() > kLeastRows) {
+    const Range upper{rows.begin, rows.begin + round_up(rows.size() / 2, kLeastRows)};
+    const Range lower{upper.end, rows.end};
+    const std::int64_t needed = upper.size() * panel.trim(upper, tile.keys).size() +
+                                lower.size() * panel.trim(lower, tile.keys).size();
+    if (8 * needed < 7 * rows.size() * tile.keys.size()) {
+      visit_visible(panel, upper, tile.keys, visit);
+      visit_visible(panel, lower, tile.keys, visit);
+      return;
+    }
+  }
+  if (!panel.problem().mask || panel.under_mask(tile) != Visibility::Hidden) {
+    visit(tile);
+  }
+}
+
+/// Calls `visit(tile, k, v)` for each visible tile of the panel within one block of `keys`.
+/// K and V are read only if there is such a tile; the result says whether there was.
+template <class Visit>
+bool sweep_block(const Panel& panel, Range keys, Scratch& scratch, const Visit& visit) {
+  const Problem& problem = panel.problem();
+  bool loaded = false;
+  BlockRows k;
+  BlockRows v;
+  for (std::int64_t index = 0; index * kTileRows < panel.size(); ++index) {
+    const Range rows = nth_range(index, kTileRows, panel.size());
+    visit_visible(panel, rows, keys, [&](const Tile& tile) HWY_ATTR {
+      if (!loaded) {
+        k = BlockRows(panel, problem.k, problem.key_width, keys, scratch.k);
+        v = BlockRows(panel, problem.v, problem.value_width, keys, scratch.v);
+        loaded = true;
+      }
+      visit(tile, k.of(tile), v.of(tile));
+    });
+  }
+  return loaded;
+}
+
+/// The pattern that dropout.h defines, for the rows of one panel.
+class DropoutPattern {
+ public:
+  DropoutPattern(const Panel& panel, Scratch& scratch)
+      : dropout_(panel.problem().dropout),
+        row_codes_(scratch.dropout_code.reserve(padded(panel.size()))) {
+    for (std::int64_t row = 0; dropout_ && row < panel.size(); ++row) {
+      row_codes_[row] = dropout_.row_code(panel.row_index(row));
+    }
+  }
+
+  /// Zeroes the dropped elements of one of the tile's matrices.
+  void apply(const Tile& tile, Matrix matrix) const {
+    if (!dropout_) {
+      return;
+    }
+    const auto threshold = hn::Set(kInts, dropout_.threshold());
+    const std::uint32_t* row_codes = row_codes_ + tile.rows.begin;
+    for (std::int64_t key = 0; key < tile.keys.size(); ++key) {
+      const auto key_code = hn::Set(kWords, dropout_.key_code(tile.keys.begin + key));
+      for (std::int64_t lane = 0; lane < matrix.stride; lane += kLanes) {
+        auto x = hn::Xor(hn::LoadU(kWords, row_codes + lane), key_code);
+        x = hn::Mul(x, hn::Set(kWords, Dropout::kFirstFactor));
+        x = hn::Xor(x, hn::ShiftRight<Dropout::kShift>(x));
+        x = hn::Mul(x, hn::Set(kWords, Dropout::kSecondFactor));
+        const auto dropped = hn::RebindMask(kFloats, hn::Lt(hn::BitCast(kInts, x), threshold));
+        store(hn::IfThenZeroElse(dropped, load(matrix[key] + lane)), matrix[key] + lane);
+      }
+    }
+  }
+
+ private:
+  Dropout dropout_;
+  std::uint32_t* row_codes_;
+};
+
+}  // namespace headwise::kernel::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,47 @@
+// The pieces that schedule.cpp cuts a problem into, and dispatch.cpp runs in SIMD.
+#pragma once
+
+#include <cstdint>
+
+#include "kernel/cpu/attention/panel.h"
+#include "kernel/problem.h"
+#include "kernel/range.h"
+
+namespace headwise::kernel {
+
+/// One of `parts` shares of a list. Dealing back and forth (0, 1, 1, 0, 0, 1, ...) keeps the
+/// shares equal when the cost rises along the list, as it does under a causal mask.
+struct Share {
+  std::int64_t part = 0;
+  std::int64_t parts = 1;
+
+  bool owns(std::int64_t index) const {
+    const std::int64_t turn = index % (2 * parts);
+    return turn == part || turn == 2 * parts - 1 - part;
+  }
+};
+
+/// A share of one key/value head's panels against a share of its key blocks.
+struct BackwardTask {
+  std::int64_t batch = 0;
+  std::int64_t kv_head = 0;
+  std::int64_t panel_rows = kTileRows;
+  Share panels;
+  Share blocks;
+  bool first = true;  // the first task to reach these gradients sets them; later ones add
+};
+
+/// Attention of the panel over `keys` alone. The range that starts at key 0 takes the sink.
+void run_forward(const Panel& panel, Range keys, const ForwardResult& result);
+
+void run_backward(const Problem& problem, const BackwardTask& task, const BackwardInputs& inputs,
+                  const Gradients& gradients);
+
+/// The part of a matrix product's depth that is packed at a time.
+constexpr std::int64_t kProductDepth = 256;
+
+void run_product(const MatrixProduct& product, Range rows, Range columns);
+
+void run_gelu(const Gelu& gelu, Range range);
+
+}  // namespace headwise::kernel

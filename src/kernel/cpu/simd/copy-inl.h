@@ -1,0 +1,206 @@
+// Moves rows between the caller's arrays, of any type and stride, and packed float matrices.
+#if defined(HEADWISE_KERNEL_COPY_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef HEADWISE_KERNEL_COPY_INL_H
+#undef HEADWISE_KERNEL_COPY_INL_H
+#else
+#define HEADWISE_KERNEL_COPY_INL_H
+#endif
+
+#include <algorithm>
+#include <cstdint>
+
+#include "kernel/cpu/simd/vector-inl.h"
+#include "kernel/problem.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace headwise::kernel::HWY_NAMESPACE {
+
+/// Floats in rows that are `stride` apart.
+template <class Float>
+struct Rows {
+  Float* data = nullptr;
+  std::int64_t stride = 0;
+
+  Float* operator[](std::int64_t row) const { return data + row * stride; }
+  Rows from(std::int64_t row, std::int64_t column = 0) const {
+    return {data + row * stride + column, stride};
+  }
+  Rows<const Float> view() const { return {data, stride}; }
+};
+using Matrix = Rows<float>;
+using MatrixView = Rows<const float>;
+
+/// The caller's rows lie a whole projection apart, which is too far for the hardware to fetch
+/// ahead.
+constexpr std::int64_t kRowsAhead = 8;
+
+HWY_INLINE void prefetch(const void* first, std::int64_t bytes) {
+  constexpr std::int64_t kCacheLine = 64;
+  for (std::int64_t offset = 0; offset < bytes; offset += kCacheLine) {
+    __builtin_prefetch(static_cast<const char*>(first) + offset);
+  }
+}
+
+template <class Bits>
+HWY_INLINE auto load_bits(const Bits* from) {
+  return hn::PromoteTo(kWords, hn::LoadU(hn::Rebind<Bits, Floats>(), from));
+}
+
+struct FromFloat32 {
+  using Stored = float;
+  static HWY_INLINE Vec widen(const float* from) { return load(from); }
+};
+
+struct FromBFloat16 {
+  using Stored = std::uint16_t;
+  static HWY_INLINE Vec widen(const Stored* from) {
+    return hn::BitCast(kFloats, hn::ShiftLeft<16>(load_bits(from)));
+  }
+};
+
+// Highway's own conversion loses infinity and NaN on targets that have no instruction for it.
+struct FromFloat16 {
+  using Stored = std::uint16_t;
+  static HWY_INLINE Vec widen(const Stored* from) {
+    const auto bits = hn::BitCast(kInts, load_bits(from));
+    const auto magnitude = hn::And(bits, hn::Set(kInts, 0x7fff));
+    const auto special = hn::Gt(magnitude, hn::Set(kInts, 0x7bff));
+    const auto bias =
+        hn::IfThenElse(special, hn::Set(kInts, (255 - 31) << 23), hn::Set(kInts, (127 - 15) << 23));
+    const Vec normal = hn::BitCast(kFloats, hn::Add(hn::ShiftLeft<13>(magnitude), bias));
+    const Vec subnormal = hn::Mul(hn::ConvertTo(kFloats, magnitude), splat(0x1p-24F));
+    const auto tiny = hn::RebindMask(kFloats, hn::Lt(magnitude, hn::Set(kInts, 0x400)));
+    return hn::CopySignToAbs(hn::IfThenElse(tiny, subnormal, normal),
+                             hn::BitCast(kFloats, hn::ShiftLeft<16>(bits)));
+  }
+};
+
+struct FromBool {
+  using Stored = std::uint8_t;
+  static HWY_INLINE Vec widen(const Stored* from) {
+    return hn::ConvertTo(kFloats, hn::BitCast(kInts, load_bits(from)));
+  }
+};
+
+template <class From, class Stored = From::Stored>
+HWY_INLINE void read_as(const void* row, std::int64_t stride, std::int64_t count, Vec factor,
+                        float* to) {
+  const auto* from = static_cast<const Stored*>(row);
+  std::int64_t c = 0;
+  if (stride == 1) {
+    for (; c + kLanes <= count; c += kLanes) {
+      store(hn::Mul(From::widen(from + c), factor), to + c);
+    }
+  }
+  for (; c < count; c += kLanes) {
+    Stored gathered[kLanes] = {};
+    for (std::int64_t lane = 0; lane < std::min(kLanes, count - c); ++lane) {
+      gathered[lane] = from[(c + lane) * stride];
+    }
+    store(hn::Mul(From::widen(gathered), factor), to + c);
+  }
+}
+
+HWY_NOINLINE inline void read_any_row(const Input& array, const void* row, std::int64_t count,
+                                      float* to, float factor) {
+  const std::int64_t stride = array.strides.column;
+  switch (array.type) {
+    case Element::Float32:
+      return read_as<FromFloat32>(row, stride, count, splat(factor), to);
+    case Element::BFloat16:
+      return read_as<FromBFloat16>(row, stride, count, splat(factor), to);
+    case Element::Float16:
+      return read_as<FromFloat16>(row, stride, count, splat(factor), to);
+    case Element::Bool:
+      return read_as<FromBool>(row, stride, count, splat(factor), to);
+  }
+}
+
+/// Reads `count` elements of `array`, starting at `row`, times `factor`. Zeros fill up the
+/// last vector.
+HWY_INLINE void read_row(const Input& array, const void* row, std::int64_t count, float* to,
+                         float factor = 1) {
+  const std::int64_t bytes = size_of(array.type);
+  prefetch(static_cast<const char*>(row) + kRowsAhead * array.strides.row * bytes, count * bytes);
+  if (array.type != Element::Float32 || array.strides.column != 1 || count % kLanes != 0) {
+    return read_any_row(array, row, count, to, factor);
+  }
+  for (std::int64_t c = 0; c < count; c += kLanes) {
+    store(hn::Mul(load(static_cast<const float*>(row) + c), splat(factor)), to + c);
+  }
+}
+
+enum class Write : std::uint8_t { Set, Add };
+
+/// Writes exactly `count` floats, times `factor`.
+HWY_INLINE void write_row(const float* from, std::int64_t count, float* to, Write mode,
+                          float factor = 1) {
+  std::int64_t c = 0;
+  for (; c + kLanes <= count; c += kLanes) {
+    const Vec value = hn::Mul(load(from + c), splat(factor));
+    store(mode == Write::Add ? hn::Add(value, load(to + c)) : value, to + c);
+  }
+  for (; c < count; ++c) {
+    to[c] = mode == Write::Add ? from[c] * factor + to[c] : from[c] * factor;
+  }
+}
+
+/// The same, where `row` is in `array`.
+HWY_INLINE void write_row(const float* from, std::int64_t count, const Output& array, float* row,
+                          Write mode, float factor = 1) {
+  prefetch(row + kRowsAhead * array.strides.row, count * std::int64_t{sizeof(float)});
+  write_row(from, count, row, mode, factor);
+}
+
+#if HWY_TARGET != HWY_SCALAR
+/// The first four floats of rows 0, 4, 8, ..., side by side in one vector.
+template <class Tag>
+HWY_INLINE hn::Vec<Tag> load_every_fourth_row(Tag tag, MatrixView from) {
+  constexpr auto kCount = static_cast<std::int64_t>(hn::MaxLanes(Tag()));
+  if constexpr (kCount == 4) {
+    return hn::LoadU(tag, from[0]);
+  } else {
+    const hn::Half<Tag> half;
+    return hn::Combine(tag, load_every_fourth_row(half, from.from(kCount / 2)),
+                       load_every_fourth_row(half, from));
+  }
+}
+#endif
+
+/// Calls `take(j, column)` for each column of kLanes rows. `columns` is whole vectors.
+template <class Take>
+HWY_INLINE void for_each_column(MatrixView from, std::int64_t columns, const Take& take) {
+#if HWY_TARGET == HWY_SCALAR
+  for (std::int64_t j = 0; j < columns; ++j) {
+    take(j, load(from[0] + j));
+  }
+#else
+  // The loads place each 4 x 4 square, which leaves only the cheap shuffles within it.
+  for (std::int64_t j = 0; j < columns; j += 4) {
+    const Vec a = load_every_fourth_row(kFloats, from.from(0, j));
+    const Vec b = load_every_fourth_row(kFloats, from.from(1, j));
+    const Vec c = load_every_fourth_row(kFloats, from.from(2, j));
+    const Vec d = load_every_fourth_row(kFloats, from.from(3, j));
+    const auto take_two = [&](std::int64_t first, Vec ac, Vec bd) HWY_ATTR {
+      take(first, hn::InterleaveLower(kFloats, ac, bd));
+      take(first + 1, hn::InterleaveUpper(kFloats, ac, bd));
+    };
+    take_two(j, hn::InterleaveLower(kFloats, a, c), hn::InterleaveLower(kFloats, b, d));
+    take_two(j + 2, hn::InterleaveUpper(kFloats, a, c), hn::InterleaveUpper(kFloats, b, d));
+  }
+#endif
+}
+
+/// to[j][i] = from[i][j]. `rows` and `columns` are whole vectors.
+HWY_NOINLINE inline void transpose(MatrixView from, std::int64_t rows, std::int64_t columns,
+                                   Matrix to) {
+  for (std::int64_t i = 0; i < rows; i += kLanes) {
+    for_each_column(from.from(i), columns,
+                    [&](std::int64_t j, Vec column) HWY_ATTR { store(column, to[j] + i); });
+  }
+}
+
+}  // namespace headwise::kernel::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,113 @@
+// The one matrix product behind all seven of attention's: two forward and five backward.
+#if defined(HEADWISE_KERNEL_PRODUCT_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef HEADWISE_KERNEL_PRODUCT_INL_H
+#undef HEADWISE_KERNEL_PRODUCT_INL_H
+#else
+#define HEADWISE_KERNEL_PRODUCT_INL_H
+#endif
+
+#include <algorithm>
+#include <cstdint>
+
+#include "kernel/cpu/simd/copy-inl.h"
+#include "kernel/cpu/simd/vector-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace headwise::kernel::HWY_NAMESPACE {
+
+/// C = A B, or C += A B. Elements of A are broadcast one at a time, so A may be transposed
+/// for free; B and C are read in whole vectors.
+struct Product {
+  MatrixView a;  // [rows, depth], or [depth, rows] when transposed
+  MatrixView b;  // [depth, columns]
+  Matrix c;      // [rows, columns]
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;  // whole vectors
+  std::int64_t depth = 0;    // at least 1
+  Write mode = Write::Set;
+  const float* decay = nullptr;  // [rows]; with Write::Add, multiplies the old rows of C
+};
+
+enum class Left : std::uint8_t { AsIs, Transposed };
+
+// The accumulators take three quarters of the registers; B and one element of A take the rest.
+constexpr int kRegisters = HWY_ARCH_ARM_A64 || (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3) ? 32 : 16;
+constexpr int kAccumulators = kRegisters * 3 / 4;
+constexpr int kMostVectors = kRegisters / 8;
+
+/// kRows x kVectors vectors of C, summed in registers.
+template <Left kLeft, int kRows, int kVectors>
+HWY_INLINE void multiply_in_registers(const Product& p, std::int64_t row, std::int64_t column) {
+  const std::int64_t row_step = kLeft == Left::AsIs ? p.a.stride : 1;
+  const std::int64_t depth_step = kLeft == Left::AsIs ? 1 : p.a.stride;
+  const float* a = p.a.data + row * row_step;
+  const float* b = p.b.data + column;
+
+  Vec sums[kRows][kVectors];
+#pragma GCC unroll 24
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    sums[i / kVectors][i % kVectors] = hn::Zero(kFloats);
+  }
+  std::int64_t k = 0;
+  do {
+    Vec right[kVectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) {
+      right[v] = load(b + k * p.b.stride + v * kLanes);
+    }
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) {
+      const Vec left = splat(a[k * depth_step + r * row_step]);
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) {
+        sums[r][v] = hn::MulAdd(left, right[v], sums[r][v]);
+      }
+    }
+  } while (++k < p.depth);
+
+  const Matrix c = p.c.from(row, column);
+  if (p.mode == Write::Add) {
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) {
+      const Vec decay = splat(p.decay != nullptr ? p.decay[row + r] : 1);
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) {
+        sums[r][v] = hn::MulAdd(load(c[r] + v * kLanes), decay, sums[r][v]);
+      }
+    }
+  }
+#pragma GCC unroll 24
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    store(sums[i / kVectors][i % kVectors], c[i / kVectors] + i % kVectors * kLanes);
+  }
+}
+
+/// A strip of C, kVectors wide, from `row` down; what is left over takes fewer rows at a time.
+template <Left kLeft, int kRows, int kVectors>
+HWY_INLINE void multiply_strip(const Product& p, std::int64_t row, std::int64_t column) {
+  for (; row + kRows <= p.rows; row += kRows) {
+    multiply_in_registers<kLeft, kRows, kVectors>(p, row, column);
+  }
+  if constexpr (kRows > 1) {
+    multiply_strip<kLeft, (kRows > 4 ? 4 : kRows / 2), kVectors>(p, row, column);
+  }
+}
+
+/// The columns of C from `column` on; what is left over takes a narrower strip.
+template <Left kLeft, int kVectors = kMostVectors>
+HWY_NOINLINE void multiply(const Product& product, std::int64_t column = 0) {
+  const Product p = product;  // a copy that the stores to C cannot alias
+  for (; column + kVectors * kLanes <= p.columns; column += kVectors * kLanes) {
+    multiply_strip<kLeft, std::min(kAccumulators / kVectors, 8), kVectors>(p, 0, column);
+  }
+  if constexpr (kVectors > 1) {
+    if (column < p.columns) {
+      multiply<kLeft, kVectors - 1>(product, column);
+    }
+  }
+}
+
+}  // namespace headwise::kernel::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,121 @@
+#include "ops/attention/backends/torch_backend.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/zeros.h>
+
+#include "ops/attention/backends/blocks.h"
+#include "ops/attention/backends/reference.h"
+#include "ops/attention/backends/terms.h"
+#include "ops/attention/backends/torch_kernels.h"
+
+namespace headwise::ops {
+namespace {
+
+/// The elements that the rows of a GPU kernel's mask are a multiple of.
+constexpr std::int64_t kMaskAlignment = 16;
+
+at::Tensor padded_to(std::int64_t width, const at::Tensor& x) {
+  return with_kernel_rows(x.size(3) == width ? x : at::constant_pad_nd(x, {0, width - x.size(3)}));
+}
+
+Call without_band(Call call) {
+  call.reach_back = call.reach_ahead = kUnlimited;
+  return call;
+}
+
+struct KernelMask {
+  at::Tensor additive;  // broadcasts to [B,H,L,S or more]
+  at::Tensor blind;     // true for a query that sees no key, or undefined if there can be none
+};
+
+/// For `key_mask` or `segments`, beside the kernel's causal flag.
+KernelMask mask_of_tokens(const Call& call) {
+  const at::Tensor hidden = hidden_keys(without_band(call));  // [B,1,1 or L,S]
+  const at::Tensor additive =
+      at::zeros({call.batch(), 1, hidden.size(2), kernel::round_up(call.keys(), kMaskAlignment)},
+                call.q.options());
+  additive.narrow(3, 0, call.keys()).masked_fill_(hidden, kMinusInfinity);
+  if (!call.key_mask.defined()) {
+    return {additive};  // a token is in its own segment
+  }
+  const at::Tensor seen = call.hides_ahead() ? call.key_mask.cumsum(1) : call.key_mask.sum(1, true);
+  return {additive, (seen == 0).view({call.batch(), 1, -1, 1})};
+}
+
+/// Each row is shifted so that its largest entry is 0. That leaves the softmax as it is, but
+/// keeps a huge bias from swamping the kernel's log-sum-exp or overflowing a 16-bit mask.
+/// A row that sees nothing has no largest entry, so it sees everything and is zeroed later.
+KernelMask mask_of_everything(const Call& call) {
+  at::Tensor mask = total_bias(call);
+  if (!mask.defined()) {
+    mask = at::zeros({1, 1, 1, 1}, call.q.options().dtype(call.sum_type()));
+  }
+  if (const at::Tensor hidden = hidden_keys(call); hidden.defined()) {
+    mask = mask.masked_fill(hidden, kMinusInfinity);
+  }
+  const at::Tensor largest = mask.detach().amax(-1, /*keepdim=*/true);
+  const at::Tensor blind = largest.isneginf();
+  mask = (mask - largest).masked_fill(blind, 0);
+
+  const bool gpu = call.q.is_cuda();
+  mask = (gpu ? mask.to(call.q.scalar_type()) : mask).expand({-1, -1, -1, call.keys()});
+  return {padded_to(kernel::round_up(call.keys(), gpu ? kMaskAlignment : 1), mask), blind};
+}
+
+/// A kernel may hide keys with -inf before it scales, which needs a positive float32 scale.
+Call with_positive_scale(Call call) {
+  constexpr double kSmallest = std::numeric_limits<float>::min();
+  if (call.scale < kSmallest) {
+    const double factor = call.scale > -kSmallest ? call.scale : -1;
+    call.q = call.q * factor;
+    call.scale = factor == -1 ? -call.scale : 1;
+  }
+  return call;
+}
+
+/// The same attention in the form that the plan's kernel takes. It has no seed: dropout is the
+/// kernel's own.
+Call lowered(const Call& call, const Plan& plan, const KernelMask& mask) {
+  const auto keys_or_values = [&](const at::Tensor& x, std::int64_t width) {
+    const at::Tensor real = without_padding(call, x);
+    const bool takes_groups = plan.kernel != FusedKernel::Efficient;
+    return padded_to(width, takes_groups ? real : repeat_kv_heads(call, real));
+  };
+  Call plain{static_cast<const Settings&>(call), padded_to(plan.key_width, call.q),
+             keys_or_values(call.k, plan.key_width), keys_or_values(call.v, plan.value_width)};
+  plain.dropout = plan.dropout;
+  if (mask.additive.defined()) {
+    plain.bias = mask.additive.narrow(3, 0, call.keys())
+                     .expand({call.batch(), call.heads(), call.queries(), call.keys()});
+  }
+  return plan.masked == Masked::Everything ? without_band(plain) : plain;
+}
+
+at::Tensor run_whole(const Call& call, const Plan& plan) {
+  if (plan.kernel == FusedKernel::None) {
+    return reference_attention(call);
+  }
+  KernelMask mask;
+  if (plan.masked != Masked::Nothing) {
+    mask = plan.masked == Masked::Tokens ? mask_of_tokens(call) : mask_of_everything(call);
+  }
+  at::Tensor out = run_fused_kernel(plan.kernel, lowered(with_positive_scale(call), plan, mask));
+  if (plan.value_width != call.v.size(3)) {
+    out = out.narrow(3, 0, call.v.size(3));
+  }
+  return mask.blind.defined() ? out.masked_fill(mask.blind, 0) : out;
+}
+
+}  // namespace
+
+at::Tensor torch_attention(const Call& call) {
+  const Plan plan = make_plan(call);
+  if (plan.block_queries == 0) {
+    return run_whole(call, plan);
+  }
+  return attention_in_blocks(call, plan.block_queries,
+                             [=](const Call& block) { return run_whole(block, plan); });
+}
+
+}  // namespace headwise::ops

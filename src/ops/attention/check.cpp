@@ -1,0 +1,192 @@
+// Every rule that the arguments of an attention call must follow.
+#include <ATen/ExpandUtils.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "ops/attention/call.h"
+
+namespace headwise::ops {
+namespace {
+
+constexpr std::int64_t kLargestOffset = std::int64_t{1} << 48;
+
+bool is_supported_float(at::ScalarType type) {
+  return type == at::kFloat || type == at::kDouble || type == at::kBFloat16 || type == at::kHalf;
+}
+
+at::Tensor with_four_dimensions(const at::Tensor& x) {
+  if (!x.defined() || x.dim() == 4) {
+    return x;
+  }
+  return x.dim() == 3 ? x.unsqueeze(1) : x.unsqueeze(0).unsqueeze(0);
+}
+
+class Checker {
+ public:
+  Checker(const char* function, const at::Tensor& q, const at::Tensor& k, const at::Tensor& v)
+      : function_(function), q_(q), k_(k), v_(v) {}
+
+  Call check(const AttentionOptions& options) {
+    check_inputs();
+    check_numbers(options);
+    check_masks(options);
+    check_score_terms(options);
+    return std::move(call_);
+  }
+
+ private:
+  template <class... Parts>
+  void require(bool holds, const Parts&... message) const {
+    TORCH_CHECK(holds, "headwise::", function_, ": ", message...);
+  }
+
+  void require_of_shapes(bool holds, const char* rule) const {
+    TORCH_CHECK(holds, "headwise::", function_, ": ", rule, ", but got q ", q_.sizes(), ", k ",
+                k_.sizes(), v_.defined() ? c10::str(", v ", v_.sizes()) : "");
+  }
+
+  /// Whether the tensor was given; if so, it must be dense and on the queries' device.
+  bool given(const char* name, const at::Tensor& tensor) const {
+    if (!tensor.defined()) {
+      return false;
+    }
+    require(tensor.layout() == at::kStrided && !tensor.is_nested(), name,
+            " must be a dense tensor, but is sparse or nested");
+    require(tensor.device() == q_.device(), name, " must be on q's device, ", q_.device(),
+            ", but is on ", tensor.device());
+    return true;
+  }
+
+  void check_inputs() {
+    require(given("q", q_), "q must be a defined tensor");
+    require(given("k", k_), "k must be a defined tensor");
+    const at::Tensor& v = given("v", v_) ? v_ : k_;
+    require(is_supported_float(q_.scalar_type()),
+            "q must be float32, float64, bfloat16 or float16, but is ", q_.scalar_type());
+    require(k_.scalar_type() == q_.scalar_type(), "k must have q's type, ", q_.scalar_type(),
+            ", but is ", k_.scalar_type());
+    require(v.scalar_type() == q_.scalar_type(), "v must have q's type, ", q_.scalar_type(),
+            ", but is ", v.scalar_type());
+    require_of_shapes(q_.dim() >= 2 && q_.dim() <= 4 && k_.dim() == q_.dim() && v.dim() == q_.dim(),
+                      "the inputs must all be [B,H,L,D], all [B,L,D] or all [L,D]");
+    require_of_shapes(q_.size(-1) == k_.size(-1), "q and k must have the same width");
+    require_of_shapes(q_.size(-1) > 0 && v.size(-1) > 0, "the widths must be at least 1");
+    require_of_shapes(k_.sizes().slice(0, k_.dim() - 1) == v.sizes().slice(0, v.dim() - 1),
+                      "k and v must have the same batch size, heads and length");
+
+    call_.q = with_four_dimensions(q_);
+    call_.k = with_four_dimensions(k_);
+    call_.v = with_four_dimensions(v_);
+    require_of_shapes(call_.k.size(0) == call_.batch(), "q and k must have the same batch size");
+    require_of_shapes(
+        call_.heads() > 0 && call_.kv_heads() > 0 && call_.heads() % call_.kv_heads() == 0,
+        "the query heads must be a positive multiple of the key/value heads");
+    call_.all_queries = call_.queries();
+  }
+
+  void check_numbers(const AttentionOptions& options) {
+    constexpr double kLargest = std::numeric_limits<float>::max();
+    constexpr double kSmallest = std::numeric_limits<float>::min();
+    call_.scale = options.scale().value_or(1 / std::sqrt(static_cast<double>(q_.size(-1))));
+    require(std::abs(call_.scale) <= kLargest, "scale must be finite in float32, but is ",
+            call_.scale);
+    call_.softcap = options.softcap().value_or(0);
+    require(!options.softcap() || (call_.softcap >= kSmallest && call_.softcap <= kLargest),
+            "softcap must be positive and finite in float32, but is ", call_.softcap);
+    call_.dropout = options.dropout();
+    require(call_.dropout >= 0 && call_.dropout < 1, "dropout must be in [0, 1), but is ",
+            call_.dropout);
+    call_.query_offset = options.query_offset().value_or(call_.keys() - call_.queries());
+    require(call_.query_offset >= -kLargestOffset && call_.query_offset <= kLargestOffset,
+            "query_offset must be within 2^48 of 0, but is ", call_.query_offset);
+    const std::int64_t window = options.window().value_or(kUnlimited);
+    require(window >= 1, "window must be at least 1, but is ", window);
+    call_.reach_back = std::min(window, kUnlimited) - 1;
+    call_.reach_ahead = options.causal() ? 0 : call_.reach_back;
+  }
+
+  void check_masks(const AttentionOptions& options) {
+    if (const at::Tensor& mask = options.mask(); given("mask", mask)) {
+      require(mask.scalar_type() == at::kBool, "mask must be bool (true = may attend), but is ",
+              mask.scalar_type(), "; numbers to add to the scores go in bias");
+      call_.mask = shaped_like_scores("mask", mask);
+    }
+    if (const at::Tensor& key_mask = options.key_mask(); given("key_mask", key_mask)) {
+      require(key_mask.scalar_type() == at::kBool,
+              "key_mask must be bool (true = a real token), but is ", key_mask.scalar_type());
+      call_.key_mask = one_for_each_key("key_mask", key_mask);
+    }
+    if (const at::Tensor& segments = options.segments(); given("segments", segments)) {
+      require(at::isIntegralType(segments.scalar_type(), /*includeBool=*/false),
+              "segments must be integers, but is ", segments.scalar_type());
+      require_of_shapes(call_.queries() == call_.keys(), "segments need as many queries as keys");
+      call_.key_segments = one_for_each_key("segments", segments).to(at::kLong);
+      call_.query_segments = call_.key_segments;
+    }
+  }
+
+  void check_score_terms(const AttentionOptions& options) {
+    if (const at::Tensor& bias = options.bias(); given("bias", bias)) {
+      require(is_supported_float(bias.scalar_type()), "bias must be a float tensor, but is ",
+              bias.scalar_type(), "; a bool tensor goes in mask");
+      require(bias.scalar_type() != at::kDouble || q_.scalar_type() == at::kDouble,
+              "a float64 bias needs float64 inputs, but q is ", q_.scalar_type());
+      call_.bias = shaped_like_scores("bias", bias);
+    }
+    if (const at::Tensor& alibi = options.alibi(); given("alibi", alibi)) {
+      require(!alibi.requires_grad(),
+              "alibi slopes are constants, but these require a gradient; detach them, or train "
+              "them through bias");
+      call_.alibi = one_for_each_head("alibi", alibi);
+    }
+    if (given("sinks", options.sinks())) {
+      call_.sinks = one_for_each_head("sinks", options.sinks());
+    }
+  }
+
+  at::Tensor shaped_like_scores(const char* name, const at::Tensor& tensor) const {
+    require(tensor.dim() != 3 || q_.dim() != 4, "a 3-D ", name,
+            " is ambiguous beside 4-D inputs: make it [B,1,L,S] or [1,H,L,S], but got ",
+            tensor.sizes());
+    require(tensor.dim() >= 2 && tensor.dim() <= 4, name,
+            " must be [L,S], [B,L,S] or [B,H,L,S], but got ", tensor.sizes());
+    const at::DimVector scores{call_.batch(), call_.heads(), call_.queries(), call_.keys()};
+    at::Tensor shaped = with_four_dimensions(tensor);
+    require(at::is_expandable_to(shaped.sizes(), scores), name,
+            " must broadcast to [B,H,L,S] = ", at::IntArrayRef(scores), ", but got ",
+            tensor.sizes());
+    return shaped;
+  }
+
+  at::Tensor one_for_each_key(const char* name, const at::Tensor& tensor) const {
+    at::Tensor shaped = q_.dim() == 2 && tensor.dim() == 1 ? tensor.unsqueeze(0) : tensor;
+    require(shaped.sizes() == at::IntArrayRef{call_.batch(), call_.keys()}, name,
+            " must be [B,S] = [", call_.batch(), ", ", call_.keys(), "], but got ", tensor.sizes());
+    return shaped;
+  }
+
+  at::Tensor one_for_each_head(const char* name, const at::Tensor& tensor) const {
+    require(is_supported_float(tensor.scalar_type()), name, " must be a float tensor, but is ",
+            tensor.scalar_type());
+    require(tensor.dim() == 1 && tensor.size(0) == call_.heads(), name, " must be [H] = [",
+            call_.heads(), "], but got ", tensor.sizes());
+    return tensor.to(call_.sum_type());
+  }
+
+  const char* function_;
+  const at::Tensor& q_;
+  const at::Tensor& k_;
+  const at::Tensor& v_;
+  Call call_;
+};
+
+}  // namespace
+
+Call checked_call(const char* function, const at::Tensor& q, const at::Tensor& k,
+                  const at::Tensor& v, const AttentionOptions& options) {
+  return Checker(function, q, k, v).check(options);
+}
+
+}  // namespace headwise::ops

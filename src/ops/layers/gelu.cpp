@@ -1,0 +1,45 @@
+#include "ops/layers/gelu.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/gelu.h>
+#include <ATen/ops/gelu_backward.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "kernel/cpu/attention/attention.h"
+#include "ops/attention/layout.h"
+#include "ops/workers.h"
+
+namespace headwise::ops {
+namespace {
+
+bool suits_gelu_kernel(const at::Tensor& x) { return is_plain_float(x) && x.is_contiguous(); }
+
+at::Tensor compute_gelu(const at::Tensor& x, const float* grad_out) {
+  at::Tensor out = at::empty(x.sizes(), x.options());
+  kernel::gelu({x.const_data_ptr<float>(), grad_out, out.data_ptr<float>(), x.numel()},
+               torch_workers());
+  return out;
+}
+
+struct Gelu : torch::autograd::Function<Gelu> {
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& x) {
+    context->save_for_backward({x});
+    return compute_gelu(x, nullptr);
+  }
+
+  /// LibTorch's own backward pass serves where it will be differentiated again.
+  static std::vector<at::Tensor> backward(torch::autograd::AutogradContext* context,
+                                          const std::vector<at::Tensor>& grads) {
+    const at::Tensor x = context->get_saved_variables()[0];
+    const bool in_kernel =
+        !at::GradMode::is_enabled() && suits_gelu_kernel(grads[0]) && suits_gelu_kernel(x);
+    return {in_kernel ? compute_gelu(x, grads[0].const_data_ptr<float>())
+                      : at::gelu_backward(grads[0], x)};
+  }
+};
+
+}  // namespace
+
+at::Tensor gelu(const at::Tensor& x) { return suits_gelu_kernel(x) ? Gelu::apply(x) : at::gelu(x); }
+
+}  // namespace headwise::ops

@@ -1,0 +1,131 @@
+#include "ops/layers/rotary.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/complex.h>
+#include <ATen/ops/pow.h>
+#include <ATen/ops/view_as_complex.h>
+#include <ATen/ops/view_as_real.h>
+#include <c10/core/InferenceMode.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <map>
+#include <mutex>
+
+namespace headwise::ops {
+namespace {
+
+/// The most numbers in one table of turns.
+constexpr std::int64_t kLargestTable = std::int64_t{1} << 22;
+
+/// A pair (a, b) is the complex number a + bi, and one multiplication turns it. The backward
+/// pass is written out because LibTorch's refuses a gradient that starts at an odd offset.
+struct TurnAdjacent : torch::autograd::Function<TurnAdjacent> {
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& x,
+                            const at::Tensor& turns) {
+    context->saved_data["turns"] = turns;
+    at::Tensor pairs = x.unflatten(-1, {x.size(-1) / 2, 2});
+    const auto is_even = [](std::int64_t n) { return n % 2 == 0; };
+    if (pairs.stride(-1) != 1 || !is_even(pairs.storage_offset()) ||
+        !std::all_of(pairs.strides().begin(), pairs.strides().end() - 1, is_even)) {
+      pairs = pairs.clone(at::MemoryFormat::Contiguous);
+    }
+    return at::view_as_real(at::view_as_complex(pairs) * turns).flatten(-2).detach();
+  }
+
+  static std::vector<at::Tensor> backward(torch::autograd::AutogradContext* context,
+                                          const std::vector<at::Tensor>& grads) {
+    return {apply(grads[0], context->saved_data["turns"].toTensor().conj_physical()), {}};
+  }
+};
+
+at::ScalarType type_of_turns(const at::Tensor& x) {
+  return at::promote_types(x.scalar_type(), at::kFloat);
+}
+
+/// Built on the host, and so complete before any stream or CUDA graph can read it.
+at::Tensor new_table(const at::Tensor& x, std::int64_t count, const RotaryOptions& options) {
+  const c10::InferenceMode usable_in_any_mode(false);
+  const c10::impl::ForceDispatchKeyGuard outside_any_transform(c10::default_included_set,
+                                                               c10::default_excluded_set);
+  return turns_at(x, at::arange(count), options).to(x.device());
+}
+
+}  // namespace
+
+/// A row is D/2 complex numbers for adjacent pairs, and else D/2 cosines and then their sines.
+at::Tensor turns_at(const at::Tensor& x, const at::Tensor& positions,
+                    const RotaryOptions& options) {
+  const std::int64_t pairs = x.size(-1) / 2;
+  const at::Tensor exponents = at::arange(pairs, positions.options().dtype(at::kDouble)) / -pairs;
+  const at::Tensor angles = positions.unsqueeze(-1) * at::pow(options.base(), exponents);
+  const at::Tensor cos = angles.cos().to(type_of_turns(x));
+  const at::Tensor sin = angles.sin().to(type_of_turns(x));
+  const bool adjacent = options.pairing() == RotaryPairing::Adjacent;
+  return adjacent ? at::complex(cos, sin) : at::cat({cos, sin}, -1);
+}
+
+at::Tensor first_turns(const at::Tensor& x, std::int64_t count, const RotaryOptions& options) {
+  const auto rows = static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(count)));
+  if (rows * x.size(-1) > kLargestTable) {
+    return {};
+  }
+  // No table is ever freed: a CUDA graph may point into it, and CUDA may be gone at exit.
+  using Key = std::tuple<at::DeviceType, at::DeviceIndex, at::ScalarType, std::int64_t,
+                         std::int64_t, RotaryPairing, double>;
+  static auto& tables = *new std::map<Key, at::Tensor>;
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  at::Tensor& table = tables[{x.device().type(), x.device().index(), type_of_turns(x), rows,
+                              x.size(-1), options.pairing(), options.base()}];
+  if (!table.defined()) {
+    table = new_table(x, rows, options);
+  }
+  return table.narrow(0, 0, count);
+}
+
+at::Tensor turned(const at::Tensor& x, const at::Tensor& turns) {
+  const at::Tensor by_head = turns.dim() == 3 && x.dim() == 4 ? turns.unsqueeze(1) : turns;
+  if (turns.is_complex()) {
+    return TurnAdjacent::apply(x.to(type_of_turns(x)), by_head).to(x.scalar_type());
+  }
+  const std::vector<at::Tensor> half = x.tensor_split(2, -1);
+  const std::vector<at::Tensor> cos_and_sin = by_head.tensor_split(2, -1);
+  const at::Tensor& cos = cos_and_sin[0];
+  const at::Tensor& sin = cos_and_sin[1];
+  return at::cat({half[0] * cos - half[1] * sin, half[1] * cos + half[0] * sin}, -1)
+      .to(x.scalar_type());
+}
+
+void check_rotary(const at::Tensor& x, const RotaryOptions& options) {
+  TORCH_CHECK(x.is_floating_point(), "headwise::rotary: x must be a float tensor, but is ",
+              x.scalar_type());
+  TORCH_CHECK(x.dim() >= 2 && x.dim() <= 4 && x.size(-1) % 2 == 0,
+              "headwise::rotary: x must be [B,H,L,D], [B,L,D] or [L,D] with an even D, but got ",
+              x.sizes());
+  TORCH_CHECK(options.base() > 0 && std::isfinite(options.base()),
+              "headwise::rotary: base must be positive and finite, but is ", options.base());
+}
+
+}  // namespace headwise::ops
+
+at::Tensor headwise::rotary(const at::Tensor& x, const at::Tensor& positions,
+                            const RotaryOptions& options) {
+  TORCH_CHECK(x.defined() && positions.defined(),
+              "headwise::rotary: x and positions must be defined tensors");
+  ops::check_rotary(x, options);
+  const bool fits = positions.sizes() == at::IntArrayRef{x.size(-2)} ||
+                    (x.dim() > 2 && positions.sizes() == at::IntArrayRef{x.size(0), x.size(-2)});
+  TORCH_CHECK(fits, "headwise::rotary: positions must be [L] or [B,L], but got ", positions.sizes(),
+              " for x ", x.sizes());
+  TORCH_CHECK(positions.device() == x.device(),
+              "headwise::rotary: positions must be on x's device, ", x.device(), ", but is on ",
+              positions.device());
+  TORCH_CHECK(!positions.requires_grad(),
+              "headwise::rotary: positions are constants, but these require a gradient");
+  return ops::turned(x, ops::turns_at(x, positions, options));
+}

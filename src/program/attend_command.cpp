@@ -1,0 +1,168 @@
+#include <ATen/ATen.h>
+
+#include <iostream>
+#include <regex>
+
+#include "headwise/io/safetensors.h"
+#include "program/arrays/read_array.h"
+#include "program/attention_steps.h"
+#include "program/commands.h"
+#include "program/flags.h"
+#include "train/memory.h"
+
+namespace headwise::program {
+namespace {
+
+class AttendCommand {
+ public:
+  void declare(CLI::App& parser) {
+    const auto add_array = [&](const std::string& name, const char* help) {
+      const auto keep = [this, name](const std::string& argument) { arguments_[name] = argument; };
+      return parser.add_option_function<std::string>("--" + name, keep, help)->type_name("MATRIX");
+    };
+    const auto add_number = [&]<class T>(const char* name, std::optional<T>& into,
+                                         const char* help) {
+      parser.add_option_function<T>(name, [&into](T value) { into = value; }, help);
+    };
+    add_array("q", "Queries: a file, FILE:NAME, or rows such as \"1,0;0,1\"")->required();
+    add_array("k", "Keys; by default the queries");
+    add_array("v", "Values; by default the keys");
+    add_number("--scale", options_.scale(),
+               "By default 1/sqrt(D); 1 is plain dot-product attention");
+    parser.add_flag("--causal", options_.causal(), "Hides later keys");
+    add_number("--query-offset", options_.query_offset(),
+               "The first query's position; by default S - L");
+    add_number("--window", options_.window(), "Hides keys this far away or more");
+    add_array("mask", "1 where a query may attend to a key, else 0");
+    add_array("key-mask", "1 for each real key, and 0 for padding");
+    add_array("segments", "A whole number for each token, which sees only its equals");
+    add_array("bias", "Added to the scores; -inf hides");
+    add_array("alibi", "A slope for each head");
+    add_number("--softcap", options_.softcap(), "Bounds the scores");
+    add_array("sinks", "A logit for each head");
+    add_amount(parser, "--dropout", options_.dropout(), "The share of weights dropped");
+    add_count(parser, "--seed", seed_, "Chooses which", 0, INT64_MAX)->needs("--dropout");
+    parser.add_option("--backend", backend_, "auto, reference, torch, or flash (in float32)")
+        ->capture_default_str();
+    parser
+        .add_option("--vary", changes_,
+                    "Replaces a row, counted from 0, and shows before and after")
+        ->type_name("q|k|v:ROW=NUMBERS");
+    add_count(parser, "--decimals", decimals_, "Digits after the point", 0, 17);
+    parser.add_flag("--json", json_, "Prints every step as JSON, in full precision")
+        ->excludes("--decimals");
+    parser.add_option("--out", out_, "Also writes every step as safetensors")->type_name("FILE");
+  }
+
+  void run() {
+    options_.backend(parse_backend(backend_));
+    StateDict inputs{{"q", at::atleast_2d(array("q"))}};
+    inputs["k"] = arguments_.contains("k") ? at::atleast_2d(array("k")) : inputs["q"];
+    inputs["v"] = arguments_.contains("v") ? at::atleast_2d(array("v")) : inputs["k"];
+    constexpr std::int64_t kBytesPerScore = 100;  // several steps, as tensors and as text
+    const std::int64_t queries =
+        inputs["q"].numel() / std::max<std::int64_t>(inputs["q"].size(-1), 1);
+    train::check_fits_in_memory(
+        static_cast<double>(kBytesPerScore * queries * inputs["k"].size(-2)), "showing every score",
+        "");
+    read_tensor_options(inputs["q"].dim() == 2);
+
+    const AttentionSteps before(inputs, options_, seed_);
+    std::optional<AttentionSteps> after;
+    if (!changes_.empty()) {
+      after.emplace(varied(inputs), options_, seed_);
+    }
+    if (!out_.empty()) {
+      StateDict tensors = before.tensors();
+      for (const auto& [name, tensor] : after ? after->tensors() : StateDict()) {
+        tensors["after." + name] = tensor;
+      }
+      save_safetensors(out_, tensors);
+    }
+    if (!json_) {
+      before.print(after, static_cast<int>(decimals_));
+      return;
+    }
+    io::Json json = before.json();
+    if (after) {
+      json["after"] = after->json();
+    }
+    std::cout << json.dump() << '\n';
+  }
+
+ private:
+  /// Undefined if the flag was not given.
+  at::Tensor array(const std::string& flag) const {
+    const auto argument = arguments_.find(flag);
+    if (argument == arguments_.end()) {
+      return {};
+    }
+    const at::Tensor values =
+        arrays::read_array(argument->second, flag == "key-mask" ? "key_mask" : flag);
+    return options_.backend() == Backend::Flash && flag != "segments" ? values.to(at::kFloat)
+                                                                      : values;
+  }
+
+  void read_tensor_options(bool one_sequence) {
+    const auto as_list = [](const at::Tensor& x, bool wanted) {  // a row or a column of a table
+      return x.defined() && wanted &&
+                     (x.dim() < 2 || x.numel() == x.size(0) || x.numel() == x.size(1))
+                 ? x.flatten()
+                 : x;
+    };
+    const auto as_matrix = [](const at::Tensor& x) { return x.defined() ? at::atleast_2d(x) : x; };
+    const auto exactly = [&](const char* flag, at::ScalarType type, const char* rule) {
+      const at::Tensor x = array(flag);
+      TORCH_CHECK(!x.defined() || x.to(type).eq(x).all().item<bool>(), "--", flag,
+                  " must hold only ", rule);
+      return x.defined() ? x.to(type) : x;
+    };
+    options_
+        .mask(as_matrix(
+            exactly("mask", at::kBool, "0 and 1; numbers to add to the scores go in --bias")))
+        .key_mask(as_list(exactly("key-mask", at::kBool, "0 and 1"), one_sequence))
+        .segments(as_list(exactly("segments", at::kLong, "whole numbers"), one_sequence))
+        .bias(as_matrix(array("bias")))
+        .alibi(as_list(array("alibi"), true))
+        .sinks(as_list(array("sinks"), true));
+  }
+
+  /// Only the named matrix changes, even where another defaulted to it.
+  StateDict varied(StateDict inputs) const {
+    for (const std::string& change : changes_) {
+      const std::string target = change.substr(0, std::min<std::size_t>(change.find('='), 20));
+      std::smatch parts;
+      TORCH_CHECK(
+          std::regex_match(target, parts, std::regex(R"(([qkv]):(\d{1,9}))")) && target != change,
+          "--vary takes q, k or v, a row and its numbers, as in q:0=0,1, but got '", change, "'");
+      const at::Tensor matrix = inputs[parts[1]] = inputs[parts[1]].clone();
+      const std::int64_t row = std::stoi(parts[2]);
+      const at::Tensor numbers = arrays::parse_inline(change.substr(target.size() + 1), "--vary");
+      TORCH_CHECK(row < matrix.size(-2) && numbers.sizes() == at::IntArrayRef({1, matrix.size(-1)}),
+                  "--vary ", change, ": ", parts[1], " has rows 0 to ", matrix.size(-2) - 1,
+                  ", of ", matrix.size(-1), " numbers each");
+      matrix.select(-2, row).copy_(numbers[0]);
+    }
+    return inputs;
+  }
+
+  std::map<std::string, std::string> arguments_;
+  AttentionOptions options_;
+  std::string backend_ = "auto";
+  std::int64_t seed_ = 0;
+  std::vector<std::string> changes_;
+  std::int64_t decimals_ = 4;
+  bool json_ = false;
+  std::string out_;
+};
+
+}  // namespace
+
+void add_attend_command(CLI::App& app) {
+  add_command<AttendCommand>(
+      app, "attend", "Works attention out step by step, for small matrices",
+      "  headwise attend --q \"1,0;0,1;1,1\" --vary q:0=0,1\n"
+      "  headwise attend --q q.csv --k k.npy --v all.safetensors:v --causal --json");
+}
+
+}  // namespace headwise::program

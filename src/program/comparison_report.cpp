@@ -1,0 +1,176 @@
+#include "program/comparison_report.h"
+
+#include <iostream>
+#include <set>
+
+#include "charts/chart.h"
+#include "io/json.h"
+#include "program/bench/contenders.h"
+#include "program/flags.h"
+#include "program/table.h"
+
+namespace headwise::program {
+namespace {
+
+using bench::ContenderResult;
+using Point = ComparisonReport::Point;
+using Rows = std::vector<std::vector<std::string>>;
+
+std::int64_t swept_size(const std::string& sweep, const Point& point) {
+  return sweep == "heads" ? point.problem.heads : point.problem.length;
+}
+
+std::string shape_of(const bench::ModuleCase& c, const std::string& sweep) {
+  return c10::str(c.causal ? "Causal self" : "Self", "-attention, batch ", c.batch,
+                  sweep == "length" ? "" : c10::str(", length ", c.length), ", width ", c.width,
+                  sweep == "heads" ? "" : c10::str(", ", c.heads, " heads"), ", ",
+                  type_name(c.type));
+}
+
+void print_point(const std::vector<ContenderResult>& results) {
+  const auto with_spread = [](const bench::Timing& timing) {
+    return rounded(timing.median) + " ±" + fixed(100 * timing.spread / timing.median, 0) + "%";
+  };
+  const auto ratio = [&](std::size_t slow, std::size_t fast) {
+    return fixed(results[slow].milliseconds() / results[fast].milliseconds(), 2) + "x";
+  };
+  Rows rows{{"", "parameters", "output diff", "gradient diff", "forward ms", "backward ms",
+             "time ratio", "peak MB"}};
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    const ContenderResult& result = results[i];
+    rows.push_back({result.name, std::to_string(result.parameters),
+                    scientific(result.output_difference), scientific(result.gradient_difference),
+                    with_spread(result.forward), with_spread(result.backward),
+                    ratio(i, bench::kFusedAndFast), fixed(result.peak_bytes / 1e6, 1)});
+  }
+  print_table(std::cout, rows);
+  std::cout << "\nFusing gains " << ratio(0, 2) << " on the reference backend and " << ratio(1, 3)
+            << " on the fast one; the fast backend gains " << ratio(2, 3) << " when fused.\n";
+}
+
+/// A row for each contender, and a column for each heading.
+void print_by_contender(const std::vector<ContenderResult>& contenders,
+                        const std::vector<std::string>& headings,
+                        const std::function<std::string(std::size_t, std::size_t)>& cell) {
+  Rows rows{headings};
+  for (std::size_t i = 0; i < contenders.size(); ++i) {
+    rows.push_back({contenders[i].name});
+    for (std::size_t column = 0; column + 1 < headings.size(); ++column) {
+      rows.back().push_back(cell(i, column));
+    }
+  }
+  print_table(std::cout, rows);
+}
+
+}  // namespace
+
+std::vector<std::string> ComparisonReport::disagreeing() const {
+  std::set<std::string> names;
+  for (const Point& point : points) {
+    for (const ContenderResult& result : point.results) {
+      if (!result.agrees(tolerance)) {
+        names.insert(result.name);
+      }
+    }
+  }
+  return {names.begin(), names.end()};
+}
+
+void ComparisonReport::print_tables() const {
+  const Point& first = points.front();
+  std::cout << shape_of(first.problem, sweep) << ", on " << describe(first.problem.device)
+            << "\n\n";
+  if (sweep.empty()) {
+    print_point(first.results);
+  } else {
+    std::vector<std::string> headings{"forward + backward ms, by " + sweep};
+    for (const Point& point : points) {
+      headings.push_back(std::to_string(swept_size(sweep, point)));
+    }
+    print_by_contender(first.results, headings, [&](std::size_t i, std::size_t column) {
+      return rounded(points[column].results[i].milliseconds());
+    });
+    std::cout << '\n';
+    headings.front() = "peak MB, by " + sweep;
+    print_by_contender(first.results, headings, [&](std::size_t i, std::size_t column) {
+      return fixed(points[column].results[i].peak_bytes / 1e6, 1);
+    });
+  }
+  if (!losses.empty()) {
+    const std::size_t steps = losses.front().size();
+    const std::size_t columns = std::min<std::size_t>(steps, 6);
+    const auto step_in = [&](std::size_t column) {
+      return columns == 1 ? 0 : column * (steps - 1) / (columns - 1);
+    };
+    std::vector<std::string> headings{"loss at step"};
+    for (std::size_t column = 0; column < columns; ++column) {
+      headings.push_back(std::to_string(step_in(column) + 1));
+    }
+    std::cout << '\n';
+    print_by_contender(first.results, headings, [&](std::size_t i, std::size_t column) {
+      return fixed(losses[i][step_in(column)], 7);
+    });
+  }
+  if (disagreeing().empty()) {
+    std::cout << "All agree with float64, in outputs and gradients, to " << scientific(tolerance)
+              << " of the largest value.\n";
+  }
+}
+
+std::string ComparisonReport::json() const {
+  const bench::ModuleCase& first = points.front().problem;
+  io::Json json{{"device", first.device.str()},
+                {"dtype", type_name(first.type)},
+                {"causal", first.causal},
+                {"tolerance", tolerance},
+                {"agree", disagreeing().empty()}};
+  for (const auto& [problem, results] : points) {
+    io::Json point{{"batch", problem.batch},
+                   {"length", problem.length},
+                   {"width", problem.width},
+                   {"heads", problem.heads}};
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      const ContenderResult& result = results[i];
+      point["contenders"].push_back({{"name", result.name},
+                                     {"parameters", result.parameters},
+                                     {"output_difference", result.output_difference},
+                                     {"gradient_difference", result.gradient_difference},
+                                     {"forward_ms", result.forward.median},
+                                     {"forward_spread_ms", result.forward.spread},
+                                     {"backward_ms", result.backward.median},
+                                     {"backward_spread_ms", result.backward.spread},
+                                     {"peak_mb", result.peak_bytes / 1e6}});
+      if (!losses.empty()) {
+        point["contenders"].back()["losses"] = losses[i];
+      }
+    }
+    json["shapes"].push_back(point);
+  }
+  return json.dump(2);
+}
+
+std::string ComparisonReport::svg() const {
+  const Point& first = points.front();
+  const std::string title = shape_of(first.problem, sweep);
+  if (sweep.empty() && losses.empty()) {
+    charts::BarChart chart{title, "milliseconds", {"forward", "backward"}};
+    for (const ContenderResult& result : first.results) {
+      chart.rows.push_back({result.name, {result.forward.median, result.backward.median}});
+    }
+    return charts::to_svg(chart);
+  }
+  charts::LineChart chart =
+      sweep.empty() ? charts::LineChart{title, "step", "loss"}
+                    : charts::LineChart{title, sweep, "forward + backward, ms", {}, true, true};
+  for (std::size_t i = 0; i < first.results.size(); ++i) {
+    charts::Series& series = chart.series.emplace_back(charts::Series{first.results[i].name});
+    for (std::size_t j = 0; j < (sweep.empty() ? losses[i].size() : points.size()); ++j) {
+      sweep.empty() ? series.points.emplace_back(j + 1, losses[i][j])
+                    : series.points.emplace_back(swept_size(sweep, points[j]),
+                                                 points[j].results[i].milliseconds());
+    }
+  }
+  return charts::to_svg(chart);
+}
+
+}  // namespace headwise::program

@@ -1,0 +1,61 @@
+#include <iostream>
+#include <random>
+
+#include "headwise/train/language_model.h"
+#include "program/commands.h"
+#include "program/flags.h"
+
+namespace headwise::program {
+namespace {
+
+class GenerateCommand {
+ public:
+  void declare(CLI::App& parser) {
+    parser.add_option("model_dir", directory_, "A directory from train, or from Hugging Face")
+        ->required();
+    parser.add_option("--prompt", prompt_, "The text to continue");
+    add_count(parser, "--tokens", tokens_, "The most tokens to add", 0);
+    add_amount(parser, "--temperature", sampling_.temperature, "0 takes the likeliest token");
+    add_count(parser, "--top-k", sampling_.top_k, "Draws from the N likeliest; 0 for all", 0);
+    add_amount(parser, "--top-p", sampling_.top_p, "Draws from the likeliest that add up to X");
+    add_count(parser, "--seed", seed_, "Repeats a sample; by default each differs", 0, INT64_MAX);
+    machine_.declare(parser);
+    add_backend(parser, backend_);
+  }
+
+  void run() {
+    sampling_.seed = seed_ >= 0 ? seed_ : std::random_device()();
+    sampling_.check();
+    const at::Device device = machine_.apply();
+    LanguageModel model = load_language_model(directory_);
+    TORCH_CHECK(model.recipe.model.causal, "the model in ", directory_,
+                " is bidirectional, so it cannot continue a text");
+    model.transformer->to(device);
+    use_backend(model.transformer, backend_);
+    model.encode_prompt(prompt_);  // so that a refused prompt is not printed first
+    std::cout << prompt_ << std::flush;
+    model.continue_text(prompt_, tokens_, sampling_, [](const std::string& text) {
+      return static_cast<bool>(std::cout << text << std::flush);
+    });
+    std::cout << '\n';
+  }
+
+ private:
+  std::string directory_;
+  std::string prompt_;
+  std::int64_t tokens_ = 200;
+  std::int64_t seed_ = -1;
+  SamplingOptions sampling_;
+  MachineFlags machine_;
+  Backend backend_ = Backend::Auto;
+};
+
+}  // namespace
+
+void add_generate_command(CLI::App& app) {
+  add_command<GenerateCommand>(
+      app, "generate", "Continues a text with a trained model",
+      "  headwise generate runs/book --prompt \"ROMEO:\" --tokens 300 --temperature 0.8");
+}
+
+}  // namespace headwise::program

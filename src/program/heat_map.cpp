@@ -1,0 +1,66 @@
+#include "program/heat_map.h"
+
+#include <ATen/ops/max_pool2d.h>
+
+#include <array>
+#include <iostream>
+
+#include "program/terminal.h"
+#include "text/decoder.h"
+
+namespace headwise::program {
+namespace {
+
+constexpr std::size_t kLabelCharacters = 10;
+
+/// A token as it can be shown: blanks visible, and no control code left to act on the terminal.
+std::u32string label_of(const std::string& token) {
+  std::u32string label = text::from_utf8(token.empty() ? "…" : token, "a token");
+  for (char32_t& c : label) {
+    if (c == ' ' || c == '\n') {
+      c = c == ' ' ? U'·' : U'↵';
+    } else if (c < ' ' || (c >= 0x7f && c <= 0x9f)) {
+      c = U'\uFFFD';
+    }
+  }
+  return label.substr(0, kLabelCharacters);
+}
+
+const char* shade_of(float weight) {
+  constexpr std::array kShades{"  ", "░░", "▒▒", "▓▓", "██"};
+  constexpr std::array kThresholds{0.05F, 0.2F, 0.4F, 0.7F};
+  return kShades[std::upper_bound(kThresholds.begin(), kThresholds.end(), weight) -
+                 kThresholds.begin()];
+}
+
+}  // namespace
+
+void print_heat_map(const at::Tensor& weights, const std::vector<std::string>& tokens) {
+  const std::int64_t room =
+      std::max<std::int64_t>((terminal_columns() - kLabelCharacters - 4) / 2, 8);
+  const std::int64_t step = (weights.size(0) + room - 1) / room;
+  const at::Tensor cells =
+      at::max_pool2d(weights.unsqueeze(0), step, step, 0, 1, /*ceil_mode=*/true)[0];
+  const auto values = cells.accessor<float, 2>();
+
+  std::cout << ' ';
+  for (std::int64_t column = 0; column < values.size(1); ++column) {
+    const std::u32string label = label_of(tokens[column * step]);
+    const char32_t initial = label[label.size() > 1 && label[0] == U'·' ? 1 : 0];
+    const bool fills_two_columns = initial >= 0x2e80;
+    std::cout << text::to_utf8({&initial, 1}) << (fills_two_columns ? "" : " ");
+  }
+  std::cout << '\n';
+  for (std::int64_t row = 0; row < values.size(0); ++row) {
+    std::cout << "│";
+    for (std::int64_t column = 0; column < values.size(1); ++column) {
+      std::cout << shade_of(values[row][column]);
+    }
+    std::cout << "│ " << text::to_utf8(label_of(tokens[row * step])) << '\n';
+  }
+  std::cout << "Rows attend to columns: ░ from 0.05, ▒ 0.2, ▓ 0.4, █ 0.7"
+            << (step > 1 ? c10::str("; a cell is the largest of ", step, " x ", step) : "")
+            << ".\n";
+}
+
+}  // namespace headwise::program

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <string>
+#include <vector>
+
+namespace headwise::program {
+
+/// Draws [L,L] weights in shaded characters, with the tokens along the top and the side.
+/// Where they do not fit the terminal, a cell shows the largest of several.
+void print_heat_map(const at::Tensor& weights, const std::vector<std::string>& tokens);
+
+}  // namespace headwise::program

@@ -1,0 +1,58 @@
+#include <c10/util/Exception.h>
+
+#include <csignal>
+#include <iostream>
+
+#include "program/commands.h"
+
+namespace {
+
+int fail(std::string_view message) {
+  std::cout.flush();
+  std::cerr << "headwise: " << message << '\n';
+  return 1;
+}
+
+int fail_for_memory(const char* kind) {
+  return fail(c10::str("out of ", kind, "; try a smaller batch, length or model"));
+}
+
+int run(int argc, char** argv) {
+  CLI::App app("Trainable multi-head attention for LibTorch.", "headwise");
+  app.set_version_flag("--version", "headwise " HEADWISE_VERSION);
+  app.footer("Example:\n  headwise train reverse --out runs/reverse");
+  app.require_subcommand(1);
+  headwise::program::add_train_command(app);
+  headwise::program::add_generate_command(app);
+  headwise::program::add_inspect_command(app);
+  headwise::program::add_attend_command(app);
+  headwise::program::add_compare_command(app);
+  headwise::program::add_bench_command(app);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    if (error.get_exit_code() != 0 && app.get_subcommands().empty() && !app.remaining().empty()) {
+      return fail("'" + app.remaining().front() + "' is not a command; see headwise --help");
+    }
+    return app.exit(error);
+  }
+  return std::cout.flush() ? 0 : fail("cannot write to standard output");
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  std::signal(SIGXFSZ, SIG_IGN);  // so that a file-size limit is an error like a full disk
+  try {
+    return run(argc, argv);
+  } catch (const c10::OutOfMemoryError&) {
+    return fail_for_memory("GPU memory");
+  } catch (const std::bad_alloc&) {
+    return fail_for_memory("memory");
+  } catch (const c10::Error& error) {
+    return error.msg().find("DefaultCPUAllocator") == std::string::npos ? fail(error.msg())
+                                                                        : fail_for_memory("memory");
+  } catch (const std::exception& error) {
+    return fail(error.what());
+  }
+}

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <string>
+
+#include "headwise/train/trainer.h"
+
+namespace headwise::program {
+
+/// A bar on a terminal; elsewhere, a plain line every few seconds. Evaluations keep their lines.
+class ProgressDisplay {
+ public:
+  ProgressDisplay(std::int64_t steps, std::int64_t tokens_per_step);
+  ~ProgressDisplay();
+  ProgressDisplay(const ProgressDisplay&) = delete;
+  ProgressDisplay& operator=(const ProgressDisplay&) = delete;
+
+  void show(const StepReport& report);
+
+ private:
+  std::string status(const StepReport& report) const;
+
+  std::int64_t steps_;
+  std::int64_t tokens_per_step_;
+  bool on_terminal_;
+  std::chrono::steady_clock::time_point last_shown_;
+  std::optional<StepReport> first_;  // speeds count from here, past the start-up
+};
+
+}  // namespace headwise::program

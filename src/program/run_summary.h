@@ -1,0 +1,14 @@
+#pragma once
+
+#include "headwise/train/language_model.h"
+
+namespace headwise::program {
+
+/// W_Q, W_K, W_V and W_O: for each, those of all layers in one flat tensor.
+std::vector<at::Tensor> attention_matrices(const Transformer& transformer);
+
+/// What a finished run prints: its scores, how far the four matrices moved, and a sample.
+void print_run_summary(const LanguageModel& model, const Dataset& data, const StepReport& last,
+                       const std::vector<at::Tensor>& initial_matrices);
+
+}  // namespace headwise::program

@@ -1,0 +1,50 @@
+#include "program/table.h"
+
+#include <c10/util/StringUtil.h>
+
+#include <algorithm>
+#include <cmath>
+#include <iomanip>
+
+namespace headwise::program {
+namespace {
+
+std::size_t characters_in(const std::string& text) {
+  return std::count_if(text.begin(), text.end(), [](char byte) { return (byte & 0xc0) != 0x80; });
+}
+
+}  // namespace
+
+std::string fixed(double value, int decimals) {
+  return c10::str(std::fixed, std::setprecision(decimals), value);
+}
+
+std::string rounded(double value) {
+  const double digits = std::isnormal(value) ? std::floor(std::log10(std::abs(value))) + 1 : 3;
+  return fixed(value, static_cast<int>(std::clamp(3 - digits, 0.0, 9.0)));
+}
+
+std::string scientific(double value) {
+  return c10::str(std::scientific, std::setprecision(1), value);
+}
+
+void print_table(std::ostream& stream, const std::vector<std::vector<std::string>>& rows,
+                 std::size_t text_columns) {
+  std::vector<std::size_t> widths;
+  for (const auto& row : rows) {
+    widths.resize(std::max(widths.size(), row.size()));
+    for (std::size_t i = 0; i < row.size(); ++i) {
+      widths[i] = std::max(widths[i], characters_in(row[i]));
+    }
+  }
+  for (const auto& row : rows) {
+    std::string line;
+    for (std::size_t i = 0; i < row.size(); ++i) {
+      const std::string padding(widths[i] - characters_in(row[i]), ' ');
+      line += (i < text_columns ? row[i] + padding : padding + row[i]) + "  ";
+    }
+    stream << line.substr(0, line.find_last_not_of(' ') + 1) << '\n';
+  }
+}
+
+}  // namespace headwise::program

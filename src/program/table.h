@@ -1,0 +1,20 @@
+// Numbers and tables for the terminal.
+#pragma once
+
+#include <ostream>
+#include <string>
+#include <vector>
+
+namespace headwise::program {
+
+std::string fixed(double value, int decimals);
+/// At least three significant digits, with no exponent.
+std::string rounded(double value);
+/// Such as "1.2e-07".
+std::string scientific(double value);
+
+/// Rows of UTF-8 cells. The first `text_columns` are aligned left, and the others right.
+void print_table(std::ostream& stream, const std::vector<std::vector<std::string>>& rows,
+                 std::size_t text_columns = 1);
+
+}  // namespace headwise::program

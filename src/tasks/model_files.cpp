@@ -1,0 +1,114 @@
+// A model's directory; docs/training.md gives the format.
+#include "headwise/io/safetensors.h"
+#include "headwise/train/language_model.h"
+#include "tasks/hugging_face.h"
+#include "tasks/recipe.h"
+#include "text/bpe.h"
+#include "text/decoder.h"
+#include "train/checkpoint.h"
+#include "train/memory.h"
+
+namespace headwise {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kTokenizerFile = "tokenizer.json";
+constexpr const char* kHuggingFaceFile = "config.json";
+constexpr std::uint64_t kLargestDescription = 64 << 20;
+
+io::Json read_description(const fs::path& file) {
+  return io::parse_json(text::read_text_file(file, kLargestDescription), file.string());
+}
+
+/// `start` is a token or null; `end` may also be a list.
+void read_special_tokens(LanguageModel& model, const io::Json& start, const io::Json& end) {
+  const auto known = [&](const io::Json& token) {
+    return token.is_number_unsigned() && token < model.recipe.model.vocab_size;
+  };
+  if (known(start)) {
+    model.start_token = start.get<std::int64_t>();
+  }
+  for (const io::Json& token : end) {
+    if (known(token)) {
+      model.end_tokens.push_back(token);
+    }
+  }
+}
+
+LanguageModel described_by_headwise(const fs::path& directory) {
+  const std::string source = (directory / train::kModelFile).string();
+  const io::Json json = read_description(source);
+  train::check_format_version(json, source);
+  return io::reading(source, [&] {
+    LanguageModel model{tasks::recipe_from_json(json.at("recipe"), source)};
+    const io::Json& vocabulary = json.at("vocabulary");
+    model.tokenizer =
+        vocabulary.contains("characters")
+            ? std::make_shared<CharacterTokenizer>(vocabulary["characters"].get<std::string>())
+            : load_tokenizer(directory / kTokenizerFile);
+    model.recipe.model.vocab_size = vocabulary.at("size");
+    read_special_tokens(model, io::field(vocabulary, "start_token"),
+                        io::field(vocabulary, "end_tokens"));
+    return model;
+  });
+}
+
+LanguageModel described_by_hugging_face(const fs::path& directory) {
+  const io::Json config = read_description(directory / kHuggingFaceFile);
+  LanguageModel model{
+      {.model = tasks::hugging_face_options(config, (directory / kHuggingFaceFile).string())}};
+  for (const char* other : {"model.safetensors.index.json", "pytorch_model.bin"}) {
+    TORCH_CHECK(fs::exists(directory / train::kWeightsFile) || !fs::exists(directory / other),
+                directory.string(), " has ", other, ", which is not supported; it needs one ",
+                train::kWeightsFile);
+  }
+  model.tokenizer = load_tokenizer(directory / kTokenizerFile);
+  read_special_tokens(model, io::field(config, "bos_token_id"), io::field(config, "eos_token_id"));
+  return model;
+}
+
+}  // namespace
+
+void save_language_model(const LanguageModel& model, const fs::path& directory) {
+  io::Json vocabulary{{"size", model.recipe.model.vocab_size}, {"end_tokens", model.end_tokens}};
+  if (model.start_token) {
+    vocabulary["start_token"] = *model.start_token;
+  }
+  if (const auto* characters = dynamic_cast<const CharacterTokenizer*>(model.tokenizer.get())) {
+    vocabulary["characters"] = characters->characters();
+  } else {
+    const auto* bpe = dynamic_cast<const text::BpeTokenizer*>(model.tokenizer.get());
+    TORCH_CHECK(bpe != nullptr, "only headwise's own tokenizers can be saved");
+    io::write_atomically(directory / kTokenizerFile, bpe->json());
+  }
+  const io::Json json{{"format_version", train::kFormatVersion},
+                      {"recipe", tasks::to_json(model.recipe)},
+                      {"vocabulary", vocabulary}};
+  io::write_atomically(directory / train::kModelFile, json.dump(2) + '\n');
+  save_safetensors(directory / train::kWeightsFile, model.transformer->state_dict());
+}
+
+LanguageModel load_language_model(const fs::path& directory) {
+  const bool is_ours = fs::exists(directory / train::kModelFile);
+  TORCH_CHECK(is_ours || fs::exists(directory / kHuggingFaceFile), directory.string(),
+              " is not a model's directory: it has neither ", train::kModelFile, " nor ",
+              kHuggingFaceFile);
+  LanguageModel model =
+      is_ours ? described_by_headwise(directory) : described_by_hugging_face(directory);
+  const TransformerOptions& options = model.recipe.model;
+  options.check();
+  TORCH_CHECK(model.tokenizer->size() <= options.vocab_size, "the tokenizer in ",
+              directory.string(), " has ", model.tokenizer->size(), " tokens, but the model only ",
+              options.vocab_size);
+  constexpr double kCopies = 2;  // the file's and the model's
+  train::check_fits_in_memory(kCopies * options.parameter_count() * sizeof(float),
+                              "loading " + directory.string(), "");
+  const StateDict state = load_safetensors(directory / train::kWeightsFile);
+  model.transformer =
+      Transformer(options, is_ours ? state : tasks::from_hugging_face(state, options));
+  model.transformer->eval();
+  return model;
+}
+
+}  // namespace headwise
