@@ -1,57 +1,14 @@
-// What the kernel is asked to compute, as pointers and 64-bit strides.
+// What an attention kernel is asked to compute.
 // Shape letters: B batch, H query heads, G key/value heads, L queries, S keys,
 // D key width, Dv value width.
 #pragma once
 
 #include <cstdint>
 
+#include "kernel/array.h"
 #include "kernel/dropout.h"
 
 namespace headwise::kernel {
-
-enum class Element : std::uint8_t { Float32, BFloat16, Float16, Bool };
-
-constexpr std::int64_t size_of(Element type) {
-  if (type == Element::Float32) {
-    return 4;
-  }
-  return type == Element::Bool ? 1 : 2;
-}
-
-/// Steps, in elements, along the four dimensions. Zero broadcasts.
-struct Strides {
-  std::int64_t batch = 0;
-  std::int64_t head = 0;
-  std::int64_t row = 0;
-  std::int64_t column = 0;
-
-  std::int64_t offset(std::int64_t b, std::int64_t h, std::int64_t i, std::int64_t j) const {
-    return b * batch + h * head + i * row + j * column;
-  }
-};
-
-/// A 4-D array that the kernel reads. Null `data` means that it is absent.
-struct Input {
-  const void* data = nullptr;
-  Element type = Element::Float32;
-  Strides strides;
-
-  explicit operator bool() const { return data != nullptr; }
-  const void* at(std::int64_t b, std::int64_t h, std::int64_t i, std::int64_t j = 0) const {
-    return static_cast<const char*>(data) + strides.offset(b, h, i, j) * size_of(type);
-  }
-};
-
-/// A 4-D array that the kernel writes: always float32, with adjacent columns.
-struct Output {
-  float* data = nullptr;
-  Strides strides;
-
-  explicit operator bool() const { return data != nullptr; }
-  float* at(std::int64_t b, std::int64_t h, std::int64_t i, std::int64_t j = 0) const {
-    return data + strides.offset(b, h, i, j);
-  }
-};
 
 /// Farther than any two positions can be apart, and safe to add to one.
 constexpr std::int64_t kUnlimited = std::int64_t{1} << 60;
@@ -119,32 +76,6 @@ struct Gradients {
   Output v;
   Output bias;             // optional; zeroed by the caller; summed along zero strides
   float* sinks = nullptr;  // optional; [B,H,L], for the caller to sum over B and L
-};
-
-/// A float32 matrix whose rows, or else whose columns, are dense and `stride` apart.
-struct Factor {
-  const float* data = nullptr;
-  std::int64_t stride = 0;
-  bool transposed = false;
-};
-
-/// c = a b + bias, for the projections around attention. Every size is at least 1.
-struct MatrixProduct {
-  std::int64_t rows = 1;
-  std::int64_t columns = 1;
-  std::int64_t depth = 1;
-  Factor a;                     // [rows, depth]
-  Factor b;                     // [depth, columns]
-  const float* bias = nullptr;  // [columns]
-  float* c = nullptr;           // [rows, columns], dense
-};
-
-/// out = gelu(x), or with a `grad_out`, the gradient of x. All three are dense.
-struct Gelu {
-  const float* x = nullptr;
-  const float* grad_out = nullptr;
-  float* out = nullptr;
-  std::int64_t count = 0;
 };
 
 }  // namespace headwise::kernel

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernel/cpu/attention/attention.h"
+#include "kernel/cpu/machine.h"
 
 namespace headwise::ops {
 

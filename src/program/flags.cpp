@@ -8,7 +8,7 @@
 
 #include "gpu/runtime.h"
 #include "headwise/train/device.h"
-#include "kernel/cpu/attention/attention.h"
+#include "kernel/cpu/machine.h"
 
 namespace headwise::program {
 namespace {

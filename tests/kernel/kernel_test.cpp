@@ -16,6 +16,8 @@
 
 #include "kernel/cpu/attention/attention.h"
 #include "kernel/cpu/attention/panel.h"
+#include "kernel/cpu/gelu/gelu.h"
+#include "kernel/cpu/product/product.h"
 #include "kernel/oracle.h"
 
 namespace headwise::kernel::test {

@@ -5,7 +5,7 @@
 #include <ATen/ops/gelu_backward.h>
 #include <torch/csrc/autograd/custom_function.h>
 
-#include "kernel/cpu/attention/attention.h"
+#include "kernel/cpu/gelu/gelu.h"
 #include "ops/attention/layout.h"
 #include "ops/workers.h"
 

@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <string_view>
 
-#include "kernel/cpu/attention/attention.h"
+#include "kernel/cpu/product/product.h"
 #include "ops/attention/layout.h"
 #include "ops/autocast.h"
 #include "ops/workers.h"

@@ -13,7 +13,7 @@
 #include <fstream>
 #include <limits>
 
-#include "kernel/cpu/attention/attention.h"
+#include "kernel/cpu/machine.h"
 #include "ops/workers.h"
 
 namespace headwise::bench {

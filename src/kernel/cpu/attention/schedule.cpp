@@ -1,6 +1,4 @@
 // Cuts a problem into tasks that never write to the same memory at the same time.
-#include <unistd.h>
-
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -13,20 +11,8 @@
 namespace headwise::kernel {
 namespace {
 
-/// With this many tasks for each worker, the last one to finish keeps the others waiting little.
-constexpr std::int64_t kTasksPerWorker = 8;
 /// A share of fewer keys costs more to set up and merge than it saves.
 constexpr std::int64_t kLeastKeysPerSplit = 4 * kBlockKeys;
-
-/// The floats that fill the L2 cache, which is taken as 512 KiB where it is unknown.
-std::int64_t l2_floats() {
-#ifdef _SC_LEVEL2_CACHE_SIZE
-  static const std::int64_t kBytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
-#else
-  static const std::int64_t kBytes = 0;
-#endif
-  return (kBytes > 0 ? kBytes : std::int64_t{512} * 1024) / std::int64_t{sizeof(float)};
-}
 
 /// Rows for each of at least `panels` equal panels: whole tiles, and up to `most_rows`.
 std::int64_t panel_rows(const Problem& problem, std::int64_t most_rows, std::int64_t panels) {
@@ -198,40 +184,6 @@ void backward(const Problem& problem, const BackwardInputs& inputs, const Gradie
       }
     });
   }
-}
-
-void multiply(const MatrixProduct& product, const Workers& workers) {
-  // A block's part of B is packed, and stays in the L2 cache. More blocks are made, until every
-  // worker has as many, by cutting whichever side is longer.
-  constexpr std::int64_t kColumnStep = 64;      // a multiple of every strip's width
-  constexpr std::int64_t kLeastWork = 1 << 16;  // less does not pay for waking a thread
-  const std::int64_t work = product.rows * product.columns * product.depth;
-  const std::int64_t wanted = std::clamp<std::int64_t>(work / kLeastWork, 1, workers.count);
-  const std::int64_t strips = divide_up(product.columns, kColumnStep);
-  const std::int64_t strip_floats = kColumnStep * std::min(product.depth, kProductDepth);
-  std::int64_t across =
-      divide_up(strips, std::max<std::int64_t>(l2_floats() / 2 / strip_floats, 1));
-  std::int64_t down = 1;
-  while (down * across % wanted != 0 && down * across < kTasksPerWorker * wanted) {
-    const bool wide = product.columns / across > product.rows / down && across < strips;
-    ++(wide ? across : down);
-  }
-  workers.run(down * across, [&](std::int64_t task) {
-    const auto cut = [](std::int64_t size, std::int64_t parts, std::int64_t i, std::int64_t step) {
-      return Range{size * i / parts * step, size * (i + 1) / parts * step};
-    };
-    const Range rows = cut(product.rows, down, task / across, 1);
-    if (!rows.empty()) {
-      run_product(product, rows,
-                  cut(strips, across, task % across, kColumnStep).within({0, product.columns}));
-    }
-  });
-}
-
-void gelu(const Gelu& gelu, const Workers& workers) {
-  constexpr std::int64_t kPerTask = 1 << 14;
-  workers.run(divide_up(gelu.count, kPerTask),
-              [&](std::int64_t task) { run_gelu(gelu, nth_range(task, kPerTask, gelu.count)); });
 }
 
 }  // namespace headwise::kernel

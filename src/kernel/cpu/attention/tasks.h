@@ -37,11 +37,4 @@ void run_forward(const Panel& panel, Range keys, const ForwardResult& result);
 void run_backward(const Problem& problem, const BackwardTask& task, const BackwardInputs& inputs,
                   const Gradients& gradients);
 
-/// The part of a matrix product's depth that is packed at a time.
-constexpr std::int64_t kProductDepth = 256;
-
-void run_product(const MatrixProduct& product, Range rows, Range columns);
-
-void run_gelu(const Gelu& gelu, Range range);
-
 }  // namespace headwise::kernel

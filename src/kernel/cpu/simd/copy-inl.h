@@ -9,8 +9,8 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "kernel/array.h"
 #include "kernel/cpu/simd/vector-inl.h"
-#include "kernel/problem.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace headwise::kernel::HWY_NAMESPACE {

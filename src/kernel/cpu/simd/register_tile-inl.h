@@ -1,9 +1,9 @@
-// The one matrix product behind all seven of attention's: two forward and five backward.
-#if defined(HEADWISE_KERNEL_PRODUCT_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef HEADWISE_KERNEL_PRODUCT_INL_H
-#undef HEADWISE_KERNEL_PRODUCT_INL_H
+// The one matrix product behind the projections and all seven of attention's products.
+#if defined(HEADWISE_KERNEL_REGISTER_TILE_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef HEADWISE_KERNEL_REGISTER_TILE_INL_H
+#undef HEADWISE_KERNEL_REGISTER_TILE_INL_H
 #else
-#define HEADWISE_KERNEL_PRODUCT_INL_H
+#define HEADWISE_KERNEL_REGISTER_TILE_INL_H
 #endif
 
 #include <algorithm>

@@ -1,24 +1,26 @@
-// One block of a general matrix product, made of the same register tile as attention.
-#if defined(HEADWISE_KERNEL_MATRIX_PRODUCT_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef HEADWISE_KERNEL_MATRIX_PRODUCT_INL_H
-#undef HEADWISE_KERNEL_MATRIX_PRODUCT_INL_H
-#else
-#define HEADWISE_KERNEL_MATRIX_PRODUCT_INL_H
-#endif
+// A general matrix product, made of the same register tile as attention.
+#include "kernel/cpu/product/product.h"
 
 #include <algorithm>
 #include <cstdint>
 #include <numeric>
 
-#include "kernel/cpu/attention/scratch.h"
-#include "kernel/cpu/attention/tasks.h"
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernel/cpu/product/product.cpp"
+#include <hwy/foreach_target.h>  // includes this file again for each SIMD target
+
+#include "kernel/cpu/simd/buffer.h"
 #include "kernel/cpu/simd/register_tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace headwise::kernel::HWY_NAMESPACE {
+namespace {
+
+/// The part of the depth that is packed at a time.
+constexpr std::int64_t kProductDepth = 256;
 
 /// to[i][j] = factor[rows.begin + i][columns.begin + j]. Zeros fill up each row's last vector.
-HWY_NOINLINE inline void pack(const Factor& factor, Range rows, Range columns, Matrix to) {
+HWY_NOINLINE void pack(const Factor& factor, Range rows, Range columns, Matrix to) {
   const Input array{factor.data, Element::Float32, {.row = factor.stride, .column = 1}};
   if (!factor.transposed) {
     for (std::int64_t i = 0; i < rows.size(); ++i) {
@@ -39,7 +41,7 @@ HWY_NOINLINE inline void pack(const Factor& factor, Range rows, Range columns, M
 
 /// For a few rows against weights that lie [columns, depth], as in decoding: packing the weights
 /// would cost more than the product, so this streams through them once, several at a time.
-inline void multiply_few_rows(const MatrixProduct& product, Range rows, Range columns) {
+void multiply_few_rows(const MatrixProduct& product, Range rows, Range columns) {
   constexpr std::int64_t kAtOnce = std::min<std::int64_t>(kLanes, 4);
   const MatrixView a{product.a.data, product.a.stride};
   const MatrixView b{product.b.data, product.b.stride};
@@ -69,15 +71,19 @@ inline void multiply_few_rows(const MatrixProduct& product, Range rows, Range co
   }
 }
 
+struct ProductBuffers {
+  Buffer<float> left, right, edge;
+};
+
 /// Some columns of B, packed in strips as wide as a register tile, against all of `rows`.
 class ProductBlock {
  public:
-  ProductBlock(const MatrixProduct& product, Range columns, Range depth, Scratch& scratch)
+  ProductBlock(const MatrixProduct& product, Range columns, Range depth, ProductBuffers& buffers)
       : product_(product),
         columns_(columns),
         depth_(depth),
-        scratch_(scratch),
-        b_(scratch.right.reserve(depth.size() * round_up(columns.size(), kStrip))) {
+        buffers_(buffers),
+        b_(buffers.right.reserve(depth.size() * round_up(columns.size(), kStrip))) {
     // A few rows of B at a time, so that it is read in the order in which it lies.
     const std::int64_t step = product.b.transposed ? depth.size() : 8;
     for (std::int64_t k = 0; k < depth.size(); k += step) {
@@ -112,7 +118,7 @@ class ProductBlock {
       return MatrixView{product_.a.data, product_.a.stride}.from(rows.begin, depth_.begin);
     }
     const std::int64_t stride = padded(depth_.size()) + kLanes;  // not a power of two
-    const Matrix packed{scratch_.left.reserve(rows.size() * stride), stride};
+    const Matrix packed{buffers_.left.reserve(rows.size() * stride), stride};
     pack(product_.a, rows, depth_, packed);
     return packed.view();
   }
@@ -126,7 +132,7 @@ class ProductBlock {
     const Write mode = depth_.begin > 0 || starts_from_bias ? Write::Add : Write::Set;
     // The last strip may end inside a vector, so it is summed apart and copied out.
     const bool ragged = strip.size() % kLanes != 0;
-    const Matrix edge{scratch_.edge.reserve(rows.size() * kStrip), kStrip};
+    const Matrix edge{buffers_.edge.reserve(rows.size() * kStrip), kStrip};
     multiply<Left::AsIs>({.a = a,
                           .b = packed_strip(strip.begin).view(),
                           .c = ragged ? edge : c,
@@ -142,23 +148,60 @@ class ProductBlock {
   const MatrixProduct& product_;
   Range columns_;
   Range depth_;
-  Scratch& scratch_;
+  ProductBuffers& buffers_;
   float* b_;
 };
 
-inline void multiply_block(const MatrixProduct& product, Range rows, Range columns) {
+void multiply_block(const MatrixProduct& product, Range rows, Range columns) {
   if (product.rows <= 4 && !product.a.transposed && product.b.transposed) {
     return multiply_few_rows(product, rows, columns);
   }
+  thread_local ProductBuffers buffers;
   const std::int64_t step =
       padded(divide_up(product.depth, divide_up(product.depth, kProductDepth)));
   for (std::int64_t index = 0; index * step < product.depth; ++index) {
-    ProductBlock(product, columns, nth_range(index, step, product.depth), Scratch::of_this_thread())
-        .add_to(rows);
+    ProductBlock(product, columns, nth_range(index, step, product.depth), buffers).add_to(rows);
   }
 }
 
+}  // namespace
 }  // namespace headwise::kernel::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
+#if HWY_ONCE
+namespace headwise::kernel {
+
+HWY_EXPORT(multiply_block);
+
+void multiply(const MatrixProduct& product, const Workers& workers) {
+  // A block's part of B is packed, and stays in the L2 cache. More blocks are made, until every
+  // worker has as many, by cutting whichever side is longer.
+  constexpr std::int64_t kColumnStep = 64;      // a multiple of every strip's width
+  constexpr std::int64_t kLeastWork = 1 << 16;  // less does not pay for waking a thread
+  const std::int64_t work = product.rows * product.columns * product.depth;
+  const std::int64_t wanted = std::clamp<std::int64_t>(work / kLeastWork, 1, workers.count);
+  const std::int64_t strips = divide_up(product.columns, kColumnStep);
+  const std::int64_t strip_floats =
+      kColumnStep * std::min(product.depth, HWY_NAMESPACE::kProductDepth);
+  std::int64_t across =
+      divide_up(strips, std::max<std::int64_t>(l2_floats() / 2 / strip_floats, 1));
+  std::int64_t down = 1;
+  while (down * across % wanted != 0 && down * across < kTasksPerWorker * wanted) {
+    const bool wide = product.columns / across > product.rows / down && across < strips;
+    ++(wide ? across : down);
+  }
+  workers.run(down * across, [&](std::int64_t task) {
+    const auto cut = [](std::int64_t size, std::int64_t parts, std::int64_t i, std::int64_t step) {
+      return Range{size * i / parts * step, size * (i + 1) / parts * step};
+    };
+    const Range rows = cut(product.rows, down, task / across, 1);
+    if (!rows.empty()) {
+      HWY_DYNAMIC_DISPATCH(multiply_block)(
+          product, rows,
+          cut(strips, across, task % across, kColumnStep).within({0, product.columns}));
+    }
+  });
+}
+
+}  // namespace headwise::kernel
 #endif

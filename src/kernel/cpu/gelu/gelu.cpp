@@ -1,21 +1,20 @@
 // GELU, x Phi(x), and its derivative, Phi(x) + x phi(x). One exponential gives both the normal
 // density phi and the tail of its distribution Phi.
-#if defined(HEADWISE_KERNEL_GELU_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef HEADWISE_KERNEL_GELU_INL_H
-#undef HEADWISE_KERNEL_GELU_INL_H
-#else
-#define HEADWISE_KERNEL_GELU_INL_H
-#endif
+#include "kernel/cpu/gelu/gelu.h"
 
 #include <algorithm>
 #include <cstdint>
 #include <numbers>
 
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernel/cpu/gelu/gelu.cpp"
+#include <hwy/foreach_target.h>  // includes this file again for each SIMD target
+
 #include "kernel/cpu/simd/vector-inl.h"
-#include "kernel/problem.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace headwise::kernel::HWY_NAMESPACE {
+namespace {
 
 struct Normal {
   Vec distribution;
@@ -37,8 +36,8 @@ HWY_INLINE Normal normal_at(Vec x) {
 }
 
 /// `count` is whole vectors.
-HWY_NOINLINE inline void gelu_of_vectors(const float* x, const float* grad_out, float* out,
-                                         std::int64_t count) {
+HWY_NOINLINE void gelu_of_vectors(const float* x, const float* grad_out, float* out,
+                                  std::int64_t count) {
   for (std::int64_t i = 0; i < count; i += kLanes) {
     const Vec value = load(x + i);
     const auto [distribution, density] = normal_at(value);
@@ -49,7 +48,7 @@ HWY_NOINLINE inline void gelu_of_vectors(const float* x, const float* grad_out, 
   }
 }
 
-inline void gelu_range(const Gelu& gelu, Range range) {
+void gelu_range(const Gelu& gelu, Range range) {
   const bool backward = gelu.grad_out != nullptr;
   const std::int64_t rest = range.size() % kLanes;
   const std::int64_t last = range.end - rest;
@@ -66,7 +65,21 @@ inline void gelu_range(const Gelu& gelu, Range range) {
   std::copy_n(x, rest, gelu.out + last);
 }
 
+}  // namespace
 }  // namespace headwise::kernel::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
+#if HWY_ONCE
+namespace headwise::kernel {
+
+HWY_EXPORT(gelu_range);
+
+void gelu(const Gelu& gelu, const Workers& workers) {
+  constexpr std::int64_t kPerTask = 1 << 14;
+  workers.run(divide_up(gelu.count, kPerTask), [&](std::int64_t task) {
+    HWY_DYNAMIC_DISPATCH(gelu_range)(gelu, nth_range(task, kPerTask, gelu.count));
+  });
+}
+
+}  // namespace headwise::kernel
 #endif
