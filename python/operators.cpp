@@ -11,7 +11,7 @@
 #include <torch/library.h>
 
 #include "headwise/ops/attention.h"
-#include "nn/steps.h"
+#include "nn/query_key.h"
 #include "ops/autocast.h"
 
 namespace headwise::python {
@@ -78,19 +78,18 @@ at::Tensor compute(const Stack& arguments) {
                            .softcap(arguments[Softcap].toOptional<double>())
                            .dropout(arguments[Dropout].toDouble())
                            .backend(parse_backend(arguments[BackendName].toStringRef()));
-  nn::QueryKeySteps steps{arguments[QkNorm].toBool()};
+  std::optional<RotaryOptions> rotary;
   if (!arguments[Rotary].isNone()) {
     const std::string& pairing = arguments[Rotary].toStringRef();
     TORCH_CHECK(pairing == "adjacent" || pairing == "split-halves",
                 "headwise: rotary must be adjacent or split-halves, but is ", pairing);
-    steps.rotary =
+    rotary =
         RotaryOptions()
             .pairing(pairing == "adjacent" ? RotaryPairing::Adjacent : RotaryPairing::SplitHalves)
             .base(arguments[RotaryBase].toDouble());
   }
-  at::Tensor q = tensor(Q);
-  at::Tensor k = tensor(K);
-  steps.apply(q, k, options);
+  const auto [q, k] =
+      nn::normed_and_rotated(tensor(Q), tensor(K), arguments[QkNorm].toBool(), rotary, options);
   return arguments[V].isNone() ? attention_weights(q, k, options)
                                : attention(q, k, tensor(V), options);
 }

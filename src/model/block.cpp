@@ -95,6 +95,11 @@ MultiHeadAttentionBase& Block::attention() const {
   return *per_head_.ptr();
 }
 
+std::vector<at::Tensor> Block::residual_projections() const {
+  return {(fused_ ? fused_->linear_o : per_head_->linear_o)->weight,
+          mlp_out_ ? mlp_out_->weight : at::Tensor()};
+}
+
 const MultiHeadAttention& Block::fused() const {
   TORCH_CHECK(fused_,
               "headwise::Transformer: a key/value cache needs fused attention; load the "

@@ -17,6 +17,7 @@ class Normalization : public torch::nn::Cloneable<Normalization> {
 
   at::Tensor forward(const at::Tensor& x) const;
   void reset() override;
+  void reset_gain() { weight_.detach().fill_(1); }
 
  private:
   TransformerOptions options_;
@@ -33,6 +34,8 @@ class Block : public torch::nn::Cloneable<Block> {
   at::Tensor forward(at::Tensor x, const AttentionOptions& call, KeyValueCache* cache) const;
   at::Tensor attention_weights(const at::Tensor& x, const AttentionOptions& call) const;
   MultiHeadAttentionBase& attention() const;
+  /// The weights whose outputs are added to the residual stream.
+  std::vector<at::Tensor> residual_projections() const;
   /// Throws for the per-head form, which has no cache.
   const MultiHeadAttention& fused() const;
 

@@ -5,7 +5,7 @@
 #include <bit>
 
 #include "model/block.h"
-#include "nn/weights/state.h"
+#include "nn/weights/parts.h"
 #include "ops/layers/linear.h"
 
 namespace headwise {
@@ -15,19 +15,6 @@ constexpr const char* kTransformerName = "headwise::Transformer";
 
 const model::Block& block_at(const torch::nn::ModuleList& blocks, std::int64_t layer) {
   return blocks->at<model::Block>(layer);
-}
-
-std::string attention_prefix(std::int64_t layer) {
-  return c10::str("blocks.", layer, ".attention.");
-}
-
-/// The parameters that have the same names in both forms, sharing their memory.
-StateDict outside_attention(const torch::nn::Module& model) {
-  StateDict state = nn::parameters_by_name(model);
-  std::erase_if(state, [](const auto& entry) {
-    return entry.first.find(".attention.") != std::string::npos;
-  });
-  return state;
 }
 
 /// [L,E]: feature 2i is sin(p / 10000^(2i/E)), and feature 2i + 1 its cosine.
@@ -86,21 +73,30 @@ void TransformerImpl::reset() {
 void TransformerImpl::reset_parameters() {
   // Each layer adds two terms to the residual stream; their sum should not grow with depth.
   const double residual_std = options.init_std / std::sqrt(2 * options.layers);
-  const auto deviation = [&](const std::string& name) {
-    if (name.ends_with("W_o.weight") || name.ends_with("mlp_out.weight")) {
-      return options.zero_init ? 0 : residual_std;
+  std::vector<std::pair<at::Tensor, double>> deviations{
+      // of those that do not use `init_std`
+      {token_embedding_, options.embedding_std},
+      {position_embedding_, options.embedding_std},
+      {head_, options.zero_init ? 0 : options.init_std}};
+  for (std::int64_t layer = 0; layer < options.layers; ++layer) {
+    for (const at::Tensor& weight : block_at(blocks_, layer).residual_projections()) {
+      deviations.emplace_back(weight, options.zero_init ? 0 : residual_std);
     }
-    if (name == "head" && options.zero_init) {
-      return 0.0;
-    }
-    return name.ends_with("embedding") ? options.embedding_std : options.init_std;
-  };
-  StateDict state = state_dict();
-  for (auto& [name, tensor] : state) {
-    tensor = tensor.dim() == 1 ? at::full(tensor.sizes(), name.ends_with("bias") ? 0.0 : 1.0)
-                               : at::randn(tensor.sizes()) * deviation(name);
   }
-  load_state_dict(state);
+  // Matrices are drawn on the CPU in the order of their names, which both forms share.
+  for (const auto& [name, parts] : nn::parts_of(*this)) {
+    const auto found = std::ranges::find_if(
+        deviations, [&whole = parts[0]](const auto& entry) { return entry.first.is_same(whole); });
+    const double deviation = found == deviations.end() ? options.init_std : found->second;
+    const at::DimVector sizes = nn::stacked_sizes(parts);
+    nn::load_parts(kTransformerName, {{name, parts}},
+                   {{name, sizes.size() == 1 ? at::zeros(sizes) : at::randn(sizes) * deviation}});
+  }
+  for (const auto& module : modules(/*include_self=*/false)) {
+    if (auto* norm = module->as<model::Normalization>()) {
+      norm->reset_gain();
+    }
+  }
 }
 
 at::Tensor TransformerImpl::forward(const at::Tensor& tokens) {
@@ -192,40 +188,10 @@ AttentionOptions TransformerImpl::attention_call(const at::Tensor& x) const {
   return call;
 }
 
-StateDict TransformerImpl::state_dict() const {
-  StateDict state = outside_attention(*this);
-  for (auto& entry : state) {
-    entry.second = entry.second.clone();
-  }
-  for (std::int64_t layer = 0; layer < options.layers; ++layer) {
-    for (const auto& [name, tensor] : attention(layer).state_dict()) {
-      state[attention_prefix(layer) + name] = tensor;
-    }
-  }
-  return state;
-}
+StateDict TransformerImpl::state_dict() const { return nn::copies_of(nn::parts_of(*this)); }
 
 void TransformerImpl::load_state_dict(const StateDict& state) {
-  StateDict shapes = outside_attention(*this);
-  for (std::int64_t layer = 0; layer < options.layers; ++layer) {
-    for (const auto& [name, tensor] : attention(layer).state_dict()) {
-      shapes[attention_prefix(layer) + name] = tensor.to(at::kMeta);  // lets the copy go
-    }
-  }
-  nn::check_state(kTransformerName, shapes, state);
-
-  for (const auto& [name, parameter] : outside_attention(*this)) {
-    parameter.copy_(state.at(name).detach());
-  }
-  for (std::int64_t layer = 0; layer < options.layers; ++layer) {
-    const std::string prefix = attention_prefix(layer);
-    StateDict part;
-    for (auto at = state.lower_bound(prefix); at != state.end() && at->first.starts_with(prefix);
-         ++at) {
-      part[at->first.substr(prefix.size())] = at->second;
-    }
-    attention(layer).load_state_dict(part);
-  }
+  nn::load_parts(kTransformerName, nn::parts_of(*this), state);
 }
 
 std::vector<at::Tensor> TransformerImpl::hidden_matrices() const {

@@ -1,24 +1,27 @@
 #include "headwise/nn/attention_head.h"
 
+#include "nn/inputs.h"
 #include "nn/linear.h"
 #include "nn/module_options.h"
-#include "nn/steps.h"
-#include "nn/weights/state.h"
+#include "nn/query_key.h"
+#include "nn/weights/parts.h"
 
 namespace headwise {
 namespace {
 
 constexpr const char* kHeadName = "headwise::AttentionHead";
 
-/// query W_Q and key W_K, ready to be multiplied.
-std::pair<at::Tensor, at::Tensor> queries_and_keys(const AttentionHeadImpl& head,
-                                                   const at::Tensor& query, const at::Tensor& key,
-                                                   const AttentionOptions& call) {
-  const at::Tensor finite_key = nn::with_finite_padding(key, call.key_mask());
-  at::Tensor q = nn::project(head.linear_q, query.is_same(key) ? finite_key : query);
-  at::Tensor k = nn::project(head.linear_k, finite_key);
-  nn::QueryKeySteps{head.options.qk_norm(), head.options.rotary()}.apply(q, k, call);
-  return {q, k};
+nn::Inputs checked(const AttentionHeadImpl& head, nn::Inputs given) {
+  given.call = nn::with_dropout(given.call, head.is_training(), head.options.dropout());
+  return nn::checked_inputs(kHeadName, given, {head.linear_q, head.linear_k, head.linear_v});
+}
+
+/// query W_Q, key W_K and value W_V.
+std::array<at::Tensor, 3> project(const AttentionHeadImpl& head, const nn::Inputs& x) {
+  const auto [q, k] =
+      nn::normed_and_rotated(nn::project(head.linear_q, x.query), nn::project(head.linear_k, x.key),
+                             head.options.qk_norm(), head.options.rotary(), x.call);
+  return {q, k, nn::project(head.linear_v, x.value)};
 }
 
 }  // namespace
@@ -48,36 +51,21 @@ void AttentionHeadImpl::reset_parameters() {
 
 at::Tensor AttentionHeadImpl::forward(const at::Tensor& query, const at::Tensor& key,
                                       const at::Tensor& value, const AttentionOptions& call) const {
-  nn::check_input(kHeadName, "query", query, linear_q->weight);
-  nn::check_input(kHeadName, "key", key, linear_k->weight);
-  nn::check_input(kHeadName, "value", value, linear_v->weight);
-  nn::check_together(kHeadName, query, key, value);
-
-  const auto [q, k] = queries_and_keys(*this, query, key, call);  // [B,L,d_k], [B,S,d_k]
-  const at::Tensor v = nn::project(linear_v, nn::with_finite_padding(value, call.key_mask()));
-  return attention->forward(q, k, v, nn::with_dropout(call, is_training(), options.dropout()));
+  const nn::Inputs x = checked(*this, {query, key, value, call});  // [B,L,E], [B,S,E], [B,S,E]
+  const auto [q, k, v] = project(*this, x);    // [B,L,d_k], [B,S,d_k], [B,S,d_v]
+  return attention->forward(q, k, v, x.call);  // [B,L,d_v]
 }
 
 at::Tensor AttentionHeadImpl::weights(const at::Tensor& query, const at::Tensor& key,
                                       const AttentionOptions& call) const {
-  nn::check_input(kHeadName, "query", query, linear_q->weight);
-  nn::check_input(kHeadName, "key", key, linear_k->weight);
-  nn::check_together(kHeadName, query, key, key);
-
-  const auto [q, k] = queries_and_keys(*this, query, key, call);
+  const auto [q, k, no_values] = project(*this, checked(*this, {query, key, {}, call}));
   return attention->weights(q, k, call);
 }
 
-StateDict AttentionHeadImpl::state_dict() const {
-  StateDict state = nn::parameters_by_name(*this);
-  for (auto& entry : state) {
-    entry.second = entry.second.clone();
-  }
-  return state;
-}
+StateDict AttentionHeadImpl::state_dict() const { return nn::copies_of(nn::parts_of(*this)); }
 
 void AttentionHeadImpl::load_state_dict(const StateDict& state) {
-  nn::load_parameters(kHeadName, *this, state);
+  nn::load_parts(kHeadName, nn::parts_of(*this), state);
 }
 
 Projections::Stored AttentionHeadImpl::stored(Projection projection) const {

@@ -1,6 +1,8 @@
+// The arithmetic is `formula`, at the end of src/ops/attention/reference.cpp. `attention` runs
+// that, or a kernel that gives the same result without building the L x S matrix.
 #include "headwise/nn/dot_product.h"
 
-#include "nn/steps.h"
+#include "nn/inputs.h"
 
 namespace headwise {
 namespace {
@@ -18,7 +20,7 @@ AttentionOptions unscaled(AttentionOptions call) {
 at::Tensor DotProductAttentionImpl::forward(const at::Tensor& query, const at::Tensor& key,
                                             const at::Tensor& value,
                                             const AttentionOptions& call) const {
-  // softmax(Q K^T) V
+  // softmax(Q K^T) V: [L,d_k] x [d_k,S] -> [L,S], then x [S,d_v] -> [L,d_v]
   return attention(query, key, value, nn::with_dropout(unscaled(call), is_training()));
 }
 
@@ -34,7 +36,7 @@ void DotProductAttentionImpl::pretty_print(std::ostream& stream) const {
 at::Tensor ScaledDotProductAttentionImpl::forward(const at::Tensor& query, const at::Tensor& key,
                                                   const at::Tensor& value,
                                                   const AttentionOptions& call) const {
-  // softmax(Q K^T / sqrt(d_k)) V, which is the default scale
+  // softmax(Q K^T / sqrt(d_k)) V: the same steps, at the default scale
   return attention(query, key, value, nn::with_dropout(call, is_training()));
 }
 

@@ -10,9 +10,10 @@ inline torch::nn::Linear make_linear(std::int64_t in, std::int64_t out, bool bia
   return torch::nn::Linear(torch::nn::LinearOptions(in, out).bias(bias));
 }
 
-/// x W^T + b. Unlike the layer's own `forward`, this works on a const module.
+/// x W^T + b. Unlike the layer's own `forward`, this works on a const module, and passes
+/// an undefined `x` on.
 inline at::Tensor project(const torch::nn::Linear& layer, const at::Tensor& x) {
-  return ops::linear(x, layer->weight, layer->bias);
+  return x.defined() ? ops::linear(x, layer->weight, layer->bias) : x;
 }
 
 /// A list of the tensor, or an empty one if it is undefined.

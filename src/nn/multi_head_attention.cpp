@@ -1,39 +1,72 @@
 #include "headwise/nn/multi_head_attention.h"
 
+#include "nn/inputs.h"
 #include "nn/linear.h"
 #include "nn/module_options.h"
-#include "nn/steps.h"
-#include "ops/attention/layout.h"
+#include "nn/query_key.h"
+#include "nn/weights/parts.h"
+#include "ops/attention/heads.h"
 
 namespace headwise {
 namespace {
 
 constexpr const char* kFusedName = "headwise::MultiHeadAttention";
 
-ops::HeadSizes sizes_of(const MultiHeadAttentionOptions& options) {
-  return {options.num_heads(), nn::filled(options.num_kv_heads()), nn::filled(options.d_k()),
-          nn::filled(options.d_v())};
-}
-
 /// The output widths of W_Q, W_K and W_V.
 std::array<std::int64_t, 3> projected_widths(const MultiHeadAttentionOptions& options) {
-  const ops::HeadSizes n = sizes_of(options);
-  return {n.heads * n.key_width, n.kv_heads * n.key_width, n.kv_heads * n.value_width};
+  const std::int64_t d_k = nn::filled(options.d_k());
+  const std::int64_t kv_heads = nn::filled(options.num_kv_heads());
+  return {options.num_heads() * d_k, kv_heads * d_k, kv_heads * nn::filled(options.d_v())};
 }
 
-/// `call` as `attention` takes it beside 4-D inputs.
-AttentionOptions for_all_heads(AttentionOptions call, const at::Tensor& query) {
+/// The inputs, checked, with the options as `attention` takes them beside 4-D tensors.
+nn::Inputs checked(const MultiHeadAttentionImpl& module, nn::Inputs given) {
+  AttentionOptions& call = given.call;
+  call = nn::with_dropout(call, module.is_training(), module.options.dropout());
   for (at::Tensor* scores : {&call.mask(), &call.bias()}) {
     if (scores->defined() && scores->dim() == 3) {
       *scores = scores->unsqueeze(1);  // [B,L,S] -> [B,1,L,S]
     }
   }
   for (at::Tensor* tokens : {&call.key_mask(), &call.segments()}) {
-    if (query.dim() == 2 && tokens->defined() && tokens->dim() == 1) {
+    if (given.query.dim() == 2 && tokens->defined() && tokens->dim() == 1) {
       *tokens = tokens->unsqueeze(0);
     }
   }
-  return call;
+  const torch::nn::Linear& all = module.linear_qkv;
+  return nn::checked_inputs(kFusedName, given,
+                            all ? std::array{all, all, all}
+                                : std::array{module.linear_q, module.linear_k, module.linear_v});
+}
+
+/// query W_Q, key W_K and value W_V, with a batch dimension. Self-attention takes one product.
+ops::Qkv project(const MultiHeadAttentionImpl& module, const nn::Inputs& x) {
+  const auto batched = [](const at::Tensor& y) { return y.dim() == 2 ? y.unsqueeze(0) : y; };
+  if (module.linear_qkv && x.query.is_same(x.key) && x.key.is_same(x.value)) {
+    return ops::split_projection(nn::project(module.linear_qkv, batched(x.query)),
+                                 projected_widths(module.options));
+  }
+  const auto apart = [&](Projection projection, const at::Tensor& input) {
+    const auto [weights, biases, heads] = nn::Storage::of(module, projection);
+    return ops::linear(batched(input), weights[0], biases.empty() ? at::Tensor() : biases[0]);
+  };
+  return {apart(Projection::Query, x.query), apart(Projection::Key, x.key),
+          x.value.defined() ? apart(Projection::Value, x.value) : x.value};
+}
+
+/// [B,L,heads * width] -> [B,heads,L,width], with each head's q and k normed and rotated.
+ops::Qkv split_into_heads(const MultiHeadAttentionOptions& options, const ops::Qkv& projected,
+                          const AttentionOptions& call, const KeyValueCache* cache = nullptr) {
+  const std::int64_t kv_heads = nn::filled(options.num_kv_heads());
+  const auto [q, k] = nn::normed_and_rotated(ops::split_heads(projected[0], options.num_heads()),
+                                             ops::split_heads(projected[1], kv_heads),
+                                             options.qk_norm(), options.rotary(), call, cache);
+  return {q, k, projected[2].defined() ? ops::split_heads(projected[2], kv_heads) : at::Tensor()};
+}
+
+/// `result` without a batch dimension, if `input` had none.
+at::Tensor batched_like(const at::Tensor& input, const at::Tensor& result) {
+  return input.dim() == 2 ? result.squeeze(0) : result;
 }
 
 }  // namespace
@@ -69,71 +102,35 @@ void MultiHeadAttentionImpl::reset_parameters() {
 at::Tensor MultiHeadAttentionImpl::forward(const at::Tensor& query, const at::Tensor& key,
                                            const at::Tensor& value,
                                            const AttentionOptions& call) const {
-  TORCH_CHECK(value.defined(), kFusedName, ": value must be a defined tensor");
-  auto [q, k, v] = project(query, key, value, call.key_mask());  // [B,H,L,d_k], [B,G,S,d_k or d_v]
-  const AttentionOptions all =
-      nn::with_dropout(for_all_heads(call, query), is_training(), options.dropout());
-  nn::QueryKeySteps{options.qk_norm(), options.rotary()}.apply(q, k, all);
-  return mix_heads(attention(q, k, v, all), query);  // [B,H,L,d_v] -> [B,L,E]
+  const nn::Inputs x = checked(*this, {query, key, value, call});
+  const ops::Qkv projected = project(*this, x);                            // [B,L,H*d_k], ...
+  const auto [q, k, v] = split_into_heads(options, projected, x.call);     // [B,H,L,d_k], ...
+  const at::Tensor heads = attention(q, k, v, x.call);                     // [B,H,L,d_v]
+  const at::Tensor concatenated = ops::concatenate_heads(heads);           // [B,L,H*d_v]
+  return batched_like(query, nn::project(linear_o, gated(concatenated)));  // [B,L,E]
 }
 
 at::Tensor MultiHeadAttentionImpl::forward(const at::Tensor& x, KeyValueCache& cache,
                                            const AttentionOptions& call) const {
-  auto [q, k, v] = project(x, x, x, call.key_mask());
-  TORCH_CHECK(q.size(0) == cache.options().batch(), kFusedName, ": the cache holds a batch of ",
-              cache.options().batch(), ", but x is ", x.sizes());
-  const AttentionOptions all =
-      nn::with_dropout(for_all_heads(call, x), is_training(), options.dropout());
-  nn::QueryKeySteps{options.qk_norm(), options.rotary()}.apply(q, k, all, &cache);
-  return mix_heads(cache.attend(q, k, v, all), x);
+  const nn::Inputs inputs = checked(*this, {x, x, x, call});
+  const ops::Qkv projected = project(*this, inputs);
+  TORCH_CHECK(projected[0].size(0) == cache.options().batch(), kFusedName,
+              ": the cache holds a batch of ", cache.options().batch(), ", but x is ", x.sizes());
+  const auto [q, k, v] = split_into_heads(options, projected, inputs.call, &cache);
+  const at::Tensor concatenated = ops::concatenate_heads(cache.attend(q, k, v, inputs.call));
+  return batched_like(x, nn::project(linear_o, gated(concatenated)));
 }
 
 KeyValueCache MultiHeadAttentionImpl::make_cache(const KeyValueCacheOptions& cache_options) const {
-  const ops::HeadSizes n = sizes_of(options);
-  return {cache_options, n.kv_heads, n.key_width, n.value_width, linear_o->weight.options()};
+  return {cache_options, nn::filled(options.num_kv_heads()), nn::filled(options.d_k()),
+          nn::filled(options.d_v()), linear_o->weight.options()};
 }
 
 at::Tensor MultiHeadAttentionImpl::weights(const at::Tensor& query, const at::Tensor& key,
                                            const AttentionOptions& call) const {
-  auto [q, k, no_values] = project(query, key, {}, call.key_mask());
-  const AttentionOptions all = for_all_heads(call, query);
-  nn::QueryKeySteps{options.qk_norm(), options.rotary()}.apply(q, k, all);
-  const at::Tensor result = attention_weights(q, k, all);
-  return query.dim() == 2 ? result.squeeze(0) : result;
-}
-
-/// q, k and v, split into heads. Without a `value` there is no v.
-ops::Qkv MultiHeadAttentionImpl::project(const at::Tensor& query, const at::Tensor& key,
-                                         const at::Tensor& value,
-                                         const at::Tensor& key_mask) const {
-  nn::check_input(kFusedName, "query", query, (linear_qkv ? linear_qkv : linear_q)->weight);
-  nn::check_input(kFusedName, "key", key, (linear_qkv ? linear_qkv : linear_k)->weight);
-  if (value.defined()) {
-    nn::check_input(kFusedName, "value", value, (linear_qkv ? linear_qkv : linear_v)->weight);
-  }
-  nn::check_together(kFusedName, query, key, value.defined() ? value : key);
-
-  const auto batched = [](const at::Tensor& x) { return x.dim() == 2 ? x.unsqueeze(0) : x; };
-  const at::Tensor finite_key = nn::with_finite_padding(key, key_mask);
-  if (linear_qkv && query.is_same(key) && key.is_same(value)) {
-    return ops::split_projection(nn::project(linear_qkv, batched(finite_key)), sizes_of(options));
-  }
-  const auto apart = [&](Projection projection, const at::Tensor& x) {
-    const Stored part = stored(projection);
-    const at::Tensor bias = part.biases.empty() ? at::Tensor() : part.biases[0];
-    return ops::split_heads(ops::linear(batched(x), part.weights[0], bias), part.heads);
-  };
-  return {apart(Projection::Query, query.is_same(key) ? finite_key : query),
-          apart(Projection::Key, finite_key),
-          value.defined() ? apart(Projection::Value, nn::with_finite_padding(value, key_mask))
-                          : at::Tensor()};
-}
-
-/// Concat(head_1, ..., head_H) W_O, with as many dimensions as `query`.
-at::Tensor MultiHeadAttentionImpl::mix_heads(const at::Tensor& heads,
-                                             const at::Tensor& query) const {
-  const at::Tensor out = nn::project(linear_o, gated(ops::merge_heads(heads)));
-  return query.dim() == 2 ? out.squeeze(0) : out;
+  const nn::Inputs x = checked(*this, {query, key, {}, call});
+  const auto [q, k, no_values] = split_into_heads(options, project(*this, x), x.call);
+  return batched_like(query, attention_weights(q, k, x.call));
 }
 
 Projections::Stored MultiHeadAttentionImpl::stored(Projection projection) const {

@@ -71,11 +71,13 @@ void PerHeadMultiHeadAttentionImpl::reset_parameters() {
 at::Tensor PerHeadMultiHeadAttentionImpl::forward(const at::Tensor& query, const at::Tensor& key,
                                                   const at::Tensor& value,
                                                   const AttentionOptions& call) const {
-  std::vector<at::Tensor> outputs(options.num_heads());  // H of [B,L,d_v]
+  std::vector<at::Tensor> outputs(options.num_heads());
   for (std::int64_t h = 0; h < options.num_heads(); ++h) {
+    // Each head checks the inputs, projects them and attends: [B,L,E] -> [B,L,d_v].
     outputs[h] = head(h)->forward(query, key, value, for_head(call, h, options.num_heads()));
   }
-  return nn::project(linear_o, gated(at::cat(outputs, -1)));  // [B,L,H*d_v] -> [B,L,E]
+  const at::Tensor concatenated = at::cat(outputs, -1);  // [B,L,H*d_v]
+  return nn::project(linear_o, gated(concatenated));     // [B,L,E]
 }
 
 at::Tensor PerHeadMultiHeadAttentionImpl::weights(const at::Tensor& query, const at::Tensor& key,

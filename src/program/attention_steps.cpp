@@ -5,7 +5,7 @@
 
 #include <iostream>
 
-#include "ops/attention/backends/reference.h"
+#include "ops/attention/reference.h"
 #include "program/table.h"
 
 namespace headwise::program {
@@ -59,8 +59,8 @@ AttentionSteps::AttentionSteps(const StateDict& inputs, const AttentionOptions& 
   const at::Tensor output = attention(q, k, v, options);
   const at::Tensor weights = attention_weights(q, k, options);
   const auto scores_with = [&](const AttentionOptions& some) {
-    return ops::reference_scores(ops::checked_call("attention", q, k, v, some))
-        .view(weights.sizes());
+    return ops::formula(ops::checked_call("attention", q, k, {}, some))
+        .scores.view(weights.sizes());
   };
   const double scale = options.scale().value_or(1 / std::sqrt(static_cast<double>(q.size(-1))));
   const at::Tensor scores = scores_with(AttentionOptions().scale(1));

@@ -5,7 +5,6 @@
 
 #include "charts/chart.h"
 #include "io/json.h"
-#include "program/bench/contenders.h"
 #include "program/flags.h"
 #include "program/table.h"
 
@@ -31,21 +30,30 @@ void print_point(const std::vector<ContenderResult>& results) {
   const auto with_spread = [](const bench::Timing& timing) {
     return rounded(timing.median) + " ±" + fixed(100 * timing.spread / timing.median, 0) + "%";
   };
-  const auto ratio = [&](std::size_t slow, std::size_t fast) {
-    return fixed(results[slow].milliseconds() / results[fast].milliseconds(), 2) + "x";
+  const auto time_of = [&](const std::string& form, bool reference) {
+    return std::ranges::find_if(results,
+                                [&](const ContenderResult& result) {
+                                  return result.name.starts_with(form) &&
+                                         result.name.ends_with("reference") == reference;
+                                })
+        ->milliseconds();
   };
+  const double fused_fast = time_of("fused", /*reference=*/false);
+  const double fused_reference = time_of("fused", /*reference=*/true);
+  const auto ratio = [](double slow, double fast) { return fixed(slow / fast, 2) + "x"; };
   Rows rows{{"", "parameters", "output diff", "gradient diff", "forward ms", "backward ms",
              "time ratio", "peak MB"}};
-  for (std::size_t i = 0; i < results.size(); ++i) {
-    const ContenderResult& result = results[i];
+  for (const ContenderResult& result : results) {
     rows.push_back({result.name, std::to_string(result.parameters),
                     scientific(result.output_difference), scientific(result.gradient_difference),
                     with_spread(result.forward), with_spread(result.backward),
-                    ratio(i, bench::kFusedAndFast), fixed(result.peak_bytes / 1e6, 1)});
+                    ratio(result.milliseconds(), fused_fast), fixed(result.peak_bytes / 1e6, 1)});
   }
   print_table(std::cout, rows);
-  std::cout << "\nFusing gains " << ratio(0, 2) << " on the reference backend and " << ratio(1, 3)
-            << " on the fast one; the fast backend gains " << ratio(2, 3) << " when fused.\n";
+  std::cout << "\nFusing gains " << ratio(time_of("per-head", true), fused_reference)
+            << " on the reference backend and " << ratio(time_of("per-head", false), fused_fast)
+            << " on the fast one; the fast backend gains " << ratio(fused_reference, fused_fast)
+            << " when fused.\n";
 }
 
 /// A row for each contender, and a column for each heading.

@@ -8,8 +8,8 @@
 #include <map>
 
 #include "gpu/runtime.h"
+#include "ops/cpu.h"
 #include "ops/layers/linear.h"
-#include "ops/workers.h"
 
 namespace headwise::train {
 

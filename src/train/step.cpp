@@ -5,7 +5,6 @@
 #include <array>
 #include <random>
 
-#include "nn/weights/state.h"
 #include "ops/autocast.h"
 #include "train/cuda_graph.h"
 
@@ -27,9 +26,11 @@ void seed_for_step(at::Device device, std::int64_t seed, std::int64_t step) {
 }  // namespace
 
 StateDict tensors_of(const torch::nn::Module& model) {
-  StateDict tensors = nn::parameters_by_name(model);
-  for (const auto& buffer : model.named_buffers()) {
-    tensors.emplace(buffer.key(), buffer.value().detach());
+  StateDict tensors;
+  for (const auto& named : {model.named_parameters(), model.named_buffers()}) {
+    for (const auto& tensor : named) {
+      tensors.emplace(tensor.key(), tensor.value().detach());
+    }
   }
   return tensors;
 }

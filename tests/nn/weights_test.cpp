@@ -41,6 +41,47 @@ TYPED_TEST(Weights, CanBeSetWholeAndReadByHead) {
   EXPECT_TRUE(refuses([&] { module->bias(Projection::Output, 0); }, {"no head"}));
 }
 
+TYPED_TEST(Weights, HaveGradientsThatCanBeReadWholeOrByHead) {
+  TypeParam module(/*n_heads=*/2, /*d_k=*/4, /*d_v=*/5, /*d_model=*/6);
+  module->to(at::kDouble);
+  EXPECT_TRUE(refuses([&] { module->weight_grad(Projection::Key); }, {"W_K", "backward"}));
+  const at::Tensor x = at::randn({3, 7, 6}, at::kDouble);
+  const auto loss = [&] { return module(x).square().sum(); };
+  loss().backward();
+
+  // Each is held to a finite difference along a random direction.
+  constexpr double kStep = 1e-6;
+  for (const Projection projection : kProjections) {
+    const at::Tensor weight = module->weight(projection, 1);
+    const at::Tensor direction = at::randn_like(weight);
+    const auto loss_after = [&](double step) {
+      module->set_weight(projection, 1, weight + step * direction);
+      return loss();
+    };
+    const at::Tensor slope = (loss_after(kStep) - loss_after(-kStep)) / (2 * kStep);
+    loss_after(0);
+    const torch::NoGradGuard no_grad;
+    const at::Tensor gradient = module->weight_grad(projection, 1);
+    EXPECT_TRUE(close((gradient * direction).sum(), slope, 1e-6));
+    const std::int64_t dim = projection == Projection::Output ? 1 : 0;
+    EXPECT_TRUE(module->weight_grad(projection).chunk(2, dim)[1].equal(gradient));
+  }
+  const at::Tensor through_output = 2 * module(x).sum(at::IntArrayRef{0, 1});
+  EXPECT_TRUE(close(module->bias_grad(Projection::Output), through_output));
+  EXPECT_TRUE(close(module->bias_grad(Projection::Value, 1),
+                    through_output.matmul(module->weight(Projection::Output, 1))));
+  EXPECT_FALSE(module->weight_grad(Projection::Query).requires_grad());
+}
+
+TYPED_TEST(Weights, HaveTheSizesOfTheTextbooksConstructor) {
+  const TypeParam module(/*n_heads=*/2, /*d_k=*/3, /*d_v=*/5, /*d_model=*/7);
+  EXPECT_EQ(module->weight(Projection::Key).sizes(), at::IntArrayRef({2 * 3, 7}));
+  EXPECT_EQ(module->weight(Projection::Output).sizes(), at::IntArrayRef({7, 2 * 5}));
+  const AttentionHead head(/*d_k=*/3, /*d_v=*/5, /*d_model=*/7);
+  EXPECT_EQ(head->weight(Projection::Key).sizes(), at::IntArrayRef({3, 7}));
+  EXPECT_EQ(head->weight(Projection::Value).sizes(), at::IntArrayRef({5, 7}));
+}
+
 TYPED_TEST(Weights, StartUniformWithinOneOverRootFanIn) {
   torch::manual_seed(0);
   const TypeParam module(256, 8);

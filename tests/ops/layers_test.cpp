@@ -4,9 +4,9 @@
 
 #include <atomic>
 
+#include "ops/cpu.h"
 #include "ops/layers/gelu.h"
 #include "ops/layers/linear.h"
-#include "ops/workers.h"
 #include "support/testing.h"
 
 namespace headwise::test {

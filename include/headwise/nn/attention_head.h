@@ -44,6 +44,9 @@ class AttentionHeadImpl : public torch::nn::Cloneable<AttentionHeadImpl>,
  public:
   AttentionHeadImpl(std::int64_t d_model, std::int64_t d_k)
       : AttentionHeadImpl(AttentionHeadOptions(d_model, d_k)) {}
+  /// In the textbook's order.
+  AttentionHeadImpl(std::int64_t d_k, std::int64_t d_v, std::int64_t d_model)
+      : AttentionHeadImpl(AttentionHeadOptions(d_model, d_k).d_v(d_v)) {}
   explicit AttentionHeadImpl(const AttentionHeadOptions& head_options);
 
   /// [B,L,E], [B,S,kdim], [B,S,vdim] -> [B,L,d_v].

@@ -4,8 +4,6 @@
 #include <torch/nn/modules/linear.h>
 #include <torch/nn/pimpl.h>
 
-#include <array>
-
 #include "headwise/nn/key_value_cache.h"
 #include "headwise/nn/multi_head_base.h"
 #include "headwise/nn/overloaded_forward.h"
@@ -23,6 +21,10 @@ class MultiHeadAttentionImpl : public torch::nn::Cloneable<MultiHeadAttentionImp
  public:
   MultiHeadAttentionImpl(std::int64_t d_model, std::int64_t num_heads)
       : MultiHeadAttentionImpl(MultiHeadAttentionOptions(d_model, num_heads)) {}
+  /// In the textbook's order.
+  MultiHeadAttentionImpl(std::int64_t n_heads, std::int64_t d_k, std::int64_t d_v,
+                         std::int64_t d_model)
+      : MultiHeadAttentionImpl(MultiHeadAttentionOptions(d_model, n_heads).d_k(d_k).d_v(d_v)) {}
   explicit MultiHeadAttentionImpl(const MultiHeadAttentionOptions& module_options);
 
   /// [B,L,E], [B,S,kdim], [B,S,vdim] -> [B,L,E].
@@ -61,11 +63,6 @@ class MultiHeadAttentionImpl : public torch::nn::Cloneable<MultiHeadAttentionImp
 
  protected:
   Stored stored(Projection projection) const override;
-
- private:
-  std::array<at::Tensor, 3> project(const at::Tensor& query, const at::Tensor& key,
-                                    const at::Tensor& value, const at::Tensor& key_mask) const;
-  at::Tensor mix_heads(const at::Tensor& heads, const at::Tensor& query) const;
 };
 TORCH_MODULE(MultiHeadAttention);
 

@@ -21,6 +21,11 @@ class PerHeadMultiHeadAttentionImpl : public torch::nn::Cloneable<PerHeadMultiHe
  public:
   PerHeadMultiHeadAttentionImpl(std::int64_t d_model, std::int64_t num_heads)
       : PerHeadMultiHeadAttentionImpl(MultiHeadAttentionOptions(d_model, num_heads)) {}
+  /// In the textbook's order.
+  PerHeadMultiHeadAttentionImpl(std::int64_t n_heads, std::int64_t d_k, std::int64_t d_v,
+                                std::int64_t d_model)
+      : PerHeadMultiHeadAttentionImpl(
+            MultiHeadAttentionOptions(d_model, n_heads).d_k(d_k).d_v(d_v)) {}
   explicit PerHeadMultiHeadAttentionImpl(const MultiHeadAttentionOptions& module_options);
 
   /// [B,L,E], [B,S,kdim], [B,S,vdim] -> [B,L,E].

@@ -37,6 +37,10 @@ class Projections {
   void set_bias(Projection projection, const at::Tensor& bias);
   void set_bias(Projection projection, std::int64_t head, const at::Tensor& bias);
 
+  /// Copies of the gradients, in the same shapes. They throw before the first backward pass.
+  at::Tensor weight_grad(Projection projection, std::optional<std::int64_t> head = {}) const;
+  at::Tensor bias_grad(Projection projection, std::optional<std::int64_t> head = {}) const;
+
   virtual ~Projections() = default;
 
  protected:

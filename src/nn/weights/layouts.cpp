@@ -1,67 +1,13 @@
-// The state dicts of a multi-head module. Each layout is one table, used to save and to load.
-#include <ATen/ops/cat.h>
-
+// The names that a multi-head module's weights have in each layout, for saving and for loading.
 #include <algorithm>
-#include <array>
 
-#include "headwise/nn/multi_head_base.h"
 #include "nn/module_options.h"
-#include "nn/weights/state.h"
+#include "nn/weights/parts.h"
 
 namespace headwise {
 namespace {
 
-/// One tensor of a state dict: the weights or biases of some projections, stacked.
-struct Entry {
-  std::string name;
-  bool is_bias;
-  std::vector<Projection> projections;
-  std::optional<std::int64_t> head;
-};
-
-const std::vector<Projection> kInputProjections{Projection::Query, Projection::Key,
-                                                Projection::Value};
-
-std::string letter_of(Projection projection) { return {"qkvo"[static_cast<int>(projection)]}; }
-
-std::vector<Entry> entries_of(WeightLayout layout, const MultiHeadAttentionOptions& options) {
-  std::vector<Entry> entries;
-  const auto add_linear = [&](const std::string& prefix, const std::vector<Projection>& projections,
-                              std::optional<std::int64_t> head = {}) {
-    entries.push_back({prefix + "weight", false, projections, head});
-    entries.push_back({prefix + "bias", true, projections, head});
-  };
-  switch (layout) {
-    case WeightLayout::Separate:
-      for (const Projection projection : kInputProjections) {
-        add_linear("W_" + letter_of(projection) + ".", {projection});
-      }
-      add_linear("W_o.", {Projection::Output});
-      break;
-    case WeightLayout::PerHead:
-      for (std::int64_t head = 0; head < options.num_heads(); ++head) {
-        for (const Projection projection : kInputProjections) {
-          add_linear(c10::str("heads.", head, ".linear_", letter_of(projection), "."), {projection},
-                     head);
-        }
-      }
-      add_linear("linear_o.", {Projection::Output});
-      break;
-    case WeightLayout::PyTorch:
-      if (options.kdim() == options.d_model() && options.vdim() == options.d_model()) {
-        add_linear("in_proj_", kInputProjections);
-      } else {
-        for (const Projection projection : kInputProjections) {
-          entries.push_back({letter_of(projection) + "_proj_weight", false, {projection}, {}});
-        }
-        entries.push_back({"in_proj_bias", true, kInputProjections, {}});
-      }
-      add_linear("out_proj.", {Projection::Output});
-      break;
-  }
-  std::erase_if(entries, [&](const Entry& entry) { return entry.is_bias && !options.bias(); });
-  return entries;
-}
+constexpr std::array kInputProjections{Projection::Query, Projection::Key, Projection::Value};
 
 void check_layout_fits(WeightLayout layout, const MultiHeadAttentionOptions& options) {
   const std::int64_t heads = options.num_heads();
@@ -77,54 +23,61 @@ void check_layout_fits(WeightLayout layout, const MultiHeadAttentionOptions& opt
               d_k, ", d_v ", d_v, ", d_model ", options.d_model(), " and num_heads ", heads);
 }
 
-/// The layout that shares the most names with `state`.
-WeightLayout likeliest_layout(const StateDict& state, const MultiHeadAttentionOptions& options) {
-  const auto matches = [&](WeightLayout layout) {
-    const std::vector<Entry> entries = entries_of(layout, options);
-    return std::count_if(entries.begin(), entries.end(),
-                         [&](const Entry& entry) { return state.contains(entry.name); });
-  };
-  return std::max({WeightLayout::Separate, WeightLayout::PerHead, WeightLayout::PyTorch},
-                  [&](WeightLayout a, WeightLayout b) { return matches(a) < matches(b); });
-}
-
-void load_entry(Projections& module, const Entry& entry, const at::Tensor& tensor) {
-  const auto parts = tensor.chunk(std::ssize(entry.projections));
-  for (std::size_t i = 0; i < parts.size(); ++i) {
-    const Projection projection = entry.projections[i];
-    if (entry.is_bias) {
-      entry.head ? module.set_bias(projection, *entry.head, parts[i])
-                 : module.set_bias(projection, parts[i]);
-    } else {
-      entry.head ? module.set_weight(projection, *entry.head, parts[i])
-                 : module.set_weight(projection, parts[i]);
-    }
+/// The layout that most of the names belong to.
+WeightLayout likeliest_layout(const StateDict& state) {
+  std::array<int, 3> votes{};
+  for (const auto& [name, tensor] : state) {
+    votes[static_cast<int>(WeightLayout::Separate)] += name.starts_with("W_") ? 1 : 0;
+    votes[static_cast<int>(WeightLayout::PerHead)] +=
+        name.starts_with("heads.") || name.starts_with("linear_o.") ? 1 : 0;
+    votes[static_cast<int>(WeightLayout::PyTorch)] +=
+        name.find("_proj") != std::string::npos ? 1 : 0;
   }
+  return static_cast<WeightLayout>(std::ranges::max_element(votes) - votes.begin());
 }
 
 }  // namespace
 
-StateDict MultiHeadAttentionBase::state_dict(WeightLayout layout) const {
+nn::NamedParts nn::parts_of(const MultiHeadAttentionBase& module, WeightLayout layout) {
+  const MultiHeadAttentionOptions& options = module.options;
   check_layout_fits(layout, options);
-  StateDict state;
-  for (const Entry& entry : entries_of(layout, options)) {
-    std::vector<at::Tensor> parts;
-    parts.reserve(entry.projections.size());
-    for (const Projection projection : entry.projections) {
-      parts.push_back(entry.is_bias ? bias(projection, entry.head)
-                                    : weight(projection, entry.head));
+  NamedParts weights;
+  const auto add = [&](const std::string& weight_prefix, const std::string& bias_prefix,
+                       Projection projection, std::optional<std::int64_t> head = {}) {
+    const auto append = [&](const std::string& name, Term term) {
+      std::ranges::copy(parts_of(module, projection, term, head),
+                        std::back_inserter(weights[name]));
+    };
+    append(weight_prefix + "weight", Term::Weight);
+    if (options.bias()) {
+      append(bias_prefix + "bias", Term::Bias);
     }
-    state.emplace(entry.name, at::cat(parts));
+  };
+  const bool one_width = options.kdim() == options.d_model() && options.vdim() == options.d_model();
+  for (const Projection projection : kInputProjections) {
+    const char letter = "qkv"[static_cast<int>(projection)];
+    if (layout == WeightLayout::Separate) {
+      add(c10::str("W_", letter, "."), c10::str("W_", letter, "."), projection);
+    } else if (layout == WeightLayout::PyTorch) {
+      add(one_width ? "in_proj_" : c10::str(letter, "_proj_"), "in_proj_", projection);
+    }
+    for (std::int64_t head = 0; layout == WeightLayout::PerHead && head < options.num_heads();
+         ++head) {
+      const std::string prefix = c10::str("heads.", head, ".linear_", letter, ".");
+      add(prefix, prefix, projection, head);
+    }
   }
-  return state;
+  const char* output = std::array{"W_o.", "linear_o.", "out_proj."}.at(static_cast<int>(layout));
+  add(output, output, Projection::Output);
+  return weights;
+}
+
+StateDict MultiHeadAttentionBase::state_dict(WeightLayout layout) const {
+  return nn::copies_of(nn::parts_of(*this, layout));
 }
 
 void MultiHeadAttentionBase::load_state_dict(const StateDict& state) {
-  const WeightLayout layout = likeliest_layout(state, options);
-  nn::check_state("headwise", state_dict(layout), state);
-  for (const Entry& entry : entries_of(layout, options)) {
-    load_entry(*this, entry, state.at(entry.name));
-  }
+  nn::load_parts("headwise", nn::parts_of(*this, likeliest_layout(state)), state);
 }
 
 }  // namespace headwise

@@ -2,85 +2,93 @@
 
 #include <ATen/ops/cat.h>
 
-#include <array>
-
-#include "nn/weights/state.h"
+#include "nn/weights/parts.h"
 
 namespace headwise {
 namespace {
 
-/// Views of the parameters behind a weight or bias, or behind one head's part of it.
-class Pieces {
- public:
-  Pieces(Projection projection, bool is_bias, const std::vector<at::Tensor>& parameters,
-         std::int64_t heads, std::optional<std::int64_t> head) {
-    constexpr std::array kNames{"W_Q", "W_K", "W_V", "W_O"};
-    name_ = c10::str(is_bias ? "the bias of " : "", kNames.at(static_cast<int>(projection)));
-    TORCH_CHECK(!parameters.empty(), "headwise: this module does not have ", name_);
-    for (const at::Tensor& parameter : parameters) {
-      views_.push_back(parameter.detach());
-    }
-    if (!head) {
-      return;
-    }
-    const bool is_output = projection == Projection::Output;
-    TORCH_CHECK(!(is_output && is_bias), "headwise: ", name_, " belongs to no head");
-    TORCH_CHECK(*head >= 0 && *head < heads, "headwise: ", name_, " has heads 0 to ", heads - 1,
-                ", but head ", *head, " was asked for");
-    const bool apart = std::ssize(views_) == heads;
-    views_ = {apart ? views_[*head] : views_[0].chunk(heads, is_output ? 1 : 0)[*head]};
-    name_ += c10::str(" of head ", *head);
-  }
+using nn::Term;
+using Head = std::optional<std::int64_t>;
 
-  at::Tensor get() const { return at::cat(views_); }
-
-  void set(const at::Tensor& value) const {
-    nn::check_state("headwise", {{name_, get()}}, {{name_, value}});
-    const auto parts = value.detach().chunk(std::ssize(views_));
-    for (std::size_t i = 0; i < views_.size(); ++i) {
-      views_[i].copy_(parts[i]);
-    }
-  }
-
- private:
-  std::string name_;
-  std::vector<at::Tensor> views_;
-};
-
-template <class Stored>
-Pieces weights_of(Projection projection, const Stored& stored, std::optional<std::int64_t> head) {
-  return {projection, false, stored.weights, stored.heads, head};
+std::string name_of(Projection projection, Term term, Head head = {}) {
+  return c10::str(term == Term::Bias ? "the bias of W_" : "W_",
+                  "QKVO"[static_cast<int>(projection)], head ? c10::str(" of head ", *head) : "");
 }
 
-template <class Stored>
-Pieces biases_of(Projection projection, const Stored& stored, std::optional<std::int64_t> head) {
-  return {projection, true, stored.biases, stored.heads, head};
+at::Tensor copy_of(const Projections& module, Projection projection, Term term, Head head) {
+  return at::cat(nn::parts_of(module, projection, term, head)).detach();
+}
+
+void set(const Projections& module, Projection projection, Term term, Head head,
+         const at::Tensor& value) {
+  const std::string name = name_of(projection, term, head);
+  nn::load_parts("headwise", {{name, nn::parts_of(module, projection, term, head)}},
+                 {{name, value}});
+}
+
+/// A part is a parameter or a view of one, and its gradient is the same view of the parameter's.
+at::Tensor gradient_of(const Projections& module, Projection projection, Term term, Head head) {
+  nn::Parts parts = nn::parts_of(module, projection, term, head);
+  for (at::Tensor& part : parts) {
+    const at::Tensor parameter(part.is_view() ? part._base() : part);
+    TORCH_CHECK(parameter.grad().defined(), "headwise: ", name_of(projection, term),
+                " has no gradient; read it after backward() and before zero_grad()");
+    part = parameter.new_empty_strided(parameter.sizes(), parameter.strides())
+               .copy_(parameter.grad().detach())
+               .as_strided(part.sizes(), part.strides(),
+                           part.storage_offset() - parameter.storage_offset());
+  }
+  return at::cat(parts);
 }
 
 }  // namespace
 
-at::Tensor Projections::weight(Projection projection, std::optional<std::int64_t> head) const {
-  return weights_of(projection, stored(projection), head).get();
+nn::Parts nn::parts_of(const Projections& module, Projection projection, Term term, Head head) {
+  const auto [weights, biases, heads] = Storage::of(module, projection);
+  const Parts& whole = term == Term::Bias ? biases : weights;
+  const std::string name = name_of(projection, term);
+  TORCH_CHECK(!whole.empty(), "headwise: this module does not have ", name);
+  if (!head) {
+    return whole;
+  }
+  const bool is_output = projection == Projection::Output;
+  TORCH_CHECK(!is_output || term != Term::Bias, "headwise: ", name, " belongs to no head");
+  TORCH_CHECK(*head >= 0 && *head < heads, "headwise: ", name, " has heads 0 to ", heads - 1,
+              ", but head ", *head, " was asked for");
+  return {std::ssize(whole) == heads ? whole[*head]
+                                     : whole[0].chunk(heads, is_output ? 1 : 0)[*head]};
+}
+
+at::Tensor Projections::weight(Projection projection, Head head) const {
+  return copy_of(*this, projection, Term::Weight, head);
+}
+
+at::Tensor Projections::weight_grad(Projection projection, Head head) const {
+  return gradient_of(*this, projection, Term::Weight, head);
 }
 
 void Projections::set_weight(Projection projection, const at::Tensor& weight) {
-  weights_of(projection, stored(projection), {}).set(weight);
+  set(*this, projection, Term::Weight, {}, weight);
 }
 
 void Projections::set_weight(Projection projection, std::int64_t head, const at::Tensor& weight) {
-  weights_of(projection, stored(projection), head).set(weight);
+  set(*this, projection, Term::Weight, head, weight);
 }
 
-at::Tensor Projections::bias(Projection projection, std::optional<std::int64_t> head) const {
-  return biases_of(projection, stored(projection), head).get();
+at::Tensor Projections::bias(Projection projection, Head head) const {
+  return copy_of(*this, projection, Term::Bias, head);
+}
+
+at::Tensor Projections::bias_grad(Projection projection, Head head) const {
+  return gradient_of(*this, projection, Term::Bias, head);
 }
 
 void Projections::set_bias(Projection projection, const at::Tensor& bias) {
-  biases_of(projection, stored(projection), {}).set(bias);
+  set(*this, projection, Term::Bias, {}, bias);
 }
 
 void Projections::set_bias(Projection projection, std::int64_t head, const at::Tensor& bias) {
-  biases_of(projection, stored(projection), head).set(bias);
+  set(*this, projection, Term::Bias, head, bias);
 }
 
 }  // namespace headwise

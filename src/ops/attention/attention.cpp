@@ -3,18 +3,11 @@
 
 #include <ATen/ops/empty.h>
 
-#include <array>
-
-#include "ops/attention/backends/flash.h"
-#include "ops/attention/backends/reference.h"
-#include "ops/attention/backends/torch_backend.h"
-#include "ops/attention/call.h"
+#include "ops/attention/backends/backends.h"
 #include "ops/autocast.h"
 
 namespace headwise {
 namespace {
-
-constexpr std::array<std::string_view, 4> kBackendNames{"auto", "reference", "flash", "torch"};
 
 ops::Call prepare(const char* function, const at::Tensor& q, const at::Tensor& k,
                   const at::Tensor& v, const AttentionOptions& options) {
@@ -22,30 +15,28 @@ ops::Call prepare(const char* function, const at::Tensor& q, const at::Tensor& k
                            ops::autocast_input(v), options);
 }
 
-BackendChoice choose(const ops::Call& call, Backend asked) {
-  const std::optional<std::string> against_flash = ops::why_flash_declines(call);
-  if (asked != Backend::Auto) {
-    TORCH_CHECK(asked != Backend::Flash || !against_flash,
-                "headwise::attention: the flash backend ", against_flash.value_or(""));
-    return {asked, {}};
-  }
-  if (!against_flash) {
-    return {Backend::Flash, {}};
-  }
-  if (call.q.scalar_type() != at::kDouble) {
-    return {Backend::Torch, {{Backend::Flash, *against_flash}}};
-  }
-  return {Backend::Reference,
-          {{Backend::Flash, *against_flash},
-           {Backend::Torch, "has no fused float64 kernel on a GPU, so it runs only when named"}}};
+const ops::BackendEntry& entry_of(Backend backend) {
+  const auto* found = std::ranges::find(ops::kBackends, backend, &ops::BackendEntry::backend);
+  return ops::kBackends.at(found - ops::kBackends.begin());
 }
 
-at::Tensor run(const ops::Call& call, Backend backend) {
-  const bool empty = call.q.numel() == 0 || call.k.numel() == 0;  // no kernel takes these
-  if (backend == Backend::Reference || empty) {
-    return ops::reference_attention(call);
+BackendChoice choose(const ops::Call& call, Backend asked) {
+  BackendChoice choice{asked};
+  if (asked != Backend::Auto) {
+    const ops::Refusal refusal = entry_of(asked).why_declines(call, /*named=*/true);
+    TORCH_CHECK(!refusal, "headwise::attention: the ", backend_name(asked), " backend ",
+                refusal.value_or(""));
+    return choice;
   }
-  return backend == Backend::Flash ? ops::flash_attention(call) : ops::torch_attention(call);
+  for (const ops::BackendEntry& entry : ops::kBackends) {  // the last declines nothing
+    choice.backend = entry.backend;
+    const ops::Refusal refusal = entry.why_declines(call, /*named=*/false);
+    if (!refusal) {
+      break;
+    }
+    choice.declined.push_back({entry.backend, *refusal});
+  }
+  return choice;
 }
 
 /// A [B,H,L,*] result with as many dimensions as the caller's `q`.
@@ -59,14 +50,14 @@ at::Tensor shaped_like(const at::Tensor& q, const at::Tensor& result) {
 }  // namespace
 
 std::string_view backend_name(Backend backend) {
-  return kBackendNames.at(static_cast<std::size_t>(backend));
+  return backend == Backend::Auto ? "auto" : entry_of(backend).name;
 }
 
 Backend parse_backend(std::string_view name) {
-  const auto* found = std::find(kBackendNames.begin(), kBackendNames.end(), name);
-  TORCH_CHECK(found != kBackendNames.end(),
+  const auto* found = std::ranges::find(ops::kBackends, name, &ops::BackendEntry::name);
+  TORCH_CHECK(found != ops::kBackends.end() || name == "auto",
               "headwise: backend must be auto, reference, flash or torch, but is '", name, "'");
-  return static_cast<Backend>(found - kBackendNames.begin());
+  return name == "auto" ? Backend::Auto : found->backend;
 }
 
 at::Tensor attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
@@ -78,7 +69,8 @@ at::Tensor attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor&
     call.seed = at::empty({}, q.options().dtype(at::kLong)).random_();
   }
   const ops::AutocastScope types_are_settled(q.device().type(), std::nullopt);
-  return shaped_like(q, run(call, backend));
+  const bool empty = call.q.numel() == 0 || call.k.numel() == 0;  // no kernel takes these
+  return shaped_like(q, entry_of(empty ? Backend::Reference : backend).run(call));
 }
 
 at::Tensor attention_weights(const at::Tensor& q, const at::Tensor& k,
@@ -86,7 +78,7 @@ at::Tensor attention_weights(const at::Tensor& q, const at::Tensor& k,
   const ops::Call call = prepare("attention_weights", q, k, {}, options);
   choose(call, options.backend());  // refuses what `attention` would refuse
   const ops::AutocastScope types_are_settled(q.device().type(), std::nullopt);
-  return shaped_like(q, ops::reference_weights(call).to(call.q.scalar_type()));
+  return shaped_like(q, ops::formula(call).weights.to(call.q.scalar_type()));
 }
 
 BackendChoice choose_backend(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/promote_types.h>
 
 #include <array>
 #include <cstdint>

@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "ops/attention/backends/reference.h"
+#include "ops/attention/reference.h"
 #include "ops/autocast.h"
 
 namespace headwise::ops {

@@ -6,13 +6,12 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "kernel/cpu/gelu/gelu.h"
-#include "ops/attention/layout.h"
-#include "ops/workers.h"
+#include "ops/cpu.h"
 
 namespace headwise::ops {
 namespace {
 
-bool suits_gelu_kernel(const at::Tensor& x) { return is_plain_float(x) && x.is_contiguous(); }
+bool suits_gelu_kernel(const at::Tensor& x) { return suits_kernel(x) && x.is_contiguous(); }
 
 at::Tensor compute_gelu(const at::Tensor& x, const float* grad_out) {
   at::Tensor out = at::empty(x.sizes(), x.options());
@@ -27,12 +26,11 @@ struct Gelu : torch::autograd::Function<Gelu> {
     return compute_gelu(x, nullptr);
   }
 
-  /// LibTorch's own backward pass serves where it will be differentiated again.
   static std::vector<at::Tensor> backward(torch::autograd::AutogradContext* context,
                                           const std::vector<at::Tensor>& grads) {
     const at::Tensor x = context->get_saved_variables()[0];
     const bool in_kernel =
-        !at::GradMode::is_enabled() && suits_gelu_kernel(grads[0]) && suits_gelu_kernel(x);
+        suits_backward_kernel(grads[0]) && grads[0].is_contiguous() && suits_gelu_kernel(x);
     return {in_kernel ? compute_gelu(x, grads[0].const_data_ptr<float>())
                       : at::gelu_backward(grads[0], x)};
   }

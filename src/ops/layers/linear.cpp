@@ -9,9 +9,8 @@
 #include <string_view>
 
 #include "kernel/cpu/product/product.h"
-#include "ops/attention/layout.h"
 #include "ops/autocast.h"
-#include "ops/workers.h"
+#include "ops/cpu.h"
 
 namespace headwise::ops {
 namespace {
@@ -97,14 +96,13 @@ struct Linear : torch::autograd::Function<Linear> {
     return compute_linear(x, weight, bias.value_or(at::Tensor()));
   }
 
-  /// LibTorch's own products serve where they will be differentiated again.
   static std::vector<at::Tensor> backward(torch::autograd::AutogradContext* context,
                                           const std::vector<at::Tensor>& grads) {
     const std::vector<at::Tensor> saved = context->get_saved_variables();
     const at::Tensor& x = saved[0];
     const at::Tensor& weight = saved[1];
     const at::Tensor& grad = grads[0];
-    const bool in_kernel = !at::GradMode::is_enabled() && is_plain_float(grad);
+    const bool in_kernel = suits_backward_kernel(grad);
     std::vector<at::Tensor> results(3);
     if (context->needs_input_grad(0)) {
       results[0] = in_kernel ? product(Operand(grad), Operand(weight), leading_sizes(grad))
@@ -131,12 +129,12 @@ at::Tensor linear_in_kernel(const at::Tensor& x, const at::Tensor& weight, const
 }
 
 at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) {
-  const bool suits_kernel =
-      is_plain_float(x) && is_plain_float(weight) && !autocast_is_on(at::kCPU) && x.dim() >= 2 &&
+  const bool in_kernel =
+      suits_kernel(x) && suits_kernel(weight) && !autocast_is_on(at::kCPU) && x.dim() >= 2 &&
       weight.dim() == 2 && x.size(-1) == weight.size(1) &&
       kernel_beats_blas(std::min({x.numel() / x.size(-1), weight.size(0), weight.size(1)})) &&
-      (!bias.defined() || (is_plain_float(bias) && bias.sizes() == weight.sizes().slice(0, 1)));
-  return suits_kernel ? linear_in_kernel(x, weight, bias) : at::linear(x, weight, bias);
+      (!bias.defined() || (suits_kernel(bias) && bias.sizes() == weight.sizes().slice(0, 1)));
+  return in_kernel ? linear_in_kernel(x, weight, bias) : at::linear(x, weight, bias);
 }
 
 }  // namespace headwise::ops

@@ -3,7 +3,7 @@
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/autograd.h>
 
-#include "ops/attention/backends/terms.h"
+#include "ops/attention/terms.h"
 #include "train/memory.h"
 
 namespace headwise::bench {

@@ -4,9 +4,9 @@
 #include <torch/nn/modules/activation.h>
 
 #include "headwise/nn/convert.h"
-#include "nn/weights/state.h"
-#include "ops/attention/backends/terms.h"
-#include "ops/attention/layout.h"
+#include "nn/weights/parts.h"
+#include "ops/attention/heads.h"
+#include "ops/attention/terms.h"
 
 namespace headwise::bench {
 namespace {
@@ -28,18 +28,11 @@ MultiHeadAttention copy_of(const MultiHeadAttention& source) {
 Contender per_head_contender(const MultiHeadAttention& source, const AttentionOptions& call) {
   const PerHeadMultiHeadAttention module = to_per_head(source);
   const auto gradients = [=] {
-    std::vector<at::Tensor> weights;
-    std::vector<at::Tensor> biases;
-    for (const auto layer : {&AttentionHeadImpl::linear_q, &AttentionHeadImpl::linear_k,
-                             &AttentionHeadImpl::linear_v}) {
-      for (std::int64_t h = 0; h < module->options.num_heads(); ++h) {
-        const torch::nn::Linear linear = *module->head(h).*layer;
-        weights.push_back(linear->weight.grad());
-        biases.push_back(linear->bias.grad());
-      }
-    }
-    return std::vector{at::cat(weights), at::cat(biases), module->linear_o->weight.grad(),
-                       module->linear_o->bias.grad()};
+    using enum Projection;
+    return std::vector{
+        at::cat({module->weight_grad(Query), module->weight_grad(Key), module->weight_grad(Value)}),
+        at::cat({module->bias_grad(Query), module->bias_grad(Key), module->bias_grad(Value)}),
+        module->weight_grad(Output), module->bias_grad(Output)};
   };
   return {c10::str("per-head, ", backend_name(call.backend())), module.ptr(),
           [=](const at::Tensor& x) { return module->forward(x, call); }, gradients};
@@ -49,8 +42,8 @@ Contender libtorch_module(const MultiHeadAttention& source, std::int64_t length,
   const at::Tensor& like = source->linear_o->weight;
   torch::nn::MultiheadAttention module(source->options.d_model(), source->options.num_heads());
   module->to(like.device(), like.scalar_type());
-  nn::load_parameters("torch::nn::MultiheadAttention", *module,
-                      source->state_dict(WeightLayout::PyTorch));
+  nn::load_parts("torch::nn::MultiheadAttention", nn::parts_of(*module),
+                 source->state_dict(WeightLayout::PyTorch));
   // A float mask, because this module adds a bool one to the scores as 0 and 1.
   const at::Tensor mask =
       causal ? at::full({length, length}, ops::kMinusInfinity, like.options()).triu(1)
@@ -69,7 +62,7 @@ Contender libtorch_parts(const MultiHeadAttention& source, bool causal) {
     for (at::Tensor& part : qkv) {
       part = ops::split_heads(part, layers->options.num_heads());
     }
-    return layers->linear_o(ops::merge_heads(
+    return layers->linear_o(ops::concatenate_heads(
         at::scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], std::nullopt, 0, causal)));
   };
   return {"Linear, LibTorch's SDPA, Linear", layers.ptr(), forward, gradients_of(*layers)};

@@ -25,9 +25,8 @@ struct Contender {
 Contender fused_contender(const MultiHeadAttention& source, const AttentionOptions& call);
 
 /// The per-head and the fused form, each on the reference and then the fast backend; then
-/// LibTorch's two. The fused form on the fast backend is at `kFusedAndFast`.
+/// LibTorch's two. The first four are named by form and backend, such as "fused, flash".
 std::vector<Contender> all_contenders(const MultiHeadAttention& source, std::int64_t length,
                                       bool causal);
-constexpr std::size_t kFusedAndFast = 3;
 
 }  // namespace headwise::bench

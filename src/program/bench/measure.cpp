@@ -14,7 +14,7 @@
 #include <limits>
 
 #include "kernel/cpu/machine.h"
-#include "ops/workers.h"
+#include "ops/cpu.h"
 
 namespace headwise::bench {
 namespace {

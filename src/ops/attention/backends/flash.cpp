@@ -1,12 +1,12 @@
-#include "ops/attention/backends/flash.h"
-
+// The flash backend: hands tensors to the SIMD kernel.
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
 #include "kernel/cpu/attention/attention.h"
+#include "ops/attention/backends/backends.h"
 #include "ops/attention/gradients.h"
-#include "ops/attention/layout.h"
-#include "ops/workers.h"
+#include "ops/attention/heads.h"
+#include "ops/cpu.h"
 
 namespace headwise::ops {
 namespace {
@@ -117,7 +117,7 @@ Trainables flash_backward(const Call& call, const std::vector<at::Tensor>& resul
 
 }  // namespace
 
-std::optional<std::string> why_flash_declines(const Call& call) {
+Refusal why_flash_declines(const Call& call, bool /*named*/) {
   if (!call.q.is_cpu()) {
     return c10::str("runs only on the CPU, but q is on ", call.q.device());
   }

@@ -1,13 +1,12 @@
-#include "ops/attention/backends/torch_backend.h"
-
+// The torch backend: the whole contract, lowered onto LibTorch's fused kernels.
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/zeros.h>
 
+#include "ops/attention/backends/backends.h"
 #include "ops/attention/backends/blocks.h"
-#include "ops/attention/backends/reference.h"
-#include "ops/attention/backends/terms.h"
 #include "ops/attention/backends/torch_kernels.h"
+#include "ops/attention/terms.h"
 
 namespace headwise::ops {
 namespace {
@@ -108,6 +107,13 @@ at::Tensor run_whole(const Call& call, const Plan& plan) {
 }
 
 }  // namespace
+
+Refusal why_torch_declines(const Call& call, bool named) {
+  if (!named && call.q.scalar_type() == at::kDouble) {
+    return "has no fused float64 kernel on a GPU, so it runs only when named";
+  }
+  return std::nullopt;
+}
 
 at::Tensor torch_attention(const Call& call) {
   const Plan plan = make_plan(call);

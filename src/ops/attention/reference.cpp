@@ -1,23 +1,19 @@
-#include "ops/attention/backends/reference.h"
+#include "ops/attention/reference.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
 
-#include "ops/attention/backends/terms.h"
+#include "ops/attention/terms.h"
 
 namespace headwise::ops {
 namespace {
 
 /// Keys or values, [B,G,S,*] -> [B,H,S,*].
 at::Tensor for_each_query_head(const Call& call, const at::Tensor& x) {
-  return repeat_kv_heads(call, without_padding(call, x).to(call.sum_type()));
+  return x.defined() ? repeat_kv_heads(call, without_padding(call, x).to(call.sum_type())) : x;
 }
 
-}  // namespace
-
-at::Tensor reference_scores(const Call& call) {
-  const at::Tensor q = call.q.to(call.sum_type());
-  at::Tensor scores = (q * call.scale).matmul(for_each_query_head(call, call.k).mT());
+at::Tensor capped_biased_and_masked(const Call& call, at::Tensor scores) {
   if (call.softcap != 0) {
     scores = call.softcap * (scores / call.softcap).tanh();
   }
@@ -28,8 +24,7 @@ at::Tensor reference_scores(const Call& call) {
   return hidden.defined() ? scores.masked_fill(hidden, kMinusInfinity) : scores;
 }
 
-at::Tensor reference_weights(const Call& call) {
-  at::Tensor scores = reference_scores(call);
+at::Tensor softmax_over_keys(const Call& call, at::Tensor scores) {
   if (call.sinks.defined()) {  // one more key, whose weight is thrown away
     const at::Tensor sinks = call.sinks.view({1, -1, 1, 1});
     scores = at::cat({scores, sinks.expand({call.batch(), -1, call.queries(), 1})}, -1);
@@ -42,12 +37,22 @@ at::Tensor reference_weights(const Call& call) {
   return scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0).narrow(-1, 0, call.keys());
 }
 
-at::Tensor reference_attention(const Call& call) {
-  at::Tensor weights = reference_weights(call);
-  if (call.dropout > 0) {
-    weights = weights.masked_fill(dropped_weights(call), 0) / (1 - call.dropout);
-  }
-  return weights.matmul(for_each_query_head(call, call.v)).to(call.q.scalar_type());
+at::Tensor after_dropout(const Call& call, const at::Tensor& weights) {
+  return call.dropout > 0 ? weights.masked_fill(dropped_weights(call), 0) / (1 - call.dropout)
+                          : weights;
+}
+
+}  // namespace
+
+FormulaSteps formula(const Call& call) {
+  const at::Tensor q = call.q.to(call.sum_type());         // [B,H,L,D]
+  const at::Tensor k = for_each_query_head(call, call.k);  // [B,H,S,D]
+  const at::Tensor v = for_each_query_head(call, call.v);  // [B,H,S,Dv]
+
+  // With no option set, the scale is 1 / sqrt(d_k), and the helpers add nothing to the formula.
+  const at::Tensor scores = capped_biased_and_masked(call, (q * call.scale).matmul(k.mT()));
+  const at::Tensor weights = softmax_over_keys(call, scores);
+  return {scores, weights, v.defined() ? after_dropout(call, weights).matmul(v) : v};
 }
 
 }  // namespace headwise::ops

@@ -1,4 +1,4 @@
-#include "ops/attention/backends/terms.h"
+#include "ops/attention/terms.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>

@@ -1,36 +1,17 @@
-#include "ops/attention/layout.h"
+#include "ops/attention/heads.h"
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_permuted.h>
-#include <sys/mman.h>
 #include <torch/csrc/autograd/custom_function.h>
 
-#include <memory>
+#include "ops/cpu.h"
 
 namespace headwise::ops {
 namespace {
 
-/// A large tensor comes fresh from the system each time, and its first write would fault once
-/// for every 4 KiB. Asking for huge pages, where they are not the default, spares most of that.
-at::Tensor on_huge_pages(at::Tensor fresh) {
-  constexpr std::size_t kHugePage = 2 << 20;
-  void* start = fresh.data_ptr();
-  std::size_t bytes = fresh.nbytes();
-  if (bytes >= 4 * kHugePage && std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
-    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);  // only advice, so it may fail
-  }
-  return fresh;
-}
-
-Qkv views_of(const at::Tensor& projection, const HeadSizes& n) {
-  const auto parts = projection.split_with_sizes(
-      {n.heads * n.key_width, n.kv_heads * n.key_width, n.kv_heads * n.value_width}, -1);
-  return {split_heads(parts[0], n.heads), split_heads(parts[1], n.kv_heads),
-          split_heads(parts[2], n.kv_heads)};
-}
-
-/// The size of the dense projection that q, k and v are `views_of`, if there is one.
+/// The size of the dense projection that q, k and v, [B,heads,L,width], are views of, if there is
+/// one.
 std::optional<std::array<std::int64_t, 3>> common_projection(const Qkv& qkv) {
   const at::Tensor& q = qkv[0];
   const std::int64_t length = q.size(2);
@@ -54,31 +35,32 @@ std::optional<std::array<std::int64_t, 3>> common_projection(const Qkv& qkv) {
   return {{q.size(0), length, width}};
 }
 
+/// An autograd node for the split, since LibTorch's own would copy the three gradients into one.
 struct SplitProjection : torch::autograd::Function<SplitProjection> {
   static std::vector<at::Tensor> forward(torch::autograd::AutogradContext* /*context*/,
-                                         const at::Tensor& projection, const HeadSizes& sizes) {
-    const Qkv views = views_of(projection, sizes);
-    return {views.begin(), views.end()};
+                                         const at::Tensor& projection, at::IntArrayRef widths) {
+    return projection.split_with_sizes(widths, -1);
   }
 
   static std::vector<at::Tensor> backward(torch::autograd::AutogradContext* /*context*/,
                                           const std::vector<at::Tensor>& grads) {
-    const auto sizes = common_projection({grads[0], grads[1], grads[2]});
+    const auto sizes =
+        common_projection({grads[0].unsqueeze(1), grads[1].unsqueeze(1), grads[2].unsqueeze(1)});
     if (sizes && !at::GradMode::is_enabled()) {
       const auto [batch, length, width] = *sizes;
       return {grads[0].as_strided(*sizes, {length * width, width, 1}), {}};
     }
-    return {at::cat({merge_heads(grads[0]), merge_heads(grads[1]), merge_heads(grads[2])}, -1), {}};
+    return {at::cat(grads, -1), {}};
   }
 };
 
 }  // namespace
 
-Qkv split_projection(const at::Tensor& projection, const HeadSizes& sizes) {
-  if (!projection.requires_grad() || projection._fw_grad(/*level=*/0).defined()) {
-    return views_of(projection, sizes);
-  }
-  const std::vector<at::Tensor> views = SplitProjection::apply(projection, sizes);
+Qkv split_projection(const at::Tensor& projection, const std::array<std::int64_t, 3>& widths) {
+  const bool backward_only =
+      projection.requires_grad() && !projection._fw_grad(/*level=*/0).defined();
+  const auto views = backward_only ? SplitProjection::apply(projection, at::IntArrayRef(widths))
+                                   : projection.split_with_sizes(widths, -1);
   return {views[0], views[1], views[2]};
 }
 
@@ -91,8 +73,11 @@ at::Tensor empty_float_like(const at::Tensor& x, std::int64_t width) {
 
 Qkv empty_gradients(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v) {
   if (const auto sizes = common_projection({q, k, v})) {
-    return views_of(on_huge_pages(at::empty(*sizes, q.options().dtype(at::kFloat))),
-                    {q.size(1), k.size(1), k.size(3), v.size(3)});
+    const auto width = [](const at::Tensor& x) { return x.size(1) * x.size(3); };
+    const auto [dq, dk, dv] =
+        split_projection(on_huge_pages(at::empty(*sizes, q.options().dtype(at::kFloat))),
+                         {width(q), width(k), width(v)});
+    return {split_heads(dq, q.size(1)), split_heads(dk, k.size(1)), split_heads(dv, v.size(1))};
   }
   return {empty_float_like(q, q.size(3)), empty_float_like(k, k.size(3)),
           empty_float_like(v, v.size(3))};

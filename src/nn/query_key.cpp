@@ -1,9 +1,9 @@
-#include "nn/steps.h"
+#include "nn/query_key.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/embedding.h>
 #include <ATen/ops/rms_norm.h>
-#include <ATen/ops/where.h>
 
 #include "ops/attention/call.h"
 #include "ops/autocast.h"
@@ -63,60 +63,17 @@ at::Tensor key_turns(const ops::Call& call, const KeyValueCache* cache,
 
 }  // namespace
 
-AttentionOptions with_dropout(AttentionOptions call, bool training, double module_dropout) {
-  TORCH_CHECK(call.dropout() >= 0 && call.dropout() < 1,
-              "headwise::attention: dropout must be in [0, 1), but is ", call.dropout());
-  const double rate = call.dropout() > 0 ? call.dropout() : module_dropout;
-  call.dropout(training ? rate : 0);
-  return call;
-}
-
-void check_input(const char* module, const char* name, const at::Tensor& input,
-                 const at::Tensor& weight) {
-  TORCH_CHECK(input.defined(), module, ": ", name, " must be a defined tensor");
-  const std::int64_t width = weight.size(1);
-  TORCH_CHECK((input.dim() == 2 || input.dim() == 3) && input.size(-1) == width, module, ": ", name,
-              " must be [batch, length, ", width, "] or [length, ", width, "], but got ",
-              input.sizes());
-  TORCH_CHECK(input.device() == weight.device(), module, ": ", name,
-              " must be on the module's device, ", weight.device(), ", but is on ", input.device());
-  const bool autocast = ops::autocast_is_on(input.device().type()) && input.is_floating_point() &&
-                        input.scalar_type() != at::kDouble && weight.scalar_type() != at::kDouble;
-  TORCH_CHECK(autocast || input.scalar_type() == weight.scalar_type(), module, ": ", name,
-              " must have the module's type, ", weight.scalar_type(), ", but is ",
-              input.scalar_type());
-}
-
-void check_together(const char* module, const at::Tensor& query, const at::Tensor& key,
-                    const at::Tensor& value) {
-  const auto leading = [](const at::Tensor& x, std::int64_t without) {
-    return x.sizes().slice(0, x.dim() - without);
-  };
-  TORCH_CHECK(leading(query, 2) == leading(key, 2) && leading(key, 1) == leading(value, 1), module,
-              ": query, key and value must have the same batch size, and key and value the same "
-              "length, but got query ",
-              query.sizes(), ", key ", key.sizes(), ", value ", value.sizes());
-}
-
-at::Tensor with_finite_padding(const at::Tensor& input, const at::Tensor& key_mask) {
-  // A key_mask that does not fit is left for `attention` to refuse.
-  if (!key_mask.defined() || key_mask.scalar_type() != at::kBool ||
-      key_mask.device() != input.device() || key_mask.numel() * input.size(-1) != input.numel()) {
-    return input;
-  }
-  const at::Tensor real = key_mask.reshape(input.sizes().slice(0, input.dim() - 1)).unsqueeze(-1);
-  return at::where(real | input.isfinite(), input, 0);
-}
-
-void QueryKeySteps::apply(at::Tensor& q, at::Tensor& k, const AttentionOptions& call,
-                          const KeyValueCache* cache) const {
+std::pair<at::Tensor, at::Tensor> normed_and_rotated(at::Tensor q, at::Tensor k, bool qk_norm,
+                                                     const std::optional<RotaryOptions>& rotary,
+                                                     const AttentionOptions& call,
+                                                     const KeyValueCache* cache) {
   if (qk_norm) {
     const ops::AutocastScope keep_type(q.device().type(), std::nullopt);
     q = at::rms_norm(q, {q.size(-1)}, std::nullopt, kQkNormEpsilon);
     k = at::rms_norm(k, {k.size(-1)}, std::nullopt, kQkNormEpsilon);
   }
   if (!rotary) {
-    return;
+    return {q, k};
   }
   const ops::Call checked = ops::checked_call("attention", q, k, {},
                                               AttentionOptions()
@@ -133,8 +90,7 @@ void QueryKeySteps::apply(at::Tensor& q, at::Tensor& k, const AttentionOptions& 
   const auto turned = [](const at::Tensor& x, const at::Tensor& turns) {
     return ops::turned(x, turns.dim() > x.dim() ? turns.squeeze(0) : turns);
   };
-  q = turned(q, of_queries);
-  k = turned(k, of_keys);
+  return {turned(q, of_queries), turned(k, of_keys)};
 }
 
 }  // namespace headwise::nn

@@ -1,8 +1,10 @@
-#include "ops/workers.h"
+#include "ops/cpu.h"
 
 #include <ATen/Parallel.h>
+#include <sys/mman.h>
 
 #include <atomic>
+#include <memory>
 #include <vector>
 
 namespace headwise::ops {
@@ -39,6 +41,16 @@ kernel::Workers torch_workers() {
   return {threads, [threads](std::int64_t tasks, const kernel::Workers::Task& task) {
             run_tasks(std::min(threads, tasks), tasks, task);
           }};
+}
+
+at::Tensor on_huge_pages(at::Tensor fresh) {
+  constexpr std::size_t kHugePage = 2 << 20;
+  void* start = fresh.data_ptr();
+  std::size_t bytes = fresh.nbytes();
+  if (bytes >= 4 * kHugePage && std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
+    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);  // only advice, so it may fail
+  }
+  return fresh;
 }
 
 }  // namespace headwise::ops

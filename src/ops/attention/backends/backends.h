@@ -1,0 +1,32 @@
+// The backends, in the order in which `Backend::Auto` tries them.
+#pragma once
+
+#include "ops/attention/reference.h"
+
+namespace headwise::ops {
+
+/// Completes the sentence "the ... backend ...", or is empty if the backend takes the call.
+using Refusal = std::optional<std::string>;
+
+struct BackendEntry {
+  Backend backend;
+  std::string_view name;
+  /// `named` is false where `Auto` asks, so that a backend can leave a call to a better one.
+  Refusal (*why_declines)(const Call& call, bool named);
+  at::Tensor (*run)(const Call& call);
+};
+
+Refusal why_flash_declines(const Call& call, bool named);
+at::Tensor flash_attention(const Call& call);
+
+Refusal why_torch_declines(const Call& call, bool named);
+at::Tensor torch_attention(const Call& call);
+
+inline constexpr std::array kBackends{
+    BackendEntry{Backend::Flash, "flash", why_flash_declines, flash_attention},
+    BackendEntry{Backend::Torch, "torch", why_torch_declines, torch_attention},
+    BackendEntry{Backend::Reference, "reference", [](const Call&, bool) { return Refusal(); },
+                 reference_attention},
+};
+
+}  // namespace headwise::ops

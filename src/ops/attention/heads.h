@@ -1,0 +1,33 @@
+// From one projection to heads and back, with no copy in either pass.
+//
+// A projection gives [B,L,heads * width], and attention takes [B,heads,L,width]. Both are views of
+// the same memory, so outputs and gradients are allocated in the order that the inputs had.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+
+namespace headwise::ops {
+
+using Qkv = std::array<at::Tensor, 3>;
+
+/// [B,L,heads * width] -> [B,heads,L,width].
+inline at::Tensor split_heads(const at::Tensor& x, std::int64_t heads) {
+  return x.unflatten(-1, {heads, x.size(-1) / heads}).transpose(1, 2);
+}
+
+/// [B,heads,L,width] -> [B,L,heads * width].
+inline at::Tensor concatenate_heads(const at::Tensor& x) { return x.transpose(1, 2).flatten(2); }
+
+/// Views of the Q, K and V that lie side by side in `projection`, [B,L,*], with these widths.
+/// Gradients from `empty_gradients` flow back into it without a copy.
+Qkv split_projection(const at::Tensor& projection, const std::array<std::int64_t, 3>& widths);
+
+/// Uninitialized float32 [B,H,L,width], with heads and tokens in the order that `x` has them.
+at::Tensor empty_float_like(const at::Tensor& x, std::int64_t width);
+
+/// Uninitialized float32 gradients, side by side in one tensor if the inputs are.
+Qkv empty_gradients(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v);
+
+}  // namespace headwise::ops
