@@ -10,48 +10,27 @@ namespace {
 
 constexpr std::size_t kDeepestNesting = 64;
 
-/// A first pass that builds nothing, and throws at the first fault.
-class Validator : public nlohmann::json_sax<Json> {
- public:
-  explicit Validator(const std::string& source) : source_(source) {}
-
-  bool null() override { return true; }
-  bool boolean(bool /*value*/) override { return true; }
-  bool number_integer(number_integer_t /*value*/) override { return true; }
-  bool number_unsigned(number_unsigned_t /*value*/) override { return true; }
-  bool number_float(number_float_t /*value*/, const string_t& /*text*/) override { return true; }
-  bool string(string_t& /*value*/) override { return true; }
-  bool binary(binary_t& /*value*/) override { return true; }
-  bool start_object(std::size_t /*size*/) override { return descend(); }
-  bool start_array(std::size_t /*size*/) override { return descend(); }
-  bool end_object() override { return ascend(); }
-  bool end_array() override { return ascend(); }
-
-  bool key(string_t& name) override {
-    TORCH_CHECK(keys_.back().insert(name).second, source_, " gives the key ", brief(name),
-                " twice");
-    return true;
+/// A first pass that keeps nothing. To check and build at once, the parser would take time
+/// quadratic in the number of objects.
+void check_keys_and_nesting(std::string_view text, const std::string& source,
+                            bool ignore_comments) {
+  std::vector<std::set<std::string>> keys(kDeepestNesting + 1);  // of the open object at each depth
+  const auto check = [&](std::size_t depth, Json::parse_event_t event, const Json& parsed) {
+    if (event == Json::parse_event_t::object_start || event == Json::parse_event_t::array_start) {
+      TORCH_CHECK(depth < kDeepestNesting, source, " nests deeper than ", kDeepestNesting);
+      keys[depth + 1].clear();
+    } else if (event == Json::parse_event_t::key) {
+      TORCH_CHECK(keys[depth].insert(parsed.get<std::string>()).second, source, " gives the key ",
+                  brief(parsed), " twice");
+    }
+    return false;
+  };
+  try {
+    std::ignore = Json::parse(text, check, /*allow_exceptions=*/true, ignore_comments);
+  } catch (const Json::exception& error) {
+    TORCH_CHECK(false, source, " is not valid JSON: ", reason_of(error));
   }
-
-  bool parse_error(std::size_t /*position*/, const std::string& /*token*/,
-                   const Json::exception& error) override {
-    TORCH_CHECK(false, source_, " is not valid JSON: ", reason_of(error));
-  }
-
- private:
-  bool descend() {
-    TORCH_CHECK(keys_.size() < kDeepestNesting, source_, " nests deeper than ", kDeepestNesting);
-    keys_.emplace_back();
-    return true;
-  }
-  bool ascend() {
-    keys_.pop_back();
-    return true;
-  }
-
-  const std::string& source_;
-  std::vector<std::set<std::string>> keys_;
-};
+}
 
 }  // namespace
 
@@ -60,8 +39,7 @@ Json parse_json(std::string_view text, const std::string& source, Comments comme
   // The parser would take a zero byte for the end, and ignore what follows.
   TORCH_CHECK(text.find('\0') == std::string_view::npos, source,
               " is not valid JSON: it has a zero byte");
-  Validator validator(source);
-  Json::sax_parse(text, &validator, Json::input_format_t::json, /*strict=*/true, ignore_comments);
+  check_keys_and_nesting(text, source, ignore_comments);
   return Json::parse(text, nullptr, /*allow_exceptions=*/true, ignore_comments);
 }
 

@@ -127,22 +127,16 @@ class TrainCommand {
   /// The base gives the architecture; the recipe's context only limits the sequences' length.
   Start from_base(at::Device device) {
     recipe_ = recipe_.empty() ? "fine-tune" : recipe_;
-    const Recipe written = read_recipe(find_recipe(recipe_));
     const LanguageModel base = load_language_model(base_directory_);
-    Recipe recipe = written;
-    recipe.model = base.recipe.model;
-    recipe.model.dropout = written.model.dropout;
-    recipe.model.context = std::min(written.model.context, base.recipe.model.context);
-    const auto fixed_fields = [](const Recipe& of) {
-      auto fields = tasks::fields_in("model", of);
-      for (const char* free : {"model.context", "model.dropout", "model.attention"}) {
-        fields.erase(free);
-      }
-      return fields;
-    };
+    const TransformerOptions& architecture = base.recipe.model;
+    const Recipe written = tasks::read_recipe_over({.model = {.attention = architecture.attention}},
+                                                   find_recipe(recipe_));
+    Recipe recipe = tasks::with_architecture(written, architecture);
+    recipe.model.context = std::min(written.model.context, architecture.context);
     recipe = overridden(recipe);
-    TORCH_CHECK(fixed_fields(recipe) == fixed_fields(base.recipe) &&
-                    recipe.model.context <= base.recipe.model.context,
+    Recipe allowed = tasks::with_architecture(recipe, architecture);
+    allowed.model.context = std::min(recipe.model.context, architecture.context);
+    TORCH_CHECK(tasks::to_json(recipe) == tasks::to_json(allowed),
                 "with --init the architecture is that of ", base_directory_,
                 ": only model.dropout, model.attention and a model.context of up to ",
                 base.recipe.model.context, " can be set");

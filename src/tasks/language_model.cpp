@@ -104,12 +104,9 @@ LanguageModel new_language_model(Recipe recipe, const Dataset& data, at::Device 
 
 LanguageModel model_to_fine_tune(LanguageModel base, Recipe recipe, const Dataset& data,
                                  at::Device device) {
-  TransformerOptions architecture = base.recipe.model;
-  architecture.dropout = recipe.model.dropout;
-  architecture.attention = recipe.model.attention;
-  recipe.model = architecture;
+  recipe = tasks::with_architecture(recipe, base.recipe.model);
   check_trainable(recipe, data, device);
-  base.transformer = Transformer(architecture, base.transformer->state_dict());
+  base.transformer = Transformer(recipe.model, base.transformer->state_dict());
   base.transformer->to(device);
   base.recipe = std::move(recipe);
   return base;

@@ -1,12 +1,14 @@
 #include "headwise/train/recipe.h"
 
+#include <torch/csrc/jit/frontend/edit_distance.h>
+
 #include <algorithm>
 #include <cmath>
 #include <functional>
-#include <numeric>
 
 #include "tasks/recipe.h"
 #include "text/decoder.h"
+#include "train/fields.h"
 
 namespace headwise {
 namespace {
@@ -53,7 +55,8 @@ class Fields {
   explicit Fields(Recipe& recipe) {
     add_data(recipe.data);
     add_model(recipe.model);
-    add_train(recipe.train);
+    section_ = "train";
+    train::for_each_field(recipe.train, [this](auto&&... field) { add(field...); });
   }
 
   const std::vector<Field>& all() const { return fields_; }
@@ -65,9 +68,11 @@ class Fields {
         return field;
       }
     }
-    const std::string name = key.substr(key.rfind('.') + 1);
+    const std::string name = key.substr(key.rfind('.') + 1, 100);
     const auto distance = [&](const Field& field) {
-      return name == initials(field.name) ? 0 : edit_distance(name, field.name);
+      return name == initials(field.name) ? 0
+                                          : torch::jit::ComputeEditDistance(
+                                                name.c_str(), field.name.c_str(), /*no limit*/ 0);
     };
     const auto nearest =
         std::min_element(fields_.begin(), fields_.end(),
@@ -81,21 +86,6 @@ class Fields {
   static std::string initials(const std::string& name) {
     const std::size_t gap = name.find('_');
     return gap == std::string::npos ? name : std::string{name[0], name[gap + 1]};
-  }
-
-  /// The fewest insertions and deletions that turn one word into the other. A substitution
-  /// counts as two, which favours names that hold what was typed.
-  static std::size_t edit_distance(std::string_view a, std::string_view b) {
-    std::vector<std::size_t> row(b.size() + 1);
-    std::iota(row.begin(), row.end(), 0);
-    for (const char letter : a.substr(0, 100)) {
-      std::size_t diagonal = row[0]++;
-      for (std::size_t j = 1; j < row.size(); ++j) {
-        const std::size_t best = letter == b[j - 1] ? diagonal : std::min(row[j], row[j - 1]) + 1;
-        diagonal = std::exchange(row[j], best);
-      }
-    }
-    return row.back();
   }
 
   template <class T>
@@ -156,28 +146,6 @@ class Fields {
     add("zero_init", model.zero_init);
   }
 
-  void add_train(TrainOptions& train) {
-    section_ = "train";
-    add("steps", train.steps);
-    add("batch", train.batch);
-    add("accumulation", train.accumulation);
-    add("seed", train.seed);
-    add("optimizer", train.optimizer, {"adamw", "muon"});
-    add("learning_rate", train.learning_rate);
-    add("beta1", train.beta1);
-    add("beta2", train.beta2);
-    add("muon_rate", train.muon_rate);
-    add("muon_momentum", train.muon_momentum);
-    add("weight_decay", train.weight_decay);
-    add("clip", train.clip);
-    add("warmup", train.warmup);
-    add("decay", train.decay, {"cosine", "linear", "none"});
-    add("decay_share", train.decay_share);
-    add("final_share", train.final_share);
-    add("eval_every", train.eval_every);
-    add("eval_sequences", train.eval_sequences);
-  }
-
   std::string section_;
   std::vector<Field> fields_;
 };
@@ -191,13 +159,22 @@ void Recipe::set(const std::string& key, const std::string& value) {
       .set(parsed.is_primitive() ? parsed : Json(value), "");
 }
 
-Recipe read_recipe(const std::filesystem::path& path) {
-  const std::string json = text::read_text_file(path, kLargestRecipe);
-  return tasks::recipe_from_json(io::parse_json(json, path.string(), io::Comments::Allowed),
-                                 path.string());
-}
+Recipe read_recipe(const std::filesystem::path& path) { return tasks::read_recipe_over({}, path); }
 
 namespace tasks {
+
+Recipe read_recipe_over(const Recipe& defaults, const std::filesystem::path& path) {
+  const std::string json = text::read_text_file(path, kLargestRecipe);
+  return recipe_from_json(io::parse_json(json, path.string(), io::Comments::Allowed), path.string(),
+                          defaults);
+}
+
+Recipe with_architecture(Recipe recipe, TransformerOptions base) {
+  base.dropout = recipe.model.dropout;
+  base.attention = recipe.model.attention;
+  recipe.model = base;
+  return recipe;
+}
 
 Json to_json(Recipe recipe) {
   Json json{{"description", recipe.description}};
@@ -208,10 +185,9 @@ Json to_json(Recipe recipe) {
   return json;
 }
 
-Recipe recipe_from_json(const Json& json, const std::string& source) {
+Recipe recipe_from_json(const Json& json, const std::string& source, Recipe recipe) {
   TORCH_CHECK(json.is_object(), source, ": a recipe must be a JSON object, but is ",
               io::brief(json));
-  Recipe recipe;
   const Fields fields(recipe);
   const std::string in_source = source + ": ";
   for (const auto& section : json.items()) {

@@ -10,7 +10,12 @@
 namespace headwise::tasks {
 
 io::Json to_json(Recipe recipe);
-Recipe recipe_from_json(const io::Json& json, const std::string& source);
+/// A field that the JSON leaves out keeps its value in `recipe`, or in `defaults`.
+Recipe recipe_from_json(const io::Json& json, const std::string& source, Recipe recipe = {});
+Recipe read_recipe_over(const Recipe& defaults, const std::filesystem::path& path);
+
+/// For fine-tuning: the model is `base`, but for the recipe's own `dropout` and `attention`.
+Recipe with_architecture(Recipe recipe, TransformerOptions base);
 
 /// Each field that `section` has, such as "model.layers", with its value as text.
 std::map<std::string, std::string> fields_in(const std::string& section, const Recipe& recipe);

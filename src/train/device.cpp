@@ -3,7 +3,6 @@
 #include <ATen/Context.h>
 #include <torch/cuda.h>
 
-#include <charconv>
 #include <filesystem>
 
 namespace headwise {
@@ -23,25 +22,21 @@ std::string why_no_gpu() {
 }  // namespace
 
 c10::Device select_device(const std::string& name) {
-  if (name == "cpu") {
+  const auto count = int{static_cast<std::uint8_t>(torch::cuda::device_count())};
+  if (name == "cpu" || (name == "auto" && count == 0)) {
     return c10::kCPU;
   }
-  const auto count = unsigned{static_cast<std::uint8_t>(torch::cuda::device_count())};
-  if (name == "auto") {
-    return count > 0 ? c10::Device(c10::kCUDA, 0) : c10::Device(c10::kCPU);
+  for (c10::Device gpu(c10::kCUDA, 0); gpu.index() < count; gpu.set_index(gpu.index() + 1)) {
+    if (name == "auto" || name == "cuda" || name == gpu.str()) {
+      return gpu;
+    }
   }
-  unsigned index = 0;
-  if (name != "cuda") {
-    constexpr std::string_view kPrefix = "cuda:";
-    const char* end = name.data() + name.size();
-    const auto read =
-        std::from_chars(name.data() + std::min(name.size(), kPrefix.size()), end, index);
-    TORCH_CHECK(name.starts_with(kPrefix) && read.ec == std::errc() && read.ptr == end,
-                "the device must be auto, cpu, cuda or cuda:N, but is '", name, "'");
-  }
+  const bool numbered =
+      name.starts_with("cuda:") && name.find_last_not_of("0123456789") == 4 && name.size() > 5;
+  TORCH_CHECK(name == "cuda" || numbered, "the device must be auto, cpu, cuda or cuda:N, but is '",
+              name, "'");
   TORCH_CHECK(count > 0, "a GPU was asked for (", name, "), but ", why_no_gpu());
-  TORCH_CHECK(index < count, "there is no ", name, ": the GPUs are cuda:0 to cuda:", count - 1);
-  return {c10::kCUDA, static_cast<c10::DeviceIndex>(index)};
+  TORCH_CHECK(false, "there is no ", name, ": the GPUs are cuda:0 to cuda:", count - 1);
 }
 
 }  // namespace headwise

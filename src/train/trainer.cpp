@@ -9,8 +9,8 @@
 #include "headwise/io/safetensors.h"
 #include "nn/evaluation_mode.h"
 #include "ops/autocast.h"
-#include "tasks/recipe.h"
 #include "train/checkpoint.h"
+#include "train/fields.h"
 #include "train/metrics.h"
 #include "train/step.h"
 
@@ -21,12 +21,16 @@ namespace {
 constexpr std::int64_t kGpuStepsPerRead = 20;
 
 /// `objective`, checked, with its default export and the options in its identity.
-Objective completed(Objective objective, const TrainOptions& options, const RunOptions& run) {
+Objective completed(Objective objective, TrainOptions options, const RunOptions& run) {
   TORCH_CHECK(objective.model && objective.loss,
               "headwise::Trainer: the objective needs a model and a loss");
   TORCH_CHECK(run.save_every >= 0, "save_every must be 0 or more, but is ", run.save_every);
   options.check();
-  objective.identity.merge(tasks::fields_in("train", {.train = options}));
+  train::for_each_field(options, [&](const char* name, auto value, const auto&... words) {
+    io::Json json = value;
+    ((json = words.at(static_cast<std::size_t>(value))), ...);
+    objective.identity.emplace(c10::str("train.", name), json.dump());
+  });
   for (const char* may_change : {"train.steps", "train.eval_every", "train.eval_sequences"}) {
     objective.identity.erase(may_change);
   }

@@ -153,3 +153,15 @@ def test_each_backend_trains_alike_and_is_named(tmp_path):
     assert losses["torch"] == pytest.approx(losses["reference"], abs=1e-4)
     assert losses["flash"] != losses["reference"]  # they round differently
     assert "flash or torch" in refusal("generate", tmp_path / "flash", "--backend", "fast")
+
+
+def test_init_follows_the_recipes_attention_and_else_the_bases(tmp_path, story, story_model):
+    def attention_after(base, model, name):
+        (tmp_path / "recipe.json").write_text(json.dumps({"model": model, "train": {"steps": 1}}))
+        out = tmp_path / name
+        headwise("train", tmp_path / "recipe.json", "--init", base, "--text", story, "--out", out)
+        return json.loads((out / "model.json").read_text())["recipe"]["model"]["attention"]
+
+    assert attention_after(story_model, {"attention": "per-head"}, "split") == "per-head"
+    assert attention_after(tmp_path / "split", {}, "kept") == "per-head"
+    assert attention_after(tmp_path / "split", {"attention": "fused"}, "joined") == "fused"
