@@ -20,10 +20,12 @@ if(PROJECT_IS_TOP_LEVEL)
     set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
   endif()
   include(cmake/Ccache.cmake)
+  execute_process(COMMAND ${CMAKE_COMMAND} -P ${PROJECT_SOURCE_DIR}/cmake/LayerCheck.cmake
+                  COMMAND_ERROR_IS_FATAL ANY)
 endif()
 
 include(cmake/Dependencies.cmake)
-include(cmake/Layers.cmake)
+include(cmake/Targets.cmake)
 add_subdirectory(src)
 
 if(HEADWISE_BUILD_TESTS)

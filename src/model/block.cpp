@@ -18,6 +18,13 @@ void Normalization::reset() {
   }
 }
 
+void Normalization::reset_parameters() {
+  weight_.detach().fill_(1);
+  if (bias_.defined()) {
+    bias_.detach().zero_();
+  }
+}
+
 at::Tensor Normalization::forward(const at::Tensor& x) const {
   return options_.norm == Norm::Layer
              ? at::layer_norm(x, {options_.width}, weight_, bias_, options_.norm_epsilon)

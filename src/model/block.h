@@ -17,7 +17,7 @@ class Normalization : public torch::nn::Cloneable<Normalization> {
 
   at::Tensor forward(const at::Tensor& x) const;
   void reset() override;
-  void reset_gain() { weight_.detach().fill_(1); }
+  void reset_parameters();
 
  private:
   TransformerOptions options_;

@@ -88,13 +88,15 @@ void TransformerImpl::reset_parameters() {
     const auto found = std::ranges::find_if(
         deviations, [&whole = parts[0]](const auto& entry) { return entry.first.is_same(whole); });
     const double deviation = found == deviations.end() ? options.init_std : found->second;
-    const at::DimVector sizes = nn::stacked_sizes(parts);
-    nn::load_parts(kTransformerName, {{name, parts}},
-                   {{name, sizes.size() == 1 ? at::zeros(sizes) : at::randn(sizes) * deviation}});
+    if (const at::DimVector sizes = nn::stacked_sizes(parts); sizes.size() == 2) {
+      nn::load_parts(kTransformerName, {{name, parts}}, {{name, at::randn(sizes) * deviation}});
+    }
   }
   for (const auto& module : modules(/*include_self=*/false)) {
     if (auto* norm = module->as<model::Normalization>()) {
-      norm->reset_gain();
+      norm->reset_parameters();
+    } else if (auto* linear = module->as<torch::nn::Linear>(); linear && linear->bias.defined()) {
+      linear->bias.detach().zero_();
     }
   }
 }

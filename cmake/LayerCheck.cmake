@@ -1,0 +1,64 @@
+# Which folder may include which. Configuring fails if a file has no row here, or breaks its row.
+# A file follows the longest folder that its path starts with, and may always include its own.
+cmake_policy(VERSION 3.25)
+set(layers
+  "kernel:"
+  "kernel/cpu: kernel"
+  "kernel/cpu/attention: kernel kernel/cpu"
+  "kernel/cpu/gelu: kernel kernel/cpu"
+  "kernel/cpu/product: kernel kernel/cpu"
+  "gpu:"
+  "ops: kernel/cpu"
+  "ops/layers: ops kernel/cpu/gelu kernel/cpu/product"
+  "ops/attention: ops kernel ops/attention/backends"
+  "ops/attention/backends: ops ops/attention gpu kernel/cpu/attention"
+  "nn: ops ops/attention ops/layers"
+  "io:"
+  "charts:"
+  "text: io"
+  "model: nn ops/layers"
+  "train: charts gpu io nn ops ops/layers"
+  "tasks: io model nn text train"
+  "inspect: io nn tasks"
+  "program: charts gpu inspect io kernel kernel/cpu model nn ops ops/attention tasks text train"
+  "python: nn ops ops/attention"
+  "headwise.h: io nn ops/attention ops/layers")
+
+# Sets `layer`, and the layers that it `uses`, for a path as an #include gives it.
+function(headwise_layer_of path)
+  # These public headers keep the paths that they were released with.
+  string(REGEX REPLACE "^headwise/" "" path "${path}")
+  string(REGEX REPLACE "^ops/rotary" "ops/layers/" path "${path}")
+  string(REGEX REPLACE "^train/(dataset|language_model|recipe)" "tasks/" path "${path}")
+  unset(layer)
+  foreach(row IN LISTS layers)
+    string(REGEX MATCHALL "[^: ]+" names "${row}")
+    list(GET names 0 name)
+    if(path MATCHES "^${name}(/|\\.h$|$)")  # a subfolder's row comes after its parent's
+      set(layer ${name})
+      set(uses ${names} PARENT_SCOPE)
+    endif()
+  endforeach()
+  if(NOT layer)
+    message(FATAL_ERROR "${path} is in no layer: add its folder to cmake/LayerCheck.cmake")
+  endif()
+  set(layer ${layer} PARENT_SCOPE)
+endfunction()
+
+cmake_path(GET CMAKE_CURRENT_LIST_DIR PARENT_PATH root)
+file(GLOB_RECURSE files RELATIVE ${root} ${root}/src/*.h ${root}/src/*.cpp ${root}/include/*.h
+     ${root}/python/*.cpp)
+list(REMOVE_ITEM files src/precompiled.h)
+foreach(file IN LISTS files)
+  string(REGEX REPLACE "^(src|include)/" "" path ${file})
+  headwise_layer_of(${path})
+  set(allowed ${uses})
+  file(STRINGS ${root}/${file} includes REGEX "^#include \"[a-z]+/")
+  foreach(include IN LISTS includes)
+    string(REGEX REPLACE "^#include \"([^\"]+).*" "\\1" included "${include}")
+    headwise_layer_of(${included})
+    if(NOT layer IN_LIST allowed)
+      message(SEND_ERROR "${file} may not use the ${layer} layer, but includes ${included}")
+    endif()
+  endforeach()
+endforeach()
