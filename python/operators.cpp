@@ -54,10 +54,7 @@ enum Argument : std::uint8_t {
 };
 
 Stack take_arguments(const c10::OperatorHandle& op, Stack& stack) {
-  const std::size_t count = op.schema().arguments().size();
-  Stack arguments = torch::jit::last(stack, count).vec();
-  torch::jit::drop(stack, count);
-  return arguments;
+  return torch::jit::pop(stack, op.schema().arguments().size());
 }
 
 at::Tensor compute(const Stack& arguments) {
@@ -111,7 +108,7 @@ at::Tensor compute_repeatably(const Stack& arguments) {
 
 void attention_operator(const c10::OperatorHandle& op, Stack* stack) {
   Stack arguments = take_arguments(op, *stack);
-  const bool traced = std::any_of(arguments.begin(), arguments.end(), [](const c10::IValue& x) {
+  const bool traced = std::ranges::any_of(arguments, [](const c10::IValue& x) {
     return x.isTensor() && at::isTensorSubclassLike(x.toTensor());
   });
   if (!traced) {

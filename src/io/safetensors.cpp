@@ -56,9 +56,7 @@ class Reader {
       item.key() == kMetadataKey ? add_metadata(item.value())
                                  : add_tensor(item.key(), item.value());
     }
-    std::sort(tensors_.begin(), tensors_.end(), [](const Stored& a, const Stored& b) {
-      return std::tie(a.begin, a.end) < std::tie(b.begin, b.end);
-    });
+    std::ranges::sort(tensors_, {}, [](const Stored& x) { return std::pair(x.begin, x.end); });
     std::uint64_t next = 0;
     for (const Stored& tensor : tensors_) {
       require(tensor.begin == next, io::brief(tensor.name), " starts at byte ", tensor.begin,
@@ -150,8 +148,7 @@ class Reader {
     const auto is_size = [](const Json& n) {
       return n.is_number_unsigned() && n.get<std::uint64_t>() <= INT64_MAX;
     };
-    require(list.is_array() && list.size() <= kMostDimensions &&
-                std::all_of(list.begin(), list.end(), is_size),
+    require(list.is_array() && list.size() <= kMostDimensions && std::ranges::all_of(list, is_size),
             label, " has the ", field, " ", io::brief(list));
     return list.get<std::vector<std::int64_t>>();
   }
@@ -160,9 +157,8 @@ class Reader {
     const std::string label = "the tensor " + io::brief(name);
     require(entry.contains("dtype") && entry.contains("shape") && entry.contains("data_offsets"),
             label, " lacks a dtype, a shape or data_offsets");
-    const auto* type = std::find_if(kTypeNames.begin(), kTypeNames.end(), [&](const TypeName& t) {
-      return entry["dtype"] == std::string(t.name);
-    });
+    const auto* type = std::ranges::find_if(
+        kTypeNames, [&](const TypeName& t) { return entry["dtype"] == std::string(t.name); });
     require(type != kTypeNames.end(), label, " has the unknown dtype ", io::brief(entry["dtype"]));
     const std::vector<std::int64_t> shape = sizes_in(entry, "shape", label);
     const std::vector<std::int64_t> offsets = sizes_in(entry, "data_offsets", label);
@@ -172,7 +168,7 @@ class Reader {
       require(!c10::mul_overflows(span, std::max<std::int64_t>(size, 1), &span), label,
               " has an impossibly large shape");
     }
-    const std::int64_t bytes = std::count(shape.begin(), shape.end(), 0) > 0 ? 0 : span;
+    const std::int64_t bytes = std::ranges::count(shape, 0) > 0 ? 0 : span;
     require(offsets.size() == 2 && offsets[1] - offsets[0] == bytes, label, " needs ", bytes,
             " bytes for its shape ", at::IntArrayRef(shape), ", but its data_offsets are ",
             at::IntArrayRef(offsets));
@@ -187,9 +183,7 @@ class Reader {
 };
 
 std::string_view type_name_of(const std::string& name, const at::Tensor& tensor) {
-  const auto* type = std::find_if(kTypeNames.begin(), kTypeNames.end(), [&](const TypeName& t) {
-    return t.type == tensor.scalar_type();
-  });
+  const auto* type = std::ranges::find(kTypeNames, tensor.scalar_type(), &TypeName::type);
   TORCH_CHECK(type != kTypeNames.end(), "headwise::save_safetensors: ", name, " is ",
               tensor.scalar_type(), ", which the format cannot hold");
   return type->name;
@@ -227,9 +221,7 @@ void save_safetensors(const std::filesystem::path& path,
     ordered.emplace_back(name, tensor.detach().cpu().resolve_conj().resolve_neg().contiguous());
   }
   // The widest types go first, so that every tensor is aligned for readers that map the file.
-  std::stable_sort(ordered.begin(), ordered.end(), [](const auto& a, const auto& b) {
-    return a.second.element_size() > b.second.element_size();
-  });
+  std::ranges::stable_sort(ordered, {}, [](const auto& x) { return -x.second.element_size(); });
 
   Json header = Json::object();
   if (!metadata.empty()) {

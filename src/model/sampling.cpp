@@ -85,7 +85,7 @@ void generate(Transformer model, std::vector<std::int64_t> prompt, std::int64_t 
   for (std::int64_t i = 0; i < count; ++i) {
     if (std::ssize(text) > context) {
       keep_last((context + 1) / 2);
-      std::for_each(cache.begin(), cache.end(), [](KeyValueCache& layer) { layer.clear(); });
+      std::ranges::for_each(cache, [](KeyValueCache& layer) { layer.clear(); });
     }
     const at::Tensor fresh = at::tensor(at::IntArrayRef(text).slice(cache.front().length()));
     const at::Tensor logits = model->next_logits(fresh.unsqueeze(0).to(device), cache)[0];

@@ -45,11 +45,11 @@ at::Tensor query_positions(const ops::Call& call, const at::Tensor& of_keys) {
   return of_keys.index_select(-1, nearest) + (places - nearest);
 }
 
-/// The turns of the keys, [S,*] or [B,S,*], from the shared table where it is long enough.
-at::Tensor key_turns(const ops::Call& call, const KeyValueCache* cache,
-                     const RotaryOptions& options) {
+/// The rotations of the keys, [S,*] or [B,S,*], from the shared table where it is long enough.
+at::Tensor key_rotations(const ops::Call& call, const KeyValueCache* cache,
+                         const RotaryOptions& options) {
   const at::Tensor table =
-      ops::first_turns(call.k, call.keys() + (cache ? cache->length() : 0), options);
+      ops::first_rotations(call.k, call.keys() + (cache ? cache->length() : 0), options);
   if (table.defined() && !cache && !call.key_mask.defined() && !call.key_segments.defined()) {
     return table;
   }
@@ -58,7 +58,7 @@ at::Tensor key_turns(const ops::Call& call, const KeyValueCache* cache,
     positions = positions + cache->real_lengths().unsqueeze(1);
   }
   return table.defined() ? at::embedding(table, positions)
-                         : ops::turns_at(call.k, positions, options);
+                         : ops::rotations_at(call.k, positions, options);
 }
 
 }  // namespace
@@ -81,16 +81,17 @@ std::pair<at::Tensor, at::Tensor> normed_and_rotated(at::Tensor q, at::Tensor k,
                                                   .segments(call.segments())
                                                   .query_offset(call.query_offset()));
   ops::check_rotary(k, *rotary);
-  const at::Tensor of_keys = key_turns(checked, cache, *rotary);
+  const at::Tensor of_keys = key_rotations(checked, cache, *rotary);
   const bool stand_on_keys =
       checked.query_offset >= 0 && checked.query_offset + checked.queries() <= checked.keys();
   const at::Tensor of_queries =
-      stand_on_keys ? of_keys.narrow(-2, checked.query_offset, checked.queries())
-                    : ops::turns_at(q, query_positions(checked, key_positions(checked)), *rotary);
-  const auto turned = [](const at::Tensor& x, const at::Tensor& turns) {
-    return ops::turned(x, turns.dim() > x.dim() ? turns.squeeze(0) : turns);
+      stand_on_keys
+          ? of_keys.narrow(-2, checked.query_offset, checked.queries())
+          : ops::rotations_at(q, query_positions(checked, key_positions(checked)), *rotary);
+  const auto rotated = [](const at::Tensor& x, const at::Tensor& rotations) {
+    return ops::rotated(x, rotations.dim() > x.dim() ? rotations.squeeze(0) : rotations);
   };
-  return {turned(q, of_queries), turned(k, of_keys)};
+  return {rotated(q, of_queries), rotated(k, of_keys)};
 }
 
 }  // namespace headwise::nn

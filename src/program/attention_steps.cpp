@@ -29,8 +29,7 @@ void print_matrices(const std::vector<at::Tensor>& sides, const std::string& pla
   for (std::int64_t i = 0; i < first.size(0); ++i) {
     if (first.dim() > 2) {
       std::vector<at::Tensor> parts = sides;
-      std::transform(parts.begin(), parts.end(), parts.begin(),
-                     [&](const at::Tensor& x) { return x[i]; });
+      std::ranges::transform(parts, parts.begin(), [&](const at::Tensor& x) { return x[i]; });
       print_matrices(parts, c10::str(place, "[", i, "]"), decimals);
       continue;
     }

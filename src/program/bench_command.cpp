@@ -153,13 +153,13 @@ class BenchCommand {
 
  private:
   std::vector<bench::AttentionCase> chosen_cases() const {
-    if (std::any_of(shape_flags_.begin(), shape_flags_.end(),
-                    [](const CLI::Option* flag) { return flag->count() > 0; })) {
+    if (std::ranges::any_of(shape_flags_,
+                            [](const CLI::Option* flag) { return flag->count() > 0; })) {
       return {shape_};
     }
     std::vector<bench::AttentionCase> cases = bench::attention_suite();
     std::erase_if(cases, [&](const bench::AttentionCase& row) {
-      return !rows_.empty() && std::find(rows_.begin(), rows_.end(), row.name) == rows_.end();
+      return !rows_.empty() && std::ranges::find(rows_, row.name) == rows_.end();
     });
     return cases;
   }

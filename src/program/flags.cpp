@@ -3,8 +3,8 @@
 #include <ATen/Parallel.h>
 
 #include <array>
+#include <cfloat>
 #include <charconv>
-#include <cmath>
 
 #include "gpu/runtime.h"
 #include "headwise/train/device.h"
@@ -15,11 +15,19 @@ namespace {
 
 constexpr std::array kTypes{c10::kFloat, c10::kDouble, c10::kBFloat16, c10::kHalf};
 
-/// Whether all of `text` is a decimal number that fits in `value`.
+/// CLI11's own reader would take 010 for an octal number. `rule` completes "must be ...".
 template <class Number>
-bool read_number(const std::string& text, Number& value) {
-  const auto read = std::from_chars(text.data(), text.data() + text.size(), value);
-  return read.ec == std::errc() && read.ptr == text.data() + text.size();
+CLI::Option* add_decimal(CLI::App& parser, const std::string& name, Number& value,
+                         const std::string& help, Number least, Number most,
+                         const std::string& rule) {
+  const auto set = [=, &value](const std::string& text) {
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+    TORCH_CHECK(error == std::errc() && *end == '\0' && value >= least && value <= most, name,
+                " must be ", rule, ", but is '", text, "'");
+  };
+  return parser.add_option_function<std::string>(name, set, help)
+      ->type_name(std::is_integral_v<Number> ? "N" : "X")
+      ->default_str(value >= least ? c10::str(value) : "");
 }
 
 }  // namespace
@@ -50,35 +58,24 @@ Backend use_backend(Transformer model, Backend backend) {
 
 CLI::Option* add_count(CLI::App& parser, const std::string& name, std::int64_t& value,
                        const std::string& help, std::int64_t least, std::int64_t most) {
-  const auto set = [=, &value](const std::string& text) {
-    TORCH_CHECK(read_number(text, value) && value >= least && value <= most, name,
-                " must be a whole number from ", least, " to ", most, ", but is '", text, "'");
-  };
-  return parser.add_option_function<std::string>(name, set, help)
-      ->type_name("N")
-      ->default_str(value >= least ? std::to_string(value) : "");
+  return add_decimal(parser, name, value, help, least, most,
+                     c10::str("a whole number from ", least, " to ", most));
 }
 
 CLI::Option* add_amount(CLI::App& parser, const std::string& name, double& value,
                         const std::string& help) {
-  const auto set = [=, &value](const std::string& text) {
-    TORCH_CHECK(read_number(text, value) && value >= 0 && std::isfinite(value), name,
-                " must be a number, 0 or more, but is '", text, "'");
-  };
-  return parser.add_option_function<std::string>(name, set, help)
-      ->type_name("X")
-      ->default_str(value >= 0 ? c10::str(value) : "");
+  return add_decimal(parser, name, value, help, 0.0, DBL_MAX, "a number, 0 or more");
 }
 
 std::vector<std::string> type_names() { return {"float32", "float64", "bfloat16", "float16"}; }
 
 c10::ScalarType parse_type(const std::string& name) {
   const std::vector<std::string> names = type_names();
-  return kTypes.at(std::find(names.begin(), names.end(), name) - names.begin());
+  return kTypes.at(std::ranges::find(names, name) - names.begin());
 }
 
 std::string type_name(c10::ScalarType type) {
-  return type_names().at(std::find(kTypes.begin(), kTypes.end(), type) - kTypes.begin());
+  return type_names().at(std::ranges::find(kTypes, type) - kTypes.begin());
 }
 
 std::string describe(c10::Device device) {

@@ -29,8 +29,7 @@ std::u32string label_of(const std::string& token) {
 const char* shade_of(float weight) {
   constexpr std::array kShades{"  ", "░░", "▒▒", "▓▓", "██"};
   constexpr std::array kThresholds{0.05F, 0.2F, 0.4F, 0.7F};
-  return kShades[std::upper_bound(kThresholds.begin(), kThresholds.end(), weight) -
-                 kThresholds.begin()];
+  return kShades[std::ranges::upper_bound(kThresholds, weight) - kThresholds.begin()];
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ class InspectCommand {
     parser.add_option("--out", page_, "Writes a page instead of drawing in the terminal")
         ->type_name("FILE.html");
     add_count(parser, "--layer", layer_, "The layer to draw, from 0", 0)->excludes("--out");
-    add_count(parser, "--head", head_, "The head to draw; by default the one missed most", 0)
+    add_count(parser, "--head", head_, "The head to draw; by default the most important", 0)
         ->excludes("--out");
     machine_.declare(parser);
     add_backend(parser, backend_);

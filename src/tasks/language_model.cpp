@@ -84,7 +84,7 @@ void LanguageModel::continue_text(std::string_view prompt, std::int64_t tokens,
                                   const std::function<bool(const std::string&)>& on_text) const {
   Utf8Stream stream;
   generate(transformer, encode_prompt(prompt), tokens, sampling, [&](std::int64_t token) {
-    const bool ends = std::find(end_tokens.begin(), end_tokens.end(), token) != end_tokens.end();
+    const bool ends = std::ranges::find(end_tokens, token) != end_tokens.end();
     return !ends && on_text(stream.add(tokenizer->decode(token)));
   });
   if (const std::string rest = stream.finish(); !rest.empty()) {

@@ -53,7 +53,10 @@ bool read_value(const Json& value, bool& into) {
 class Fields {
  public:
   explicit Fields(Recipe& recipe) {
-    add_data(recipe.data);
+    add("task", recipe.data.task, {"text", "reverse", "sort", "recall"});
+    add("held_out", recipe.data.held_out);
+    add("length", recipe.data.length);
+    add("symbols", recipe.data.symbols);
     add_model(recipe.model);
     section_ = "train";
     train::for_each_field(recipe.train, [this](auto&&... field) { add(field...); });
@@ -74,11 +77,8 @@ class Fields {
                                           : torch::jit::ComputeEditDistance(
                                                 name.c_str(), field.name.c_str(), /*no limit*/ 0);
     };
-    const auto nearest =
-        std::min_element(fields_.begin(), fields_.end(),
-                         [&](const Field& a, const Field& b) { return distance(a) < distance(b); });
     TORCH_CHECK(false, source, "the key ", io::brief(key), " is unknown; did you mean ",
-                nearest->key(), "?");
+                std::ranges::min_element(fields_, {}, distance)->key(), "?");
   }
 
  private:
@@ -99,24 +99,13 @@ class Fields {
   /// `words` are in the order of the enumeration.
   template <class Enum>
   void add(const char* name, Enum& value, const std::vector<std::string>& words) {
-    fields_.push_back({section_, name, "one of " + c10::Join(", ", words),
-                       [&value, words] { return Json(words.at(static_cast<std::size_t>(value))); },
-                       [&value, words](const Json& json) {
-                         const auto word =
-                             std::find(words.begin(), words.end(),
-                                       json.is_string() ? json.get<std::string>() : "");
-                         value =
-                             word == words.end() ? value : static_cast<Enum>(word - words.begin());
-                         return word != words.end();
-                       }});
-  }
-
-  void add_data(DataOptions& data) {
-    section_ = "data";
-    add("task", data.task, {"text", "reverse", "sort", "recall"});
-    add("held_out", data.held_out);
-    add("length", data.length);
-    add("symbols", data.symbols);
+    const auto get = [&value, words] { return Json(words.at(static_cast<std::size_t>(value))); };
+    const auto try_set = [&value, words](const Json& json) {
+      const auto word = std::ranges::find(words, json.is_string() ? json.get<std::string>() : "");
+      value = word == words.end() ? value : static_cast<Enum>(word - words.begin());
+      return word != words.end();
+    };
+    fields_.push_back({section_, name, "one of " + c10::Join(", ", words), get, try_set});
   }
 
   void add_model(TransformerOptions& model) {
@@ -146,7 +135,7 @@ class Fields {
     add("zero_init", model.zero_init);
   }
 
-  std::string section_;
+  std::string section_ = "data";
   std::vector<Field> fields_;
 };
 

@@ -2,7 +2,6 @@
 
 #include <iomanip>
 #include <set>
-#include <sstream>
 
 #include "headwise/text/tokenizer.h"
 #include "text/decoder.h"
@@ -12,12 +11,10 @@ namespace {
 
 /// 'é' (U+00E9), or just the number of a control code.
 std::string describe_character(char32_t character) {
-  std::ostringstream number;
-  number << "U+" << std::uppercase << std::hex << std::setfill('0') << std::setw(4)
-         << static_cast<std::uint32_t>(character);
+  const std::string number = c10::str("U+", std::uppercase, std::hex, std::setfill('0'),
+                                      std::setw(4), static_cast<std::uint32_t>(character));
   const bool printable = character >= ' ' && (character < 0x7f || character > 0x9f);
-  return printable ? "'" + text::to_utf8({&character, 1}) + "' (" + number.str() + ")"
-                   : number.str();
+  return printable ? "'" + text::to_utf8({&character, 1}) + "' (" + number + ")" : number;
 }
 
 }  // namespace

@@ -23,7 +23,7 @@ std::vector<fs::path> files_below(const fs::path& folder) {
       files.push_back(entry->path());
     }
   }
-  std::sort(files.begin(), files.end());
+  std::ranges::sort(files);
   return files;
 }
 
@@ -56,7 +56,7 @@ class CorpusBuilder {
 
   Corpus finish() && {
     std::u32string sorted = seen_;
-    std::sort(sorted.begin(), sorted.end());
+    std::ranges::sort(sorted);
     std::vector<std::int32_t> renumbered(sorted.size());
     for (std::int32_t token = 0; token < std::ssize(sorted); ++token) {
       renumbered[token_of_[sorted[token]]] = token;

@@ -63,8 +63,7 @@ std::string choose_encoding(const std::string& source, std::string_view start,
   if (!given.empty()) {
     std::string name = given;
     std::erase_if(name, [](char c) { return c == '-' || c == '_'; });
-    std::transform(name.begin(), name.end(), name.begin(),
-                   [](unsigned char c) { return std::tolower(c); });
+    std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
     // Python's spellings of two common encodings, which iconv lacks.
     if (name == "utf8sig") {
       return "UTF-8";

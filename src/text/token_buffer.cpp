@@ -41,7 +41,7 @@ void TokenBuffer::append(std::span<const std::int32_t> tokens, std::int64_t voca
         }
       });
     }
-    std::copy(tokens.begin(), tokens.end(), wide + size_);
+    std::ranges::copy(tokens, wide + size_);
   });
   type_ = type;
   size_ += tokens.size();

@@ -7,50 +7,28 @@
 #include "gpu/runtime.h"
 
 namespace headwise::train {
-namespace {
-
-class GraphedStep {
- public:
-  GraphedStep(std::function<void()> step, c10::Device device)
-      : step_(std::move(step)),
-        side_stream_(c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device)),
-        graph_(gpu::new_graph()) {}
-
-  void run() {
-    // The first steps set up libraries and workspaces, which a capture cannot do.
-    constexpr std::int64_t kWarmUpSteps = 3;
-    if (steps_run_ < kWarmUpSteps) {
-      on_side_stream(step_);
-      ++steps_run_;
-      return;
-    }
-    if (!captured_) {
-      on_side_stream([&] { graph_->capture(step_); });
-      captured_ = true;
-    }
-    graph_->replay();
-  }
-
- private:
-  void on_side_stream(const std::function<void()>& work) const {
-    torch::cuda::synchronize(side_stream_.device_index());
-    const c10::StreamGuard guard(side_stream_);
-    work();
-    torch::cuda::synchronize(side_stream_.device_index());
-  }
-
-  std::function<void()> step_;
-  c10::Stream side_stream_;
-  std::unique_ptr<gpu::Graph> graph_;
-  std::int64_t steps_run_ = 0;
-  bool captured_ = false;
-};
-
-}  // namespace
 
 std::function<void()> as_cuda_graph(const std::function<void()>& step, c10::Device device) {
   TORCH_CHECK(device.is_cuda(), "a CUDA graph needs a GPU, but the run is on ", device);
-  return [graphed = std::make_shared<GraphedStep>(step, device)] { graphed->run(); };
+  const c10::Stream side = c10::impl::VirtualGuardImpl(c10::kCUDA).getStreamFromGlobalPool(device);
+  const auto on_side_stream = [side](const std::function<void()>& work) {
+    torch::cuda::synchronize(side.device_index());
+    const c10::StreamGuard guard(side);
+    work();
+    torch::cuda::synchronize(side.device_index());
+  };
+  // The first steps set up libraries and workspaces, which a capture cannot do.
+  constexpr int kWarmUpSteps = 3;
+  const std::shared_ptr<gpu::Graph> graph = gpu::new_graph();
+  return [=, prepared = 0]() mutable {
+    if (prepared <= kWarmUpSteps) {
+      on_side_stream([&] { prepared < kWarmUpSteps ? step() : graph->capture(step); });
+      ++prepared;
+    }
+    if (prepared > kWarmUpSteps) {
+      graph->replay();
+    }
+  };
 }
 
 }  // namespace headwise::train

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <map>
 
 #include "gpu/runtime.h"
 #include "ops/cpu.h"
@@ -22,18 +21,14 @@ constexpr double kC = 2.0315;
 constexpr int kNewtonSchulzSteps = 5;
 constexpr double kLeastNorm = 1e-7;
 
-at::Tensor lying_flat(const at::Tensor& matrix) {
-  return matrix.size(0) > matrix.size(1) ? matrix.t() : matrix;
+/// Matrices [...,rows,columns], transposed if `like` is tall.
+at::Tensor flat_like(const at::Tensor& like, const at::Tensor& matrices) {
+  return like.size(-2) > like.size(-1) ? matrices.mT() : matrices;
 }
 
-/// Tall matrices get longer steps, so that each row changes as much as in a square one.
-double step_scale(const at::Tensor& weight) {
-  return std::sqrt(std::max(static_cast<double>(weight.size(0)) / weight.size(1), 1.0));
-}
-
-/// `orthogonalize` for flat matrices [N,rows,columns], in three launches a step for them all.
+/// `orthogonalize` for matrices [N,rows,columns], in three launches a step for them all.
 at::Tensor orthogonalize_batch(const at::Tensor& matrices) {
-  at::Tensor x = matrices / (matrices.norm(2, {1, 2}, /*keepdim=*/true) + kLeastNorm);
+  at::Tensor x = flat_like(matrices, matrices) / (matrices.norm(2, {1, 2}, true) + kLeastNorm);
   if (gpu::has_bfloat16(x.device())) {
     x = x.to(at::kBFloat16);
   }
@@ -41,28 +36,53 @@ at::Tensor orthogonalize_batch(const at::Tensor& matrices) {
     const at::Tensor gram = x.bmm(x.mT());
     x = x.baddbmm(gram.baddbmm(gram, gram, kB, kC), x, kA);
   }
-  return x.to(matrices.scalar_type());
+  return flat_like(matrices, x.to(matrices.scalar_type()));
+}
+
+/// Matrices of one shape; on a CPU, only one.
+struct MuonBatch {
+  std::vector<at::Tensor> weights;
+  std::vector<at::Tensor> grads;
+  std::vector<at::Tensor> means;
+};
+
+void update_with_muon(const MuonBatch& batch, const at::Tensor& rate, const TrainOptions& options) {
+  const torch::NoGradGuard no_grad;  // each thread has its own mode
+  const auto& [weights, grads, means] = batch;
+  at::_foreach_lerp_(means, grads, 1 - options.muon_momentum);
+  const std::vector<at::Tensor> directions = at::_foreach_lerp(grads, means, options.muon_momentum);
+  if (options.weight_decay > 0) {
+    at::_foreach_mul_(weights, 1 - rate * options.weight_decay);
+  }
+  // Tall matrices get longer steps, so that each row changes as much as in a square one.
+  const at::Tensor& first = weights[0];
+  const double scale = std::sqrt(std::max(static_cast<double>(first.size(0)) / first.size(1), 1.0));
+  if (first.is_cpu()) {
+    first.addcmul_(orthogonalize(directions[0]), rate, -scale);
+  } else {
+    const at::Tensor updates = orthogonalize_batch(at::stack(directions)) * rate;
+    at::_foreach_add_(weights, updates.contiguous().unbind(), -scale);
+  }
 }
 
 }  // namespace
 
 at::Tensor orthogonalize(const at::Tensor& matrix) {
-  const bool tall = matrix.size(0) > matrix.size(1);
-  at::Tensor x = lying_flat(matrix) / (matrix.norm() + kLeastNorm);
+  at::Tensor x = flat_like(matrix, matrix) / (matrix.norm() + kLeastNorm);
   for (int step = 0; step < kNewtonSchulzSteps; ++step) {
     const at::Tensor gram = ops::matrix_product(x, x.t());
     const at::Tensor polynomial = ops::matrix_product(gram, gram).mul_(kC).add_(gram, kB);
     polynomial.diagonal().add_(kA);
     x = ops::matrix_product(polynomial, x);
   }
-  return tall ? x.t() : x;
+  return flat_like(matrix, x);
 }
 
 Optimizer::Optimizer(const torch::nn::Module& model, const std::vector<at::Tensor>& hidden_matrices,
                      const TrainOptions& options)
     : options_(options) {
   const auto is_among = [](const at::Tensor& x, const std::vector<at::Tensor>& list) {
-    return std::any_of(list.begin(), list.end(), [&](const at::Tensor& y) { return x.is_same(y); });
+    return std::ranges::any_of(list, [&](const at::Tensor& y) { return x.is_same(y); });
   };
   const bool muon = options.optimizer == OptimizerKind::Muon;
   std::vector<at::Tensor> seen;  // a tied weight has two names
@@ -84,7 +104,7 @@ Optimizer::Optimizer(const torch::nn::Module& model, const std::vector<at::Tenso
                 parameter.sizes());
   }
   TORCH_CHECK(!slots_.empty(), "headwise::Trainer: the model has no parameter to train");
-  TORCH_CHECK(!muon || std::any_of(slots_.begin(), slots_.end(), std::mem_fn(&Slot::uses_muon)),
+  TORCH_CHECK(!muon || std::ranges::any_of(slots_, &Slot::uses_muon),
               "headwise::Trainer: Muon needs hidden_matrices, the parameters that it is to update");
   adamw_rate_ = at::zeros({}, seen.front().options().dtype(at::kFloat));
   muon_rate_ = at::zeros_like(adamw_rate_);
@@ -145,71 +165,29 @@ void Optimizer::step_adamw(bool matrices) const {
 }
 
 /// One matrix takes many small operations, which do not divide among threads. So a CPU with
-/// enough matrices to go round gives each thread whole ones, and a GPU takes them in batches.
+/// enough matrices to go round gives each thread whole ones, and a GPU takes those of one shape
+/// as a batch.
 void Optimizer::step_muon() const {
-  std::vector<const Slot*> matrices;
+  std::vector<MuonBatch> batches;
   for (const Slot& slot : slots_) {
-    if (slot.uses_muon() && slot.parameter.grad().defined()) {
-      matrices.push_back(&slot);
+    const at::Tensor& weight = slot.parameter;
+    if (slot.uses_muon() && weight.grad().defined()) {
+      const auto found = std::ranges::find_if(batches, [&](const MuonBatch& batch) {
+        return !weight.is_cpu() && batch.weights[0].sizes() == weight.sizes();
+      });
+      MuonBatch& batch = found == batches.end() ? batches.emplace_back() : *found;
+      batch.weights.push_back(weight);
+      batch.grads.push_back(weight.grad());
+      batch.means.push_back(slot.mean);
     }
   }
-  if (!muon_rate_.is_cpu() && !matrices.empty()) {
-    return step_muon_in_batches(matrices);
-  }
-  const auto update = [&](std::int64_t i) {
-    const torch::NoGradGuard no_grad;  // each thread has its own mode
-    step_muon(*matrices[i]);
-  };
+  const auto update = [&](std::int64_t i) { update_with_muon(batches[i], muon_rate_, options_); };
   const auto workers = ops::torch_workers();
-  if (std::ssize(matrices) >= 2 * workers.count) {
-    return workers.run(std::ssize(matrices), update);
+  if (muon_rate_.is_cpu() && std::ssize(batches) >= 2 * workers.count) {
+    return workers.run(std::ssize(batches), update);
   }
-  for (std::int64_t i = 0; i < std::ssize(matrices); ++i) {
+  for (std::int64_t i = 0; i < std::ssize(batches); ++i) {
     update(i);
-  }
-}
-
-void Optimizer::step_muon(const Slot& slot) const {
-  const at::Tensor& weight = slot.parameter;
-  slot.mean.lerp_(weight.grad(), 1 - options_.muon_momentum);
-  const at::Tensor update = orthogonalize(weight.grad().lerp(slot.mean, options_.muon_momentum));
-  if (options_.weight_decay > 0) {
-    weight.mul_(1 - muon_rate_ * options_.weight_decay);
-  }
-  weight.addcmul_(update, muon_rate_, -step_scale(weight));
-}
-
-void Optimizer::step_muon_in_batches(const std::vector<const Slot*>& matrices) const {
-  std::vector<at::Tensor> weights;
-  std::vector<at::Tensor> grads;
-  std::vector<at::Tensor> means;
-  for (const Slot* slot : matrices) {
-    weights.push_back(slot->parameter);
-    grads.push_back(slot->parameter.grad());
-    means.push_back(slot->mean);
-  }
-  at::_foreach_lerp_(means, grads, 1 - options_.muon_momentum);
-  const std::vector<at::Tensor> directions =
-      at::_foreach_lerp(grads, means, options_.muon_momentum);
-  if (options_.weight_decay > 0) {
-    at::_foreach_mul_(weights, 1 - muon_rate_ * options_.weight_decay);
-  }
-
-  struct OfOneShape {
-    std::vector<at::Tensor> weights;
-    std::vector<at::Tensor> directions;  // lying flat
-  };
-  std::map<std::vector<std::int64_t>, OfOneShape> batches;
-  for (std::size_t i = 0; i < weights.size(); ++i) {
-    OfOneShape& batch = batches[weights[i].sizes().vec()];
-    batch.weights.push_back(weights[i]);
-    batch.directions.push_back(lying_flat(directions[i]));
-  }
-  for (const auto& [sizes, batch] : batches) {
-    const at::Tensor updates = orthogonalize_batch(at::stack(batch.directions)) * muon_rate_;
-    at::_foreach_add_(batch.weights,
-                      (sizes[0] > sizes[1] ? updates.mT() : updates).contiguous().unbind(),
-                      -step_scale(batch.weights.front()));
   }
 }
 

@@ -38,8 +38,6 @@ class Optimizer {
   void clip() const;
   void step_adamw(bool matrices) const;
   void step_muon() const;
-  void step_muon(const Slot& slot) const;
-  void step_muon_in_batches(const std::vector<const Slot*>& matrices) const;
 
   TrainOptions options_;
   std::vector<Slot> slots_;

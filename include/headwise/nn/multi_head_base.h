@@ -28,7 +28,7 @@ struct MultiHeadAttentionOptions {
   TORCH_ARG(bool, bias) = true;
   /// Dropout on the weights in training mode, for calls that set none of their own.
   TORCH_ARG(double, dropout) = 0;
-  /// Turns queries and keys by their positions, which skip padding and restart in each segment.
+  /// Rotary positions for queries and keys. They skip padding and restart in each segment.
   TORCH_ARG(std::optional<RotaryOptions>, rotary);
   /// Divides each head's queries and keys by their root mean square, before any rotation.
   TORCH_ARG(bool, qk_norm) = false;

@@ -17,9 +17,9 @@ namespace headwise {
 
 enum class Backend : std::uint8_t {
   Auto,       ///< `Reference` for float64, else `Flash` on a CPU and `Torch` elsewhere.
-  Reference,  ///< The definition in plain tensor operations; builds the L x S matrix.
+  Reference,  ///< The formula in plain tensor operations; builds the L x S matrix.
   Flash,      ///< headwise's tiled SIMD kernel, for the CPU.
-  Torch,      ///< LibTorch's fused kernels for the CPU and CUDA; blocks of the formula elsewhere.
+  Torch,      ///< LibTorch's fused kernels for the CPU and CUDA; the reference elsewhere.
 };
 
 /// "auto", "reference", "flash" or "torch".
@@ -68,7 +68,7 @@ at::Tensor attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor&
                      const AttentionOptions& options = {});
 
 /// The weights after softmax and before dropout: [B,H,L,S], with as many dimensions as `q`.
-/// No fast kernel keeps this matrix, so every backend takes it from the definition.
+/// No fast kernel keeps this matrix, so every backend takes it from the reference.
 at::Tensor attention_weights(const at::Tensor& q, const at::Tensor& k,
                              const AttentionOptions& options = {});
 

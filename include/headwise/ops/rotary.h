@@ -1,4 +1,4 @@
-// Rotary positions: each pair of features is turned by an angle that grows with the token's
+// Rotary positions: each pair of features is rotated by an angle that grows with the token's
 // position, so that a query's dot product with a key depends on the distance between them.
 #pragma once
 
@@ -16,11 +16,11 @@ enum class RotaryPairing : std::uint8_t {
 
 struct RotaryOptions {
   TORCH_ARG(RotaryPairing, pairing) = RotaryPairing::Adjacent;
-  /// Pair `i` turns by `position * base^(-2i / D)`.
+  /// Pair `i` rotates by `position * base^(-2i / D)`.
   TORCH_ARG(double, base) = 10000;
 };
 
-/// Turns `x`, which is [B,H,L,D], [B,L,D] or [L,D], by `positions`, which is [L] or [B,L].
+/// Rotates `x`, which is [B,H,L,D], [B,L,D] or [L,D], by `positions`, which is [L] or [B,L].
 /// The angles are computed in float64 whatever the type of `x`. Throws if D is odd.
 at::Tensor rotary(const at::Tensor& x, const at::Tensor& positions,
                   const RotaryOptions& options = {});

@@ -91,9 +91,9 @@ struct Attention : torch::autograd::Function<Attention> {
 
 bool records_gradients(const Call& call) {
   const Trainables inputs = call.trainables();
-  return at::GradMode::is_enabled() &&
-         std::any_of(inputs.begin(), inputs.end(),
-                     [](const at::Tensor& x) { return x.defined() && x.requires_grad(); });
+  return at::GradMode::is_enabled() && std::ranges::any_of(inputs, [](const at::Tensor& x) {
+           return x.defined() && x.requires_grad();
+         });
 }
 
 OptionalTensor if_given(const at::Tensor& x) {

@@ -19,31 +19,31 @@
 namespace headwise::ops {
 namespace {
 
-/// The most numbers in one table of turns.
+/// The most numbers in one table of rotations.
 constexpr std::int64_t kLargestTable = std::int64_t{1} << 22;
 
-/// A pair (a, b) is the complex number a + bi, and one multiplication turns it. The backward
+/// A pair (a, b) is the complex number a + bi, and one multiplication rotates it. The backward
 /// pass is written out because LibTorch's refuses a gradient that starts at an odd offset.
-struct TurnAdjacent : torch::autograd::Function<TurnAdjacent> {
+struct RotateAdjacent : torch::autograd::Function<RotateAdjacent> {
   static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& x,
-                            const at::Tensor& turns) {
-    context->saved_data["turns"] = turns;
+                            const at::Tensor& rotations) {
+    context->saved_data["rotations"] = rotations;
     at::Tensor pairs = x.unflatten(-1, {x.size(-1) / 2, 2});
     const auto is_even = [](std::int64_t n) { return n % 2 == 0; };
     if (pairs.stride(-1) != 1 || !is_even(pairs.storage_offset()) ||
         !std::all_of(pairs.strides().begin(), pairs.strides().end() - 1, is_even)) {
       pairs = pairs.clone(at::MemoryFormat::Contiguous);
     }
-    return at::view_as_real(at::view_as_complex(pairs) * turns).flatten(-2).detach();
+    return at::view_as_real(at::view_as_complex(pairs) * rotations).flatten(-2).detach();
   }
 
   static std::vector<at::Tensor> backward(torch::autograd::AutogradContext* context,
                                           const std::vector<at::Tensor>& grads) {
-    return {apply(grads[0], context->saved_data["turns"].toTensor().conj_physical()), {}};
+    return {apply(grads[0], context->saved_data["rotations"].toTensor().conj_physical()), {}};
   }
 };
 
-at::ScalarType type_of_turns(const at::Tensor& x) {
+at::ScalarType rotation_type(const at::Tensor& x) {
   return at::promote_types(x.scalar_type(), at::kFloat);
 }
 
@@ -52,24 +52,24 @@ at::Tensor new_table(const at::Tensor& x, std::int64_t count, const RotaryOption
   const c10::InferenceMode usable_in_any_mode(false);
   const c10::impl::ForceDispatchKeyGuard outside_any_transform(c10::default_included_set,
                                                                c10::default_excluded_set);
-  return turns_at(x, at::arange(count), options).to(x.device());
+  return rotations_at(x, at::arange(count), options).to(x.device());
 }
 
 }  // namespace
 
 /// A row is D/2 complex numbers for adjacent pairs, and else D/2 cosines and then their sines.
-at::Tensor turns_at(const at::Tensor& x, const at::Tensor& positions,
-                    const RotaryOptions& options) {
+at::Tensor rotations_at(const at::Tensor& x, const at::Tensor& positions,
+                        const RotaryOptions& options) {
   const std::int64_t pairs = x.size(-1) / 2;
   const at::Tensor exponents = at::arange(pairs, positions.options().dtype(at::kDouble)) / -pairs;
   const at::Tensor angles = positions.unsqueeze(-1) * at::pow(options.base(), exponents);
-  const at::Tensor cos = angles.cos().to(type_of_turns(x));
-  const at::Tensor sin = angles.sin().to(type_of_turns(x));
+  const at::Tensor cos = angles.cos().to(rotation_type(x));
+  const at::Tensor sin = angles.sin().to(rotation_type(x));
   const bool adjacent = options.pairing() == RotaryPairing::Adjacent;
   return adjacent ? at::complex(cos, sin) : at::cat({cos, sin}, -1);
 }
 
-at::Tensor first_turns(const at::Tensor& x, std::int64_t count, const RotaryOptions& options) {
+at::Tensor first_rotations(const at::Tensor& x, std::int64_t count, const RotaryOptions& options) {
   const auto rows = static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(count)));
   if (rows * x.size(-1) > kLargestTable) {
     return {};
@@ -80,7 +80,7 @@ at::Tensor first_turns(const at::Tensor& x, std::int64_t count, const RotaryOpti
   static auto& tables = *new std::map<Key, at::Tensor>;
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
-  at::Tensor& table = tables[{x.device().type(), x.device().index(), type_of_turns(x), rows,
+  at::Tensor& table = tables[{x.device().type(), x.device().index(), rotation_type(x), rows,
                               x.size(-1), options.pairing(), options.base()}];
   if (!table.defined()) {
     table = new_table(x, rows, options);
@@ -88,10 +88,11 @@ at::Tensor first_turns(const at::Tensor& x, std::int64_t count, const RotaryOpti
   return table.narrow(0, 0, count);
 }
 
-at::Tensor turned(const at::Tensor& x, const at::Tensor& turns) {
-  const at::Tensor by_head = turns.dim() == 3 && x.dim() == 4 ? turns.unsqueeze(1) : turns;
-  if (turns.is_complex()) {
-    return TurnAdjacent::apply(x.to(type_of_turns(x)), by_head).to(x.scalar_type());
+at::Tensor rotated(const at::Tensor& x, const at::Tensor& rotations) {
+  const at::Tensor by_head =
+      rotations.dim() == 3 && x.dim() == 4 ? rotations.unsqueeze(1) : rotations;
+  if (rotations.is_complex()) {
+    return RotateAdjacent::apply(x.to(rotation_type(x)), by_head).to(x.scalar_type());
   }
   const std::vector<at::Tensor> half = x.tensor_split(2, -1);
   const std::vector<at::Tensor> cos_and_sin = by_head.tensor_split(2, -1);
@@ -127,5 +128,5 @@ at::Tensor headwise::rotary(const at::Tensor& x, const at::Tensor& positions,
               positions.device());
   TORCH_CHECK(!positions.requires_grad(),
               "headwise::rotary: positions are constants, but these require a gradient");
-  return ops::turned(x, ops::turns_at(x, positions, options));
+  return ops::rotated(x, ops::rotations_at(x, positions, options));
 }

@@ -5,15 +5,16 @@
 
 namespace headwise::ops {
 
-/// The cosines and sines that turn `x` at `positions`, [L] or [B,L]: a row for each position.
-at::Tensor turns_at(const at::Tensor& x, const at::Tensor& positions, const RotaryOptions& options);
+/// The cosines and sines that rotate `x` at `positions`, [L] or [B,L]: a row for each position.
+at::Tensor rotations_at(const at::Tensor& x, const at::Tensor& positions,
+                        const RotaryOptions& options);
 
 /// The same for the positions 0 to `count` - 1, from a table that is built once and kept. It is
 /// undefined where that table would be too large.
-at::Tensor first_turns(const at::Tensor& x, std::int64_t count, const RotaryOptions& options);
+at::Tensor first_rotations(const at::Tensor& x, std::int64_t count, const RotaryOptions& options);
 
-/// `x` turned by one row of `turns` for each of its tokens.
-at::Tensor turned(const at::Tensor& x, const at::Tensor& turns);
+/// `x` rotated by one row of `rotations` for each of its tokens.
+at::Tensor rotated(const at::Tensor& x, const at::Tensor& rotations);
 
 /// Throws unless `x` and the options suit each other.
 void check_rotary(const at::Tensor& x, const RotaryOptions& options);

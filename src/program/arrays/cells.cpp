@@ -109,7 +109,7 @@ class CellCutter {
 std::int64_t merit_of(const Line& line) {
   std::int64_t merit = 0;
   for (std::string cell : line.cells) {
-    std::replace(cell.begin(), cell.end(), ',', '.');
+    std::ranges::replace(cell, ',', '.');
     const bool is_label = line.cells.size() > 1 && cell.find_first_of("0123456789-") != 0;
     if (parse_number(cell)) {
       ++merit;

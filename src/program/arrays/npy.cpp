@@ -43,11 +43,11 @@ class NpyFile {
             c10::str("its shape needs ", bytes, " bytes, but it holds ", data_.size()));
 
     if (column_major) {
-      std::reverse(sizes.begin(), sizes.end());
+      std::ranges::reverse(sizes);
     }
     const at::Tensor tensor = at::empty(sizes, type);
     char* const memory = static_cast<char*>(tensor.data_ptr());
-    std::copy(data_.begin(), data_.end(), memory);
+    std::ranges::copy(data_, memory);
     for (std::int64_t i = 0; descriptor[0] == '>' && i < bytes; i += element) {
       std::reverse(memory + i, memory + i + element);
     }

@@ -7,8 +7,8 @@ namespace headwise::arrays {
 
 std::optional<double> parse_number(std::string text) {
   constexpr std::string_view kMinusSign = "\u2212";
-  std::transform(text.begin(), text.end(), text.begin(),
-                 [](unsigned char letter) { return std::tolower(letter); });
+  std::ranges::transform(text, text.begin(),
+                         [](unsigned char letter) { return std::tolower(letter); });
   if (text == "true" || text == "false") {
     return text == "true" ? 1 : 0;
   }

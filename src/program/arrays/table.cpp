@@ -17,7 +17,7 @@ constexpr std::size_t kLongestNumber = 400;
 
 /// The cell's value, with either decimal mark.
 std::optional<double> value_of(std::string cell) {
-  std::replace(cell.begin(), cell.end(), ',', '.');
+  std::ranges::replace(cell, ',', '.');
   return cell.size() <= kLongestNumber ? parse_number(cell) : std::nullopt;
 }
 
@@ -28,8 +28,7 @@ bool is_words(const std::string& cell) {
   const auto is_letter = [](unsigned char c) { return std::isalpha(c) != 0 || c >= 0x80; };
   const bool starts_like_a_number = cell.find_first_of("0123456789+-.#") == 0;
   return !cell.empty() && !is_number(cell) &&
-         (!starts_like_a_number || std::count_if(cell.begin(), cell.end(), is_letter) >= 2 ||
-          cell == "#");
+         (!starts_like_a_number || std::ranges::count_if(cell, is_letter) >= 2 || cell == "#");
 }
 
 /// Whether the cells are 0, 1, 2, ... or 1, 2, 3, ...
@@ -52,7 +51,7 @@ class Table {
 
   /// Takes away empty first columns, titles, a line of headings, and row labels on either side.
   void strip_margins() {
-    while (std::all_of(lines_.begin(), lines_.end(), [&](const Line& line) {
+    while (std::ranges::all_of(lines_, [&](const Line& line) {
       return line.cells.size() == 1 ? !is_number(line.cells[0]) && &line != &lines_.back()
                                     : cell(line, 0).empty() && line.cells.size() > first_column_;
     })) {
@@ -68,10 +67,10 @@ class Table {
       refuse_row_of_totals();
       ++first_column_;
     }
-    while (lines_.size() > 1 && std::all_of(lines_.begin(), lines_.end(), [&](const Line& each) {
+    while (lines_.size() > 1 && std::ranges::all_of(lines_, [&](const Line& each) {
              return each.cells.size() > first_column_ + 1 && is_words(each.cells.back());
            })) {
-      std::for_each(lines_.begin(), lines_.end(), [](Line& each) { each.cells.pop_back(); });
+      std::ranges::for_each(lines_, [](Line& each) { each.cells.pop_back(); });
     }
   }
 
@@ -106,8 +105,8 @@ class Table {
 
   bool is_heading(const Line& line) const {
     const std::vector<std::string>& cells = line.cells;
-    if (std::none_of(cells.begin(), cells.end(), is_number)) {
-      return std::any_of(cells.begin(), cells.end(), is_words);
+    if (std::ranges::none_of(cells, is_number)) {
+      return std::ranges::any_of(cells, is_words);
     }
     const std::vector<std::string> rest(cells.begin() + std::min(first_column_ + 1, cells.size()),
                                         cells.end());
@@ -117,7 +116,7 @@ class Table {
     // A title such as "Run 3 of 5", cut at its blanks or commas, has words where no row could.
     const Line& last = lines_.back();
     const bool could_be_a_labelled_row =
-        std::none_of(rest.begin(), rest.end(), is_words) &&
+        std::ranges::none_of(rest, is_words) &&
         (is_words(cell(last, 0)) || cells.size() == last.cells.size() + 1);
     return is_words(cell(line, 0)) && cells.size() != last.cells.size() && !could_be_a_labelled_row;
   }
@@ -129,7 +128,7 @@ class Table {
       firsts.push_back(cell(line, 0));
     }
     const std::size_t columns = lines_.back().cells.size();
-    if (columns <= first_column_ + 1 || std::all_of(firsts.begin(), firsts.end(), is_words)) {
+    if (columns <= first_column_ + 1 || std::ranges::all_of(firsts, is_words)) {
       return columns > first_column_ + 1;
     }
     if (!headings || headings->cells.size() == 1) {
@@ -205,7 +204,7 @@ at::Tensor parse_table(std::string_view text, const std::string& source) {
 at::Tensor parse_inline(std::string_view text, const std::string& source) {
   std::string rows(text.starts_with('[') && text.ends_with(']') ? text.substr(1, text.size() - 2)
                                                                 : text);
-  std::replace(rows.begin(), rows.end(), ';', '\n');
+  std::ranges::replace(rows, ';', '\n');
   const char delimiter = rows.find(',') == std::string::npos ? ' ' : ',';
   return Table(split_into_cells(rows, delimiter), delimiter, source, "row").numbers();
 }

@@ -59,7 +59,7 @@ std::vector<Timing> time_in_turn(const std::vector<Timed>& contenders, at::Devic
     ++rounds;
   };
   const auto play = [&](double budget, std::size_t least_rounds) {
-    std::fill(times.begin(), times.end(), std::vector<double>());
+    std::ranges::fill(times, std::vector<double>());
     while (budget > 0 || times.front().size() < least_rounds) {
       budget -= seconds_of(play_round, device);
     }
@@ -69,7 +69,7 @@ std::vector<Timing> time_in_turn(const std::vector<Timed>& contenders, at::Devic
 
   std::vector<Timing> timings;
   for (std::vector<double>& sample : times) {
-    std::sort(sample.begin(), sample.end());
+    std::ranges::sort(sample);
     const std::size_t n = sample.size();
     timings.push_back({sample[n / 2], (sample[3 * n / 4] - sample[n / 4]) / 2});
   }
