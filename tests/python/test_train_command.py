@@ -151,7 +151,8 @@ def test_each_backend_trains_alike_and_is_named(tmp_path):
         losses[backend] = [line["loss"] for line in metrics(tmp_path / backend)]
     assert losses["flash"] == pytest.approx(losses["reference"], abs=1e-4)
     assert losses["torch"] == pytest.approx(losses["reference"], abs=1e-4)
-    assert losses["flash"] != losses["reference"]  # they round differently
+    weights = {(tmp_path / backend / "model.safetensors").read_bytes() for backend in losses}
+    assert len(weights) == 3  # each backend rounds in its own way
     assert "flash or torch" in refusal("generate", tmp_path / "flash", "--backend", "fast")
 
 
