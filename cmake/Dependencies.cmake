@@ -73,3 +73,8 @@ endif()
 headwise_libtorch_version("${headwise_torch_root}" headwise_torch_version)
 message(STATUS "LibTorch ${headwise_torch_version}: ${headwise_torch_root}")
 headwise_import_libtorch("${headwise_torch_root}")
+
+if(EXISTS ${headwise_torch_root}/lib/libc10_cuda.so)
+  find_package(CUDAToolkit QUIET)
+endif()
+include(${CMAKE_CURRENT_LIST_DIR}/Nvcc.cmake)

@@ -7,11 +7,12 @@ set(layers
   "kernel/cpu/attention: kernel kernel/cpu"
   "kernel/cpu/gelu: kernel kernel/cpu"
   "kernel/cpu/product: kernel kernel/cpu"
+  "kernel/cuda: kernel"
   "gpu:"
   "ops: kernel/cpu"
   "ops/layers: ops kernel/cpu/gelu kernel/cpu/product"
   "ops/attention: ops kernel ops/attention/backends"
-  "ops/attention/backends: ops ops/attention gpu kernel/cpu/attention"
+  "ops/attention/backends: ops ops/attention gpu kernel kernel/cpu/attention kernel/cuda"
   "nn: ops ops/attention ops/layers"
   "io:"
   "charts:"
@@ -47,7 +48,7 @@ endfunction()
 
 cmake_path(GET CMAKE_CURRENT_LIST_DIR PARENT_PATH root)
 file(GLOB_RECURSE files RELATIVE ${root} ${root}/src/*.h ${root}/src/*.cpp ${root}/include/*.h
-     ${root}/python/*.cpp)
+     ${root}/src/*.cu ${root}/python/*.cpp)
 list(REMOVE_ITEM files src/precompiled.h)
 foreach(file IN LISTS files)
   string(REGEX REPLACE "^(src|include)/" "" path ${file})

@@ -28,7 +28,7 @@ void dot_product() {
 
   headwise::ScaledDotProductAttention scaled;
   expect(scaled->weights(q, k), torch::tensor({{0.533, 0.168, 0.299}}));
-  expect(scaled(q, k, v), (q.mm(k.t()) / std::sqrt(3)).softmax(-1).mm(v));
+  expect(scaled(q, k, v), (q.mm(k.t()) / std::sqrt(k.size(1))).softmax(-1).mm(v));
 }
 
 void one_head() {

@@ -11,8 +11,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -20,24 +22,28 @@ ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build" / "gpu-check"
 
 # Test suites that share a process. Those named nowhere here make up one more check.
-GPU_SUITES = {"fused-kernels": ["FusedKernels"], "graphs": ["CudaGraphs", "GpuTraining"]}
+GPU_SUITES = {
+    "flash-backend": ["CudaFlash"],
+    "fused-kernels": ["FusedKernels"],
+    "graphs": ["CudaGraphs", "GpuTraining"],
+}
 SUITES = {
     "known-answers": ["KnownAnswers"],
     "properties": ["Properties"],
     "training": ["Training"],
 }
-BENCH_ROWS = [
-    "toy",
-    "char",
-    "gpt2",
-    "long",
-    "grouped",
+BENCH_ROWS = "toy,char,gpt2,long,grouped,dropout,window,packed,padded,bias,decode"
+PEER_ROWS = [
+    "full",
+    "causal",
+    "wide",
     "dropout",
     "window",
     "packed",
     "padded",
+    "alibi",
+    "softcap",
     "bias",
-    "decode",
 ]
 
 
@@ -83,6 +89,7 @@ class Check:
     name: str
     seconds: float
     action: Callable[[Shell], str]
+    alone: bool = True  # false if it times nothing, and so may run beside its neighbours
 
 
 def made_up_text(path: Path) -> Path:
@@ -99,6 +106,7 @@ class Checks:
         self.python_device = "cuda" if self.on_gpu else "cpu"  # Python cannot load the stand-in
         self.program = BUILD / ("tests/headwise-stand-in" if self.on_stand_in else "bin/headwise")
         self.test_program = "stand_in_tests" if self.on_stand_in else "library_tests"
+        self.kernel_program = "cuda_gpu_tests" if self.on_gpu else "cuda_emulated_tests"
         self.scratch = scratch
         self.text = text.resolve() if text else made_up_text(scratch / "text.txt")
         self.baseline_ms: dict[str, float] = {}
@@ -108,31 +116,40 @@ class Checks:
 
     def build(self, shell: Shell) -> str:
         bundle = [f"-DHEADWISE_BUNDLE={ROOT / 'bundle'}"] if (ROOT / "bundle").is_dir() else []
-        graphs = f"-DHEADWISE_REQUIRE_CUDA_GRAPHS={'ON' if self.on_gpu else 'OFF'}"
+        needs = ("REQUIRE_CUDA_GRAPHS", "CUDA_KERNEL")
+        cuda = [f"-DHEADWISE_{each}={'ON' if self.on_gpu else 'OFF'}" for each in needs]
         python = f"-DPython_EXECUTABLE={sys.executable}"
-        shell.run("cmake", "-S", ROOT, "-B", BUILD, "-G", "Ninja", graphs, python, *bundle)
+        shell.run("cmake", "-S", ROOT, "-B", BUILD, "-G", "Ninja", *cuda, python, *bundle)
         program = "headwise-stand-in" if self.on_stand_in else "headwise_program"
-        shell.run(
-            "cmake", "--build", BUILD, "--target", program, self.test_program, "headwise_python"
-        )
+        targets = [self.kernel_program, program, self.test_program, "headwise_python"]
+        shell.run("cmake", "--build", BUILD, "--target", *targets)
         return "from the bundle" if bundle else "from the system's packages"
 
-    def tests(self, suites: list[str], but: list[str], shell: Shell) -> str:
-        wanted, unwanted = ([f"On/{s}.*/{self.device}_*" for s in each] for each in (suites, but))
+    def suites(self, names: list[str], but: list[str], shell: Shell) -> str:
+        wanted, unwanted = ([f"On*/{s}.*/{self.device}_*" for s in each] for each in (names, but))
+        pattern = ":".join(wanted) + "-" + ":".join([*unwanted, "*PastTwoToThe31*"])
+        return self.tests([BUILD / "tests" / self.test_program], pattern, shell)
+
+    def kernel(self, pattern: str, tool: str | None, shell: Shell) -> str:
+        """The CUDA kernel's own tests, perhaps under one of compute-sanitizer's tools."""
+        sanitizer = ["compute-sanitizer", "--error-exitcode", 1, "--tool", tool] if tool else []
+        return self.tests([*sanitizer, BUILD / "tests/cuda" / self.kernel_program], pattern, shell)
+
+    def tests(self, command: list[Any], all_wanted: str, shell: Shell) -> str:
         report = shell.log.with_suffix(".json")
 
         def results(pattern: str) -> list[dict[str, Any]]:
             report.unlink(missing_ok=True)
             flags = [f"--gtest_filter={pattern}", f"--gtest_output=json:{report}"]
             try:
-                shell.run(BUILD / "tests" / self.test_program, *flags)
+                shell.run(*command, *flags)
             except CheckFailed:
-                if not report.exists():
+                if not report.exists() or json.loads(report.read_text())["failures"] == 0:
                     raise
             found = json.loads(report.read_text())["testsuites"]
             return [test for suite in found for test in suite["testsuite"]]
 
-        tests = results(":".join(wanted) + "-" + ":".join([*unwanted, "*PastTwoToThe31*"]))
+        tests = results(all_wanted)
         skipped = sum(test["result"] == "SKIPPED" for test in tests)
         if skipped or not tests:
             raise CheckFailed(f"{skipped} of {len(tests)} tests were skipped")
@@ -155,11 +172,24 @@ class Checks:
         flags = ["--dtype", dtype, "--seconds", 0 if self.on_stand_in else 0.3, "--json"]
         return json.loads(shell.run(self.program, *command, "--device", self.device, *flags))
 
-    def bench(self, row: str, shell: Shell) -> str:
-        (found,) = self.report_of(shell, "bench", "--row", row)["rows"]
-        passes = {name: found[name] for name in ("forward", "both") if name in found}
-        times = (f"{name} {p['ms']:.3f} ms, {p['ratio']:.2f}x" for name, p in passes.items())
-        return "agrees with float64; " + self.timed("; ".join(times) + " LibTorch")
+    def bench(self, backend: str, shell: Shell) -> str:
+        # The emulator is too slow for the larger rows.
+        rows = "toy" if self.on_stand_in and backend == "flash" else BENCH_ROWS
+        lines = ["ms, and the speed as a multiple of LibTorch's"]
+        for row in self.report_of(shell, "bench", "--row", rows, "--backend", backend)["rows"]:
+            passes = {name: row[name] for name in ("forward", "both") if name in row}
+            times = (f"{name} {p['ms']:.3f}, {p['ratio']:.2f}x" for name, p in passes.items())
+            lines.append(f"{row['name']}: {'; '.join(times)}")
+        return "agrees with float64; " + self.timed("\n    ".join(lines))
+
+    def peers_agree(self, row: str, shell: Shell) -> str:
+        """This also leaves FlexAttention's compiled kernels in its cache."""
+        self.python(shell, "scripts/gpu_peers.py", row, "--untimed")
+        return "all agree"
+
+    def peers(self, shell: Shell) -> str:
+        lines = self.python(shell, "scripts/gpu_peers.py", *PEER_ROWS).splitlines()
+        return "\n    ".join(["milliseconds", *lines])
 
     def compare(self, shell: Shell) -> str:
         contenders = self.report_of(shell, "compare")["shapes"][0]["contenders"]
@@ -216,28 +246,56 @@ class Checks:
 
     def all(self) -> list[Check]:
         """The build, then the most telling checks first."""
-        seconds = 90 if self.on_gpu else 900
+        seconds = 120 if self.on_gpu else 900
         suites = SUITES if self.device == "cpu" else GPU_SUITES | SUITES
         named = [suite for group in suites.values() for suite in group]
         modes = {"": False} if self.device == "cpu" else {"": False, "-graph": True}
 
-        actions: dict[str, Callable[[Shell], str]] = {}
+        untimed: dict[str, Callable[[Shell], str]] = {}
+        if self.on_gpu:
+            untimed["primitives"] = partial(self.kernel, "CudaPrimitives.*", None)
+        if self.device == "cuda":
+            untimed["kernel"] = partial(self.kernel, "CudaKernel.*", None)
+        if self.on_gpu:
+            untimed["kernel-memcheck"] = partial(self.kernel, "CudaKernel.*", "memcheck")
+            untimed["kernel-racecheck"] = partial(self.kernel, "*InEveryVariant", "racecheck")
         for name, group in suites.items():
-            actions[name] = partial(self.tests, group, [])
-        actions["other-tests"] = partial(self.tests, ["*"], named)
-        actions["python"] = self.package
+            untimed[name] = partial(self.suites, group, [])
+        untimed["other-tests"] = partial(self.suites, ["*"], named)
+        untimed["python"] = self.package
         for suffix, graph in modes.items():
-            actions[f"reverse{suffix}"] = partial(self.reverse, graph)
+            untimed[f"reverse{suffix}"] = partial(self.reverse, graph)
+        for row in PEER_ROWS if self.on_gpu else []:
+            untimed[f"peers-{row}"] = partial(self.peers_agree, row)
+
+        timed: dict[str, Callable[[Shell], str]] = {"peers": self.peers} if self.on_gpu else {}
+        for backend in ("torch", "flash"):
+            timed[f"bench-{backend}"] = partial(self.bench, backend)
         for recipe in ("char-fast", "char-small", "char-gpu"):
             if not self.on_stand_in:
-                actions[f"{recipe}-pytorch"] = partial(self.baseline, recipe)
+                timed[f"{recipe}-pytorch"] = partial(self.baseline, recipe)
             for suffix, graph in modes.items():
-                actions[f"{recipe}{suffix}"] = partial(self.characters, recipe, graph)
-        actions["compare"] = self.compare
-        for row in BENCH_ROWS:
-            actions[f"bench-{row}"] = partial(self.bench, row)
-        checks = [Check(name, seconds, action) for name, action in actions.items()]
-        return [Check("build", 1800, self.build), *checks]
+                timed[f"{recipe}{suffix}"] = partial(self.characters, recipe, graph)
+        timed["compare"] = self.compare
+        return [
+            Check("build", 1800, self.build),
+            *(Check(name, seconds, action, alone=False) for name, action in untimed.items()),
+            *(Check(name, seconds, action) for name, action in timed.items()),
+        ]
+
+
+def run_check(check: Check, logs: Path) -> tuple[bool, str]:
+    """Whether it passed, and its row of the table."""
+    start = time.monotonic()
+    shell = Shell(logs / f"{check.name}.log", start + check.seconds)
+    shell.log.write_text("")
+    try:
+        result, detail = "ok", check.action(shell)
+    except Exception as error:  # a report that cannot be read is a failure like any other
+        last_lines = shell.log.read_text(errors="replace").splitlines()[-12:]
+        result, detail = "FAILED", "\n    ".join([repr(error), *last_lines])
+    seconds = time.monotonic() - start
+    return result == "ok", f"{check.name:<20}{result:<8}{seconds:>4.0f} s  {detail}"
 
 
 def run_checks(checks: list[Check], logs: Path) -> int:
@@ -245,20 +303,14 @@ def run_checks(checks: list[Check], logs: Path) -> int:
     logs.mkdir(parents=True, exist_ok=True)
     failures = 0
     with (logs / "table.txt").open("a") as table:
-        for check in checks:
-            start = time.monotonic()
-            shell = Shell(logs / f"{check.name}.log", start + check.seconds)
-            shell.log.write_text("")
-            try:
-                result, detail = "ok", check.action(shell)
-            except Exception as error:  # a report that cannot be read is a failure like any other
-                last_lines = shell.log.read_text(errors="replace").splitlines()[-12:]
-                result, detail = "FAILED", "\n    ".join([repr(error), *last_lines])
-                failures += 1
-            row = f"{check.name:<20}{result:<8}{time.monotonic() - start:>4.0f} s  {detail}"
-            for stream in (sys.stdout, table):
-                print(row, file=stream, flush=True)
-            if failures and check.name == "build":
+        for _, neighbours in groupby(checks, lambda check: check.alone and check.name):
+            group = list(neighbours)
+            with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+                for passed, row in pool.map(partial(run_check, logs=logs), group):
+                    failures += not passed
+                    for stream in (sys.stdout, table):
+                        print(row, file=stream, flush=True)
+            if failures and group[0].name == "build":
                 break
     return failures
 

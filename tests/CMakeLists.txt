@@ -5,6 +5,7 @@ target_link_libraries(kernel_tests PRIVATE headwise_kernel hwy::hwy GTest::gtest
 target_compile_definitions(kernel_tests PRIVATE
                            $<TARGET_PROPERTY:headwise_kernel,COMPILE_DEFINITIONS>)
 add_test(NAME kernel COMMAND kernel_tests)
+add_subdirectory(cuda)
 if(HEADWISE_KERNEL_ONLY)
   return()
 endif()
@@ -12,7 +13,7 @@ endif()
 add_library(test_cases OBJECT
   support/testing.cpp
   ops/arguments_test.cpp ops/known_answers_test.cpp ops/property_test.cpp ops/random_case.cpp
-  ops/layers_test.cpp ops/torch_backend_test.cpp
+  ops/cuda_flash_test.cpp ops/layers_test.cpp ops/torch_backend_test.cpp
   nn/cache_test.cpp nn/modules_test.cpp nn/weights_test.cpp nn/worked_examples_test.cpp
   io/safetensors_test.cpp
   text/corpus_test.cpp

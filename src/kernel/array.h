@@ -21,7 +21,8 @@ struct Strides {
   std::int64_t row = 0;
   std::int64_t column = 0;
 
-  std::int64_t offset(std::int64_t b, std::int64_t h, std::int64_t i, std::int64_t j) const {
+  constexpr std::int64_t offset(std::int64_t b, std::int64_t h, std::int64_t i,
+                                std::int64_t j) const {
     return b * batch + h * head + i * row + j * column;
   }
 };
@@ -32,7 +33,7 @@ struct Input {
   Element type = Element::Float32;
   Strides strides;
 
-  explicit operator bool() const { return data != nullptr; }
+  constexpr explicit operator bool() const { return data != nullptr; }
   const void* at(std::int64_t b, std::int64_t h, std::int64_t i, std::int64_t j = 0) const {
     return static_cast<const char*>(data) + strides.offset(b, h, i, j) * size_of(type);
   }
@@ -43,7 +44,7 @@ struct Output {
   float* data = nullptr;
   Strides strides;
 
-  explicit operator bool() const { return data != nullptr; }
+  constexpr explicit operator bool() const { return data != nullptr; }
   float* at(std::int64_t b, std::int64_t h, std::int64_t i, std::int64_t j = 0) const {
     return data + strides.offset(b, h, i, j);
   }

@@ -22,18 +22,23 @@ struct Dropout {
   static constexpr std::uint64_t kFirstCodeFactor = 0xbf58476d1ce4e5b9ULL;
   static constexpr std::uint64_t kSecondCodeFactor = 0x94d049bb133111ebULL;
 
-  explicit operator bool() const { return rate > 0; }
-  float kept_scale() const { return static_cast<float>(1 / (1 - rate)); }
-  std::int32_t threshold() const {
+  constexpr explicit operator bool() const { return rate > 0; }
+  constexpr float kept_scale() const { return static_cast<float>(1 / (1 - rate)); }
+  constexpr std::int32_t threshold() const {
     return static_cast<std::int32_t>(static_cast<std::int64_t>(rate * 0x1p32) + INT32_MIN);
   }
 
   /// `row` is the query's place in a dense [B,H,L] array.
-  std::uint32_t row_code(std::int64_t row) const { return code(2 * row); }
-  std::uint32_t key_code(std::int64_t key) const { return code(2 * key + 1); }
+  constexpr std::uint32_t row_code(std::int64_t row) const { return code(2 * row); }
+  constexpr std::uint32_t key_code(std::int64_t key) const { return code(2 * key + 1); }
+
+  constexpr bool drops(std::uint32_t one_code, std::uint32_t other_code) const {
+    const std::uint32_t x = (one_code ^ other_code) * kFirstFactor;
+    return static_cast<std::int32_t>((x ^ (x >> kShift)) * kSecondFactor) < threshold();
+  }
 
  private:
-  std::uint32_t code(std::int64_t counter) const {
+  constexpr std::uint32_t code(std::int64_t counter) const {
     std::uint64_t x = seed + static_cast<std::uint64_t>(counter) * kCounterStep;
     x = (x ^ (x >> 30)) * kFirstCodeFactor;
     x = (x ^ (x >> 27)) * kSecondCodeFactor;

@@ -1,4 +1,4 @@
-// What an attention kernel is asked to compute.
+// What an attention kernel is asked to compute. In this folder, a GPU can call what is constexpr.
 // Shape letters: B batch, H query heads, G key/value heads, L queries, S keys,
 // D key width, Dv value width.
 #pragma once
@@ -43,11 +43,11 @@ struct Problem {
   const float* sinks = nullptr;            // [H]
   Dropout dropout;
 
-  std::int64_t group_size() const { return heads / kv_heads; }
+  constexpr std::int64_t group_size() const { return heads / kv_heads; }
   /// The query rows that share one key/value head.
-  std::int64_t group_rows() const { return group_size() * queries; }
+  constexpr std::int64_t group_rows() const { return group_size() * queries; }
   /// The place of a query in a dense [B,H,L] array.
-  std::int64_t row_index(std::int64_t b, std::int64_t h, std::int64_t i) const {
+  constexpr std::int64_t row_index(std::int64_t b, std::int64_t h, std::int64_t i) const {
     return (b * heads + h) * queries + i;
   }
 };

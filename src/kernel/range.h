@@ -10,9 +10,9 @@ struct Range {
   std::int64_t begin = 0;
   std::int64_t end = 0;
 
-  std::int64_t size() const { return std::max<std::int64_t>(end - begin, 0); }
-  bool empty() const { return end <= begin; }
-  Range within(Range other) const {
+  constexpr std::int64_t size() const { return std::max<std::int64_t>(end - begin, 0); }
+  constexpr bool empty() const { return end <= begin; }
+  constexpr Range within(Range other) const {
     return {std::max(begin, other.begin), std::min(end, other.end)};
   }
 };
@@ -26,7 +26,7 @@ constexpr std::int64_t round_up(std::int64_t n, std::int64_t step) {
 }
 
 /// The `index`-th run of `length` indices, cut off at `total`.
-inline Range nth_range(std::int64_t index, std::int64_t length, std::int64_t total) {
+constexpr Range nth_range(std::int64_t index, std::int64_t length, std::int64_t total) {
   return {index * length, std::min((index + 1) * length, total)};
 }
 

@@ -48,7 +48,7 @@ at::Tensor query_positions(const ops::Call& call, const at::Tensor& of_keys) {
 /// The rotations of the keys, [S,*] or [B,S,*], from the shared table where it is long enough.
 at::Tensor key_rotations(const ops::Call& call, const KeyValueCache* cache,
                          const RotaryOptions& options) {
-  const at::Tensor table =
+  at::Tensor table =
       ops::first_rotations(call.k, call.keys() + (cache ? cache->length() : 0), options);
   if (table.defined() && !cache && !call.key_mask.defined() && !call.key_segments.defined()) {
     return table;

@@ -50,10 +50,13 @@ void add_backend(CLI::App& parser, Backend& backend) {
       ->default_str("auto");
 }
 
-Backend use_backend(Transformer model, Backend backend) {
+Backend use_backend(Transformer model, Backend backend, c10::ScalarType type) {
   model->set_backend(backend);
+  const TransformerOptions& options = model->options;
   const at::Tensor like = model->parameters().front();
-  return choose_backend(like, like, like, AttentionOptions().backend(backend)).backend;
+  const at::Tensor x = like.new_empty({1, 1, options.width / options.heads}, type);
+  const at::Tensor slopes = options.positions == Positions::Alibi ? x.new_empty({1}) : at::Tensor();
+  return choose_backend(x, x, x, AttentionOptions().alibi(slopes).backend(backend)).backend;
 }
 
 CLI::Option* add_count(CLI::App& parser, const std::string& name, std::int64_t& value,

@@ -91,14 +91,14 @@ class TrainCommand {
   void run() {
     const at::Device device = machine_.apply();
     const auto [data, model] = base_directory_.empty() ? from_scratch(device) : from_base(device);
-    backend_ = use_backend(model.transformer, backend_);
+    run_.bfloat16 = type_ == "auto" ? gpu::has_bfloat16(device) : type_ == "bfloat16";
+    backend_ = use_backend(model.transformer, backend_, run_.bfloat16 ? at::kBFloat16 : at::kFloat);
     const Recipe& recipe = model.recipe;
     const std::vector<at::Tensor> initial_matrices = attention_matrices(model.transformer);
 
     keep_freed_memory();
     at::globalContext().setAllowTF32CuBLAS(true);
     run_.directory = directory_;
-    run_.bfloat16 = type_ == "auto" ? gpu::has_bfloat16(device) : type_ == "bfloat16";
     catch_stop_signals();
     Trainer trainer(language_objective(model, data), recipe.train, run_);
     print_start(model, trainer, device);
@@ -109,6 +109,7 @@ class TrainCommand {
       throw CLI::RuntimeError(128 + stop_signal);
     }
     if (!trainer.history().empty()) {
+      use_backend(model.transformer, Backend::Auto);  // the samples are drawn in float32
       print_run_summary(model, *data, trainer.history().back(), initial_matrices);
     }
     std::cout << "\nThe model, metrics.jsonl and loss.svg are in " << directory_ << '\n';

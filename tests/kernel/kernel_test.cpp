@@ -6,14 +6,13 @@
 #include <array>
 #include <bit>
 #include <cmath>
-#include <cstring>
-#include <deque>
 #include <limits>
 #include <numbers>
 #include <numeric>
 #include <random>
 #include <thread>
 
+#include "kernel/case.h"
 #include "kernel/cpu/attention/attention.h"
 #include "kernel/cpu/attention/panel.h"
 #include "kernel/cpu/gelu/gelu.h"
@@ -23,17 +22,7 @@
 namespace headwise::kernel::test {
 namespace {
 
-using Sizes = std::array<std::int64_t, 4>;
 constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
-
-Strides dense(const Sizes& n) { return {n[1] * n[2] * n[3], n[2] * n[3], n[3], 1}; }
-std::int64_t count(const Sizes& n) { return n[0] * n[1] * n[2] * n[3]; }
-
-Strides broadcasting(const Sizes& n) {
-  const Strides s = dense(n);
-  return {n[0] == 1 ? 0 : s.batch, n[1] == 1 ? 0 : s.head, n[2] == 1 ? 0 : s.row,
-          n[3] == 1 ? 0 : 1};
-}
 
 Workers threads(std::int64_t workers) {
   return {workers, [workers](std::int64_t tasks, const Workers::Task& task) {
@@ -48,74 +37,30 @@ Workers threads(std::int64_t workers) {
           }};
 }
 
-/// A problem and the memory that it points to.
-class Case {
+class CpuCase : public Case {
  public:
-  Problem p;
-
-  explicit Case(unsigned seed) : random_(seed) {}
-
-  std::int64_t draw(std::int64_t least, std::int64_t most) {
-    return std::uniform_int_distribution<std::int64_t>(least, most)(random_);
-  }
-  bool one_in(std::int64_t n) { return draw(1, n) == 1; }
-
-  void draw_inputs(Element type = Element::Float32) {
-    p.scale = 1 / std::sqrt(static_cast<float>(p.key_width));
-    p.q = array({p.batch, p.heads, p.queries, p.key_width}, type);
-    p.k = array({p.batch, p.kv_heads, p.keys, p.key_width}, type);
-    p.v = array({p.batch, p.kv_heads, p.keys, p.value_width}, type);
-    grad_out_ = array(out_sizes(), type);
-  }
-
-  void draw_options() {
-    p.query_offset = one_in(3) ? draw(-p.queries, p.keys) : p.keys - p.queries;
-    p.reach_back = p.reach_ahead = one_in(3) ? draw(0, 100) : kUnlimited;
-    p.reach_ahead = one_in(2) ? 0 : p.reach_ahead;
-    p.softcap = one_in(4) ? 1.5F : 0;
-    p.dropout = {one_in(4) ? 0.3 : 0, random_()};
-    p.alibi = one_in(4) ? per_head(0, 0.05F) : nullptr;
-    p.sinks = one_in(4) ? per_head(-2, 4) : nullptr;
-    if (one_in(4)) {
-      p.mask = array(score_sizes(), Element::Bool);
-    }
-    if (one_in(3)) {
-      bias_sizes_ = score_sizes();
-      p.bias = array(bias_sizes_, static_cast<Element>(draw(0, 2)));
-    }
-    if (one_in(4)) {
-      key_mask_ = runs<std::uint8_t>(p.batch * p.keys, 1);
-      p.key_mask = key_mask_.data();
-    }
-    if (p.queries == p.keys && one_in(2)) {
-      segments_ = runs<std::int64_t>(p.batch * p.keys, 3);
-      p.segments = segments_.data();
-    }
-  }
+  using Case::Case;
 
   void check(std::int64_t workers) {
-    const Sizes q_sizes{p.batch, p.heads, p.queries, p.key_width};
-    const Sizes k_sizes{p.batch, p.kv_heads, p.keys, p.key_width};
-    const Sizes v_sizes{p.batch, p.kv_heads, p.keys, p.value_width};
     const std::int64_t rows = p.batch * p.heads * p.queries;
     std::vector<float> out(count(out_sizes()), kNaN);
-    std::vector<float> grad_q(count(q_sizes), kNaN);
-    std::vector<float> grad_k(count(k_sizes), kNaN);
-    std::vector<float> grad_v(count(v_sizes), kNaN);
-    std::vector<float> grad_bias(count(bias_sizes_));
+    std::vector<float> grad_q(count(q_sizes()), kNaN);
+    std::vector<float> grad_k(count(k_sizes()), kNaN);
+    std::vector<float> grad_v(count(v_sizes()), kNaN);
+    std::vector<float> grad_bias(count(bias_sizes));
     std::vector<float> grad_sinks(rows);
     std::vector<Normalizer> normalizers(rows);
 
     forward(p, {{out.data(), dense(out_sizes())}, normalizers.data()}, threads(workers));
-    backward(p, {{out.data(), Element::Float32, dense(out_sizes())}, grad_out_, normalizers.data()},
-             {.q = {grad_q.data(), dense(q_sizes)},
-              .k = {grad_k.data(), dense(k_sizes)},
-              .v = {grad_v.data(), dense(v_sizes)},
-              .bias = {p.bias ? grad_bias.data() : nullptr, broadcasting(bias_sizes_)},
+    backward(p, {{out.data(), Element::Float32, dense(out_sizes())}, grad_out, normalizers.data()},
+             {.q = {grad_q.data(), dense(q_sizes())},
+              .k = {grad_k.data(), dense(k_sizes())},
+              .v = {grad_v.data(), dense(v_sizes())},
+              .bias = {p.bias ? grad_bias.data() : nullptr, broadcasting(bias_sizes)},
               .sinks = p.sinks != nullptr ? grad_sinks.data() : nullptr},
              threads(workers));
 
-    const Expected expected = solve(p, grad_out_, broadcasting(bias_sizes_), count(bias_sizes_));
+    const Expected expected = solve(p, grad_out, broadcasting(bias_sizes), count(bias_sizes));
     expect_close("out", out, expected.out, 1);
     expect_close("grad_q", grad_q, expected.grad_q, 1);
     expect_close("grad_k", grad_k, expected.grad_k, p.group_rows());
@@ -123,7 +68,7 @@ class Case {
     expect_close("grad_sinks", grad_sinks, expected.grad_sinks, 1);
     if (p.bias) {
       expect_close("grad_bias", grad_bias, expected.grad_bias,
-                   rows / count({bias_sizes_[0], bias_sizes_[1], bias_sizes_[2], 1}));
+                   rows / count({bias_sizes[0], bias_sizes[1], bias_sizes[2], 1}));
     }
   }
 
@@ -140,60 +85,6 @@ class Case {
           << name << '[' << i << ']';
     }
   }
-
-  Sizes out_sizes() const { return {p.batch, p.heads, p.queries, p.value_width}; }
-  Sizes score_sizes() {
-    return {one_in(2) ? 1 : p.batch, one_in(2) ? 1 : p.heads, one_in(5) ? 1 : p.queries,
-            one_in(8) ? 1 : p.keys};
-  }
-
-  /// Values from 0 to `most`, in runs that are sometimes longer than a tile.
-  template <class T>
-  std::vector<T> runs(std::int64_t size, std::int64_t most) {
-    const std::int64_t length = std::array{2, 50, 20000}[draw(0, 2)];
-    std::vector<T> values(size, static_cast<T>(draw(0, most)));
-    for (std::int64_t i = 1; i < size; ++i) {
-      values[i] = one_in(length) ? static_cast<T>(draw(0, most)) : values[i - 1];
-    }
-    return values;
-  }
-
-  const float* per_head(float least, float most) {
-    auto& values = floats_.emplace_back(p.heads);
-    for (float& value : values) {
-      value = std::uniform_real_distribution<float>(least, most)(random_);
-    }
-    return values.data();
-  }
-
-  Input array(const Sizes& n, Element type) {
-    auto& bytes = bytes_.emplace_back(type == Element::Bool
-                                          ? runs<std::uint8_t>(count(n), 1)
-                                          : std::vector<std::uint8_t>(count(n) * size_of(type)));
-    for (std::int64_t i = 0; type != Element::Bool && i < count(n); ++i) {
-      auto bits = std::bit_cast<std::uint32_t>(std::normal_distribution<float>()(random_));
-      if (type == Element::BFloat16) {
-        bits >>= 16;
-      } else if (type == Element::Float16) {  // any value below 2, subnormal ones included
-        bits = draw(0, 0xffff) & 0xbfff;
-      }
-      std::memcpy(&bytes[i * size_of(type)], &bits, size_of(type));
-    }
-    Strides strides = broadcasting(n);
-    if (one_in(5) && n[2] > 1 && n[3] > 1) {
-      strides.row = 1;
-      strides.column = n[2];
-    }
-    return {bytes.data(), type, strides};
-  }
-
-  std::mt19937_64 random_;
-  Input grad_out_;
-  Sizes bias_sizes_{1, 1, 1, 1};
-  std::deque<std::vector<std::uint8_t>> bytes_;
-  std::deque<std::vector<float>> floats_;
-  std::vector<std::uint8_t> key_mask_;
-  std::vector<std::int64_t> segments_;
 };
 
 class Kernel : public testing::TestWithParam<std::int64_t> {
@@ -210,7 +101,7 @@ TEST_P(Kernel, MatchesFloat64OnBothSidesOfEveryLengthEdge) {
   for (const std::int64_t queries : {1, 2, 3, 4, 5, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65, 129}) {
     for (const std::int64_t keys : {1, 3, 7, 17, 63, 64, 65, 128, 129}) {
       SCOPED_TRACE(testing::Message() << queries << " queries, " << keys << " keys");
-      Case c(queries * 1000 + keys);
+      CpuCase c(queries * 1000 + keys);
       c.p = {.queries = queries, .keys = keys, .key_width = 16, .value_width = 5};
       c.draw_inputs();
       c.check(1);
@@ -225,7 +116,7 @@ TEST_P(Kernel, MatchesFloat64OnBothSidesOfEveryWidthEdge) {
   for (const std::int64_t width : {1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 32, 33, 48, 63, 64, 65, 130}) {
     for (const std::int64_t queries : {1, 23}) {
       SCOPED_TRACE(testing::Message() << queries << " queries of width " << width);
-      Case c(width);
+      CpuCase c(width);
       c.p = {.queries = queries, .keys = 19, .key_width = width, .value_width = width};
       c.draw_inputs();
       c.check(1);
@@ -236,7 +127,7 @@ TEST_P(Kernel, MatchesFloat64OnBothSidesOfEveryWidthEdge) {
 TEST_P(Kernel, MatchesFloat64ForRandomMixesOfOptions) {
   for (unsigned seed = 0; seed < 120; ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
-    Case c(seed);
+    CpuCase c(seed);
     c.p.batch = c.draw(1, 2);
     c.p.kv_heads = c.draw(1, 2);
     c.p.heads = c.p.kv_heads * c.draw(1, 3);
@@ -251,7 +142,7 @@ TEST_P(Kernel, MatchesFloat64ForRandomMixesOfOptions) {
 }
 
 TEST_P(Kernel, HandlesMoreRowsThanOnePanelHolds) {
-  Case c(1);
+  CpuCase c(1);
   c.p = {.queries = 9000, .keys = 3, .key_width = 40, .value_width = 40};
   c.draw_inputs();
   c.check(1);
@@ -259,7 +150,7 @@ TEST_P(Kernel, HandlesMoreRowsThanOnePanelHolds) {
 
 TEST_P(Kernel, MultipliesMatricesOfAnySizeAndOrder) {
   for (unsigned seed = 0; seed < 100; ++seed) {
-    Case c(seed);
+    CpuCase c(seed);
     const auto size = [&](unsigned turn) { return c.draw(1, seed % 4 == turn ? 700 : 70); };
     const std::int64_t rows = seed % 3 == 1 ? c.draw(1, 5) : size(0);
     const std::int64_t columns = size(1);

@@ -25,7 +25,9 @@ double from_float16(std::uint16_t bits) {
 struct Query {
   const Problem& p;
   std::int64_t b, h, i;
+  Element type;
 
+  double stored(double value) const { return rounded(type, value); }
   std::int64_t g() const { return h / p.group_size(); }
 
   bool sees(std::int64_t j) const {
@@ -39,9 +41,10 @@ struct Query {
   double capped_score(std::int64_t j) const {
     double score = 0;
     for (std::int64_t c = 0; c < p.key_width; ++c) {
-      score += p.scale * value_at(p.q, b, h, i, c) * value_at(p.k, b, g(), j, c);
+      score += value_at(p.q, b, h, i, c) * value_at(p.k, b, g(), j, c);
     }
-    return p.softcap == 0 ? score : p.softcap * std::tanh(score / p.softcap);
+    score = stored(stored(score) * p.scale);
+    return p.softcap == 0 ? score : stored(p.softcap * std::tanh(score / p.softcap));
   }
 
   /// The keys' weights, then the sink's.
@@ -50,8 +53,8 @@ struct Query {
     for (std::int64_t j = 0; j < p.keys; ++j) {
       if (sees(j)) {
         const auto distance = static_cast<double>(std::abs(i + p.query_offset - j));
-        scores[j] = capped_score(j) + (p.bias ? value_at(p.bias, b, h, i, j) : 0) -
-                    (p.alibi != nullptr ? p.alibi[h] * distance : 0);
+        scores[j] = stored(capped_score(j) + (p.bias ? value_at(p.bias, b, h, i, j) : 0) -
+                           (p.alibi != nullptr ? p.alibi[h] * distance : 0));
       }
     }
     scores.back() = p.sinks != nullptr ? p.sinks[h] : -kInfinity;
@@ -61,7 +64,7 @@ struct Query {
       sum += score = score == -kInfinity ? 0 : std::exp(score - max);
     }
     for (double& score : scores) {
-      score = sum == 0 ? 0 : score / sum;
+      score = sum == 0 ? 0 : stored(score / sum);
     }
     return scores;
   }
@@ -88,14 +91,15 @@ struct Query {
         e.grad_v[(first_key + j) * p.value_width + c] += kept * weight[j] * grad;
         grad_weight[j] += kept * value * grad;
       }
+      grad_weight[j] = stored(grad_weight[j]);
       delta += weight[j] * grad_weight[j];
     }
-    e.grad_sinks[row] = -weight.back() * delta;
+    e.grad_sinks[row] = stored(-weight.back() * delta);
     for (std::int64_t j = 0; j < p.keys; ++j) {
       if (weight[j] == 0) {
         continue;
       }
-      double grad = weight[j] * (grad_weight[j] - delta);
+      double grad = stored(weight[j] * (grad_weight[j] - delta));
       e.grad_bias[bias_strides.offset(b, h, i, j)] += grad;
       grad *= p.scale * (p.softcap == 0 ? 1 : 1 - std::pow(capped_score(j) / p.softcap, 2));
       for (std::int64_t c = 0; c < p.key_width; ++c) {
@@ -124,8 +128,17 @@ double value_at(const Input& array, std::int64_t b, std::int64_t h, std::int64_t
   return *static_cast<const std::uint8_t*>(element);
 }
 
+double rounded(Element type, double value) {
+  if (type == Element::Float32 || !std::isnormal(value)) {
+    return value;
+  }
+  const int last_place =
+      type == Element::BFloat16 ? std::ilogb(value) - 7 : std::max(std::ilogb(value), -14) - 10;
+  return std::ldexp(std::nearbyint(std::ldexp(value, -last_place)), last_place);
+}
+
 Expected solve(const Problem& problem, const Input& grad_out, const Strides& bias_strides,
-               std::int64_t bias_size) {
+               std::int64_t bias_size, Element type) {
   const std::int64_t rows = problem.batch * problem.heads * problem.queries;
   const std::int64_t keys = problem.batch * problem.kv_heads * problem.keys;
   Expected expected;
@@ -138,9 +151,12 @@ Expected solve(const Problem& problem, const Input& grad_out, const Strides& bia
   for (std::int64_t b = 0; b < problem.batch; ++b) {
     for (std::int64_t h = 0; h < problem.heads; ++h) {
       for (std::int64_t i = 0; i < problem.queries; ++i) {
-        Query{problem, b, h, i}.add_to(expected, grad_out, bias_strides);
+        Query{problem, b, h, i, type}.add_to(expected, grad_out, bias_strides);
       }
     }
+  }
+  for (auto* values : {&expected.out, &expected.grad_q, &expected.grad_k, &expected.grad_v}) {
+    std::ranges::transform(*values, values->begin(), [&](double x) { return rounded(type, x); });
   }
   return expected;
 }

@@ -40,8 +40,32 @@ class KnownAnswers : public OnDevice {
   static at::Tensor derivative(const at::Tensor& of, const at::Tensor& in) {
     return torch::autograd::grad({of.sum()}, {in}, {}, true, /*create_graph=*/true)[0];
   }
+
+  /// The CUDA kernel gets float16 from autocast, and the tolerance that `RandomCase` gives it.
+  void SetUp() override {
+    OnDevice::SetUp();
+    if (is_cuda_kernel()) {
+      autocast_.emplace(at::kCUDA, at::kHalf);
+    }
+  }
+  static testing::AssertionResult close(const at::Tensor& actual, const at::Tensor& expected,
+                                        double tolerance = 1e-5) {
+    if (is_cuda_kernel() && tolerance > 0) {
+      tolerance = std::max(tolerance, 4 * 0x1p-10 * expected.abs().max().item<double>());
+    }
+    return test::close(actual, expected, tolerance);
+  }
+  static testing::AssertionResult holds(const at::Tensor& actual,
+                                        const std::vector<double>& expected,
+                                        double tolerance = 1e-5) {
+    return close(actual.defined() ? actual.flatten() : actual, at::tensor(expected), tolerance);
+  }
+
+ private:
+  std::optional<ops::AutocastScope> autocast_;
 };
 HEADWISE_ON_EVERY_BACKEND(KnownAnswers);
+HEADWISE_ON_THE_CUDA_KERNEL(KnownAnswers);
 
 TEST_P(KnownAnswers, ABoolMaskHides) {
   const Means u(3, 3);
@@ -268,7 +292,9 @@ TEST_P(KnownAnswers, OffsetsPastTwoToThe31AreRight) {
     GTEST_SKIP() << "needs up to 10 GB of memory; set HEADWISE_LARGE_TESTS=1";
   }
   // Three sequences, spread over a tensor of more than 2^31 elements.
-  const at::Tensor huge = at::empty({3, (1LL << 30) + 64}, device());
+  const at::TensorOptions type =
+      at::device(device()).dtype(is_cuda_kernel() ? at::kHalf : at::kFloat);
+  const at::Tensor huge = at::empty({3, (1LL << 30) + 64}, type);
   const at::Tensor x = huge.narrow(1, huge.size(1) - 640, 640).view({3, 2, 20, 16});
   x.copy_(random(x.sizes())).requires_grad_();
   const at::Tensor copy = x.detach().to(at::kDouble).requires_grad_();

@@ -107,13 +107,15 @@ void use_projections(Projections& module) {
 /// A user's own module, on the protected members.
 struct OwnModule : MultiHeadAttentionBase {
   OwnModule() : MultiHeadAttentionBase(MultiHeadAttentionOptions(2, 1)) {}
-  Stored stored(Projection /*projection*/) const override {
-    return {.weights = {matrix}, .biases = {vector}, .heads = 1};
-  }
   Tensor forward(const Tensor& x) const { return gated(x); }
 
   Tensor matrix = torch::randn({2, 2});
   Tensor vector = torch::randn({2});
+
+ protected:
+  Stored stored(Projection /*projection*/) const override {
+    return {.weights = {matrix}, .biases = {vector}, .heads = 1};
+  }
 };
 
 template <class Options>

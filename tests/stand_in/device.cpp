@@ -4,6 +4,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <array>
+#include <bit>
 #include <cstdlib>
 #include <utility>
 
@@ -52,6 +53,9 @@ class Guard : public c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
   }
   c10::Stream exchangeStream(c10::Stream next) const noexcept override {
     return stream(next.device(), std::exchange(current_streams[next.device_index()], next.id()));
+  }
+  void* getStreamNativeHandle(const c10::Stream stream) const override {
+    return std::bit_cast<void*>(stream.id() * kDevices + stream.device_index());
   }
 
   void record(void** /*event*/, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,

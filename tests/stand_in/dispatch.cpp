@@ -57,7 +57,8 @@ Tensors tensors_written(const c10::FunctionSchema& schema, const Stack& argument
 }
 
 bool only_makes_a_view(const c10::FunctionSchema& schema) {
-  const bool returns_alias = !schema.returns().empty() && schema.returns()[0].alias_info();
+  const bool returns_alias =
+      !schema.returns().empty() && schema.returns()[0].alias_info() != nullptr;
   return (returns_alias && !is_written(schema.returns()[0])) || schema.name() == "aten::set_" ||
          schema.name() == "aten::is_set_to";
 }
@@ -147,7 +148,10 @@ Launch with_host_aliases(Launch launch) {
   for (c10::IValue& argument : launch.arguments) {
     argument =
         argument.isDevice() ? at::Device(at::kCPU) : map_tensors(argument, [](const auto& x) {
-          return x.is_cuda() ? on_host(x) : is_capturing() ? frozen(x) : x;
+          if (x.is_cuda()) {
+            return on_host(x);
+          }
+          return is_capturing() ? frozen(x) : x;
         });
   }
   return launch;
@@ -175,6 +179,9 @@ Stack allocate(const Launch& launch) {
   const std::size_t bytes_kept = resized.empty() ? 0 : resized[0].storage().nbytes();
   Stack results = run_kernel(launch);
   poison(results[0].toTensor().storage(), bytes_kept);
+  if (is_capturing()) {  // a graph keeps the memory that its kernels point to
+    record_for_replay(launch.device, [results] {});
+  }
   return results;
 }
 
@@ -207,10 +214,8 @@ void dispatch(const c10::OperatorHandle& op, Stack* stack) {
   const Launch launch{op, device_of(arguments), std::move(arguments)};
   admit(launch);
   const Launch on_cpu = with_host_aliases(launch);
-  const Kernel run = only_allocates(schema) ? allocate
-                     : is_capturing()       ? run_and_record
-                                            : run_kernel;
-  return_results(launch, on_cpu, run(on_cpu), *stack);
+  const Kernel compute = is_capturing() ? run_and_record : run_kernel;
+  return_results(launch, on_cpu, (only_allocates(schema) ? allocate : compute)(on_cpu), *stack);
 }
 
 /// Those that CUDA has a kernel for. LibTorch composes all the others out of them.
@@ -233,6 +238,8 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
     }
   }
 }
+
+void count_launch() { ++operations; }
 
 Counts count(const std::function<void()>& work) {
   const Counts before{operations, host_reads, transfers};

@@ -75,6 +75,32 @@ TEST_F(StandInLaunches, ALongWindowOrPaddedOrPackedCallTakesFew) {
   EXPECT_TRUE(takes_at_most(15, forward(AttentionOptions().key_mask(segments < 7))));
 }
 
+TEST_F(StandInLaunches, TheFlashBackendTakesOneLaunchForAnyOptionsOnEitherGpu) {
+  for (const at::Device device : {at::Device(at::kCUDA, 0), at::Device(at::kCUDA, 1)}) {
+    const auto floats = [&](at::IntArrayRef sizes) { return at::randn(sizes).to(device); };
+    const at::Tensor x = floats({1, 2, 40, 16}).to(at::kBFloat16).requires_grad_();
+    const auto options = AttentionOptions()
+                             .backend(Backend::Flash)
+                             .causal(true)
+                             .window(9)
+                             .softcap(5)
+                             .mask(floats({40, 40}) > 0)
+                             .key_mask(floats({1, 40}) > 0)
+                             .segments(floats({1, 40}).to(at::kLong))
+                             .bias(floats({40, 40}))
+                             .alibi(floats({2}))
+                             .sinks(floats({2}));
+    EXPECT_TRUE(takes_at_most(1, stand_in::count([&] { attention(x, x, x, options); })));
+  }
+}
+
+TEST_F(StandInLaunches, TheFlashBackendNeedsAmpere) {
+  const stand_in::CapabilityScope turing(stand_in::kTuring);
+  const at::Tensor x = at::randn({4, 8}).to(at::kCUDA, at::kHalf);
+  EXPECT_TRUE(refuses([&] { attention(x, x, x, AttentionOptions().backend(Backend::Flash)); },
+                      {"8.0 or later", "7.5"}));
+}
+
 TEST_F(StandInLaunches, DecodingUnderAutocastBuildsNoTableAndCastsNoCache) {
   const torch::NoGradGuard no_grad;
   const ops::AutocastScope autocast(at::kCUDA, at::kBFloat16);

@@ -106,6 +106,11 @@ at::Tensor on_host(const at::Tensor& x) {
   return laid_out_like(x, block_of(x).host(), c10::DispatchKey::CPU);
 }
 
+void* host_address(const void* address, std::size_t /*bytes*/) {
+  const auto bits = std::bit_cast<std::uintptr_t>(address);
+  return (bits & kUnmappedBit) != 0 ? std::bit_cast<void*>(bits ^ kUnmappedBit) : nullptr;
+}
+
 at::Tensor on_device(const at::Tensor& fresh, at::Device device) {
   const c10::Storage& host = fresh.storage();
   return laid_out_like(

@@ -9,6 +9,9 @@ namespace headwise::stand_in {
 /// A CPU tensor over the memory of the device tensor `x`.
 at::Tensor on_host(const at::Tensor& x);
 
+/// The same for an address, or null if that is no device's.
+void* host_address(const void* address, std::size_t bytes);
+
 /// A tensor on `device` that takes over the memory of the CPU tensor `fresh`.
 at::Tensor on_device(const at::Tensor& fresh, at::Device device);
 

@@ -23,6 +23,9 @@ struct Counts {
 /// What `work` asks of the devices.
 Counts count(const std::function<void()>& work);
 
+/// Counts an operation that does not go through LibTorch.
+void count_launch();
+
 /// Gives the devices another compute capability until the end of the scope. Outside one it is
 /// HEADWISE_STAND_IN_CAPABILITY, such as 75, or else 90.
 class CapabilityScope {

@@ -7,6 +7,9 @@
 #include <fstream>
 #include <random>
 
+#include "gpu/runtime.h"
+#include "kernel/cuda/attention.h"
+
 namespace headwise::test {
 
 testing::AssertionResult close(const at::Tensor& actual, const at::Tensor& expected,
@@ -84,6 +87,9 @@ std::ostream& operator<<(std::ostream& stream, const Setting& setting) {
 void OnDevice::SetUp() {
   if (device().is_cuda() && at::getNumGPUs() == 0) {
     GTEST_SKIP() << "no GPU";
+  }
+  if (is_cuda_kernel() && !(kernel::cuda::is_built() && gpu::has_bfloat16({at::kCUDA, 0}))) {
+    GTEST_SKIP() << "the CUDA kernel is not built, or the GPU is too old for it";
   }
   torch::manual_seed(0);
 }

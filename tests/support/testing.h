@@ -51,6 +51,9 @@ class OnDevice : public testing::TestWithParam<Setting> {
   void SetUp() override;
 
   static at::Device device() { return GetParam().device; }
+  static bool is_cuda_kernel() {
+    return device().is_cuda() && GetParam().backend == Backend::Flash;
+  }
   static AttentionOptions options() { return AttentionOptions().backend(GetParam().backend); }
   static at::Tensor random(at::IntArrayRef sizes) { return at::randn(sizes).to(device()); }
   static at::Tensor floats(const std::vector<double>& values) {
@@ -74,6 +77,11 @@ class OnDevice : public testing::TestWithParam<Setting> {
                       Setting{at::kCPU, Backend::Torch}, Setting{at::kCUDA, Backend::Reference}, \
                       Setting{at::kCUDA, Backend::Torch}),                                       \
       testing::PrintToStringParamName())
+
+/// It takes only 16-bit inputs, so the suites above leave it out.
+#define HEADWISE_ON_THE_CUDA_KERNEL(Suite)                                                       \
+  INSTANTIATE_TEST_SUITE_P(OnKernel, Suite, testing::Values(Setting{at::kCUDA, Backend::Flash}), \
+                           testing::PrintToStringParamName())
 
 /// An empty folder that is removed at the end of the scope.
 class ScratchFolder {

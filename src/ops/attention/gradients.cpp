@@ -82,9 +82,11 @@ struct Attention : torch::autograd::Function<Attention> {
                 "headwise::attention: a GPU kernel's dropout cannot be differentiated twice; use "
                 "the reference backend");
     const AutocastScope types_are_settled(call.q.device().type(), std::nullopt);
+    // Autograd may pass zeros that have no memory.
+    const at::Tensor grad_out = grads[0]._is_zerotensor() ? grads[0].clone() : grads[0];
     const auto [q, k, v, bias, sinks] =
-        recorded ? differentiate(reference_attention, call, grads[0], saved.wanted)
-                 : saved.passes.backward(call, saved.results, grads[0], saved.wanted);
+        recorded ? differentiate(reference_attention, call, grad_out, saved.wanted)
+                 : saved.passes.backward(call, saved.results, grad_out, saved.wanted);
     return {q, k, v, bias, sinks, {}, {}};
   }
 };

@@ -1,9 +1,12 @@
 #include "ops/attention/heads.h"
 
 #include <ATen/ops/cat.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_permuted.h>
 #include <torch/csrc/autograd/custom_function.h>
+
+#include <bit>
 
 #include "ops/cpu.h"
 
@@ -64,23 +67,41 @@ Qkv split_projection(const at::Tensor& projection, const std::array<std::int64_t
   return {views[0], views[1], views[2]};
 }
 
-at::Tensor empty_float_like(const at::Tensor& x, std::int64_t width) {
+at::Tensor empty_heads_like(const at::Tensor& x, std::int64_t width, at::ScalarType type) {
   const std::array<std::int64_t, 4> sizes{x.size(0), x.size(1), x.size(2), width};
-  const at::TensorOptions options = x.options().dtype(at::kFloat);
+  const at::TensorOptions options = x.options().dtype(type);
   return on_huge_pages(x.stride(1) < x.stride(2) ? at::empty_permuted(sizes, {0, 2, 1, 3}, options)
                                                  : at::empty(sizes, options));
 }
 
-Qkv empty_gradients(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v) {
-  if (const auto sizes = common_projection({q, k, v})) {
+Qkv empty_gradients(const Qkv& inputs, at::ScalarType type) {
+  const auto& [q, k, v] = inputs;
+  if (const auto sizes = common_projection(inputs)) {
     const auto width = [](const at::Tensor& x) { return x.size(1) * x.size(3); };
-    const auto [dq, dk, dv] =
-        split_projection(on_huge_pages(at::empty(*sizes, q.options().dtype(at::kFloat))),
-                         {width(q), width(k), width(v)});
+    const auto [dq, dk, dv] = split_projection(
+        on_huge_pages(at::empty(*sizes, q.options().dtype(type))), {width(q), width(k), width(v)});
     return {split_heads(dq, q.size(1)), split_heads(dk, k.size(1)), split_heads(dv, v.size(1))};
   }
-  return {empty_float_like(q, q.size(3)), empty_float_like(k, k.size(3)),
-          empty_float_like(v, v.size(3))};
+  return {empty_heads_like(q, q.size(3), type), empty_heads_like(k, k.size(3), type),
+          empty_heads_like(v, v.size(3), type)};
+}
+
+bool has_kernel_rows(const at::Tensor& x) {
+  const std::int64_t bytes = x.element_size();
+  const std::int64_t alignment = x.is_cuda() ? 16 : bytes;
+  bool fits = x.stride(3) == 1 && std::bit_cast<std::intptr_t>(x.const_data_ptr()) % alignment == 0;
+  for (std::int64_t dim = 0; dim < 3; ++dim) {
+    fits = fits && x.stride(dim) != 0 && x.stride(dim) * bytes % alignment == 0;
+  }
+  return fits;
+}
+
+at::Tensor with_kernel_rows(const at::Tensor& x) {
+  return has_kernel_rows(x) ? x : x.clone(at::MemoryFormat::Contiguous);
+}
+
+at::Tensor padded_to(std::int64_t width, const at::Tensor& x) {
+  return with_kernel_rows(x.size(3) == width ? x : at::constant_pad_nd(x, {0, width - x.size(3)}));
 }
 
 }  // namespace headwise::ops

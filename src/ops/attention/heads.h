@@ -24,10 +24,16 @@ inline at::Tensor concatenate_heads(const at::Tensor& x) { return x.transpose(1,
 /// Gradients from `empty_gradients` flow back into it without a copy.
 Qkv split_projection(const at::Tensor& projection, const std::array<std::int64_t, 3>& widths);
 
-/// Uninitialized float32 [B,H,L,width], with heads and tokens in the order that `x` has them.
-at::Tensor empty_float_like(const at::Tensor& x, std::int64_t width);
+/// Uninitialized [B,H,L,width], with heads and tokens in the order that `x` has them.
+at::Tensor empty_heads_like(const at::Tensor& x, std::int64_t width, at::ScalarType type);
 
-/// Uninitialized float32 gradients, side by side in one tensor if the inputs are.
-Qkv empty_gradients(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v);
+/// Uninitialized gradients, side by side in one tensor if the inputs are.
+Qkv empty_gradients(const Qkv& inputs, at::ScalarType type);
+
+/// Whether the rows of a 4-D `x` are dense, distinct and, on a GPU, start on 16 bytes.
+bool has_kernel_rows(const at::Tensor& x);
+/// `x` in such rows, copied only if needed; and the same with zeros added up to `width`.
+at::Tensor with_kernel_rows(const at::Tensor& x);
+at::Tensor padded_to(std::int64_t width, const at::Tensor& x);
 
 }  // namespace headwise::ops

@@ -1,9 +1,11 @@
-// The flash backend: hands tensors to the SIMD kernel.
-#include <ATen/ops/empty.h>
-#include <ATen/ops/zeros.h>
+// The flash backend: hands tensors to headwise's own kernel for their device.
+#include <c10/core/DeviceGuard.h>
 
+#include "gpu/runtime.h"
 #include "kernel/cpu/attention/attention.h"
+#include "kernel/cuda/attention.h"
 #include "ops/attention/backends/backends.h"
+#include "ops/attention/backends/kernel_inputs.h"
 #include "ops/attention/gradients.h"
 #include "ops/attention/heads.h"
 #include "ops/cpu.h"
@@ -11,124 +13,130 @@
 namespace headwise::ops {
 namespace {
 
-kernel::Element element_of(at::ScalarType type) {
-  switch (type) {
-    case at::kBFloat16:
-      return kernel::Element::BFloat16;
-    case at::kHalf:
-      return kernel::Element::Float16;
-    case at::kBool:
-      return kernel::Element::Bool;
-    default:
-      return kernel::Element::Float32;
-  }
+namespace cuda = kernel::cuda;
+using kernel::Normalizer;
+
+kernel::Problem cpu_problem(KernelInputs& inputs, const Call& call) {
+  kernel::Problem problem = inputs.problem(call);
+  problem.dropout.seed = call.dropout > 0 ? call.seed.item<std::int64_t>() : 0;
+  return problem;
 }
 
-/// A dimension of size 1 gets stride 0, which broadcasts it.
-kernel::Strides strides_of(const at::Tensor& x) {
-  const auto along = [&](std::int64_t dim) { return x.size(dim) == 1 ? 0 : x.stride(dim); };
-  return {along(0), along(1), along(2), along(3)};
-}
-
-kernel::Output as_output(const at::Tensor& x) {
-  return x.defined() ? kernel::Output{x.data_ptr<float>(), strides_of(x)} : kernel::Output{};
-}
-
-kernel::Normalizer* as_normalizers(const at::Tensor& x) {
-  return static_cast<kernel::Normalizer*>(x.data_ptr());
-}
-
-/// Turns tensors into pointers, and keeps alive the copies that some of them need.
-class KernelInputs {
- public:
-  kernel::Input strided(const at::Tensor& x) {
-    if (!x.defined()) {
-      return {};
-    }
-    const at::Tensor& plain = kept_.emplace_back(x.resolve_neg());
-    return {plain.const_data_ptr(), element_of(x.scalar_type()), strides_of(plain)};
-  }
-
-  kernel::Problem problem(const Call& call) {
-    const auto seed = call.dropout > 0 ? call.seed.item<std::int64_t>() : 0;
-    return {.batch = call.batch(),
-            .heads = call.heads(),
-            .kv_heads = call.kv_heads(),
-            .queries = call.queries(),
-            .keys = call.keys(),
-            .key_width = call.k.size(3),
-            .value_width = call.v.size(3),
-            .q = strided(call.q),
-            .k = strided(call.k),
-            .v = strided(call.v),
-            .scale = static_cast<float>(call.scale),
-            .softcap = static_cast<float>(call.softcap),
-            .query_offset = call.query_offset,
-            .reach_back = call.reach_back,
-            .reach_ahead = call.reach_ahead,
-            .mask = strided(call.mask),
-            .bias = strided(call.bias),
-            .key_mask = dense<std::uint8_t>(call.key_mask),
-            .segments = dense<std::int64_t>(call.key_segments),
-            .alibi = dense<float>(call.alibi),
-            .sinks = dense<float>(call.sinks),
-            .dropout = {call.dropout, static_cast<std::uint64_t>(seed)}};
-  }
-
- private:
-  template <class T>
-  const T* dense(const at::Tensor& x) {
-    return x.defined() ? static_cast<const T*>(
-                             kept_.emplace_back(x.resolve_neg().contiguous()).const_data_ptr())
-                       : nullptr;
-  }
-
-  std::vector<at::Tensor> kept_;
-};
-
-std::vector<at::Tensor> flash_forward(const Call& call) {
-  const at::Tensor out = empty_float_like(call.q, call.v.size(3));
-  const at::Tensor normalizers =
-      at::empty({call.batch(), call.heads(), call.queries(), 2}, out.options());
+std::vector<at::Tensor> cpu_kernel_forward(const Call& call) {
+  const at::Tensor out = empty_heads_like(call.q, call.v.size(3), at::kFloat);
+  const at::Tensor normalizers = empty_normalizers(call);
   KernelInputs inputs;
-  kernel::forward(inputs.problem(call), {as_output(out), as_normalizers(normalizers)},
+  kernel::forward(cpu_problem(inputs, call), {as_output(out), memory_of<Normalizer>(normalizers)},
                   torch_workers());
   return {out.to(call.q.scalar_type()), normalizers};
 }
 
 /// The gradients are float32; autograd casts each to its input's type.
-Trainables flash_backward(const Call& call, const std::vector<at::Tensor>& results,
-                          const at::Tensor& grad_out, const Wanted& wanted) {
-  const auto [q, k, v] = empty_gradients(call.q, call.k, call.v);
-  const at::Tensor bias = wanted[kBias] ? at::zeros(call.bias.sizes(), q.options()) : at::Tensor();
-  const at::Tensor sinks =
-      wanted[kSinks] ? at::empty(call.q.sizes().slice(0, 3), q.options()) : at::Tensor();
-  // autograd may pass zeros that have no memory
-  const at::Tensor grad = grad_out._is_zerotensor() ? grad_out.clone() : grad_out;
-
+Trainables cpu_kernel_backward(const Call& call, const std::vector<at::Tensor>& results,
+                               const at::Tensor& grad_out, const Wanted& wanted) {
+  const auto [q, k, v] = empty_gradients({call.q, call.k, call.v}, at::kFloat);
+  const TermGradients terms(call, wanted);
   KernelInputs inputs;
-  kernel::backward(inputs.problem(call),
-                   {inputs.strided(results[0]), inputs.strided(grad), as_normalizers(results[1])},
-                   {as_output(q), as_output(k), as_output(v), as_output(bias),
-                    sinks.defined() ? sinks.data_ptr<float>() : nullptr},
-                   torch_workers());
-  return {q, k, v, bias, sinks.defined() ? sinks.sum(at::IntArrayRef{0, 2}) : sinks};
+  kernel::backward(
+      cpu_problem(inputs, call),
+      {inputs.strided(results[0]), inputs.strided(grad_out), memory_of<Normalizer>(results[1])},
+      {as_output(q), as_output(k), as_output(v), as_output(terms.bias),
+       memory_of<float>(terms.sinks)},
+      torch_workers());
+  return terms.after(q, k, v);
+}
+
+cuda::Rows as_kernel_rows(const at::Tensor& x) { return {x.data_ptr(), strides_of(x)}; }
+
+cuda::Arguments cuda_arguments(KernelInputs& inputs, const Call& call,
+                               const std::vector<at::Tensor>& results) {
+  return {inputs.problem(call), memory_of<std::int64_t>(call.seed), as_kernel_rows(results[0]),
+          memory_of<Normalizer>(results[1])};
+}
+
+void run_on_device(at::Device device, decltype(cuda::forward) pass,
+                   const cuda::Arguments& arguments) {
+  const c10::DeviceGuard guard(device);
+  const auto* devices = c10::impl::getDeviceGuardImpl(at::kCUDA);
+  try {
+    pass(arguments, devices->getStreamNativeHandle(devices->getStream(device)));
+  } catch (const std::runtime_error& error) {
+    TORCH_CHECK(false, error.what());
+  }
+}
+
+std::vector<at::Tensor> cuda_kernel_forward(const Call& call) {
+  std::vector results{empty_heads_like(call.q, call.v.size(3), call.q.scalar_type()),
+                      empty_normalizers(call)};
+  KernelInputs inputs;
+  run_on_device(call.q.device(), cuda::forward, cuda_arguments(inputs, call, results));
+  return results;
+}
+
+Trainables cuda_kernel_backward(const Call& call, const std::vector<at::Tensor>& results,
+                                const at::Tensor& grad_out, const Wanted& wanted) {
+  const auto [q, k, v] = empty_gradients({call.q, call.k, call.v}, call.q.scalar_type());
+  const TermGradients terms(call, wanted);
+  const at::Tensor scratch = results[1].new_empty(
+      {call.batch(), call.heads(), call.queries(), sizeof(cuda::QueryTerms) / sizeof(float)});
+  KernelInputs inputs;
+  cuda::Arguments arguments = cuda_arguments(inputs, call, results);
+  arguments.grad_out = inputs.strided(with_kernel_rows(grad_out));
+  arguments.grad_q = as_kernel_rows(q);
+  arguments.grad_k = as_kernel_rows(k);
+  arguments.grad_v = as_kernel_rows(v);
+  arguments.grad_bias = as_output(terms.bias);
+  arguments.grad_sinks = memory_of<float>(terms.sinks);
+  arguments.scratch = memory_of<cuda::QueryTerms>(scratch);
+  run_on_device(call.q.device(), cuda::backward, arguments);
+  return terms.after(q, k, v);
+}
+
+Refusal why_cuda_kernel_declines(const Call& call, bool named) {
+  const int capability = gpu::properties(call.q.device()).capability;
+  if (!cuda::is_built()) {
+    return "needs a build with HEADWISE_CUDA_KERNEL to run on a GPU";
+  }
+  if (capability < cuda::kLeastCapability) {
+    return c10::str("needs a GPU of compute capability 8.0 or later, but ", call.q.device(),
+                    " has ", capability / 10, ".", capability % 10);
+  }
+  if (call.q.element_size() != 2) {
+    return c10::str("takes bfloat16 or float16 on a GPU, but q is ", call.q.scalar_type());
+  }
+  for (const auto& [name, x] : {std::pair{"D", call.k}, {"Dv", call.v}}) {
+    if (x.defined() && x.size(3) > cuda::kWidestHead) {
+      return c10::str("takes widths of up to ", cuda::kWidestHead, " on a GPU, but ", name, " is ",
+                      x.size(3));
+    }
+  }
+  return named ? Refusal() : "runs on a GPU only when it is named";
 }
 
 }  // namespace
 
-Refusal why_flash_declines(const Call& call, bool /*named*/) {
-  if (!call.q.is_cpu()) {
-    return c10::str("runs only on the CPU, but q is on ", call.q.device());
-  }
+Refusal why_flash_declines(const Call& call, bool named) {
   if (call.q.scalar_type() == at::kDouble) {
     return "sums in float32, so it does not take float64";
   }
-  return std::nullopt;
+  if (call.q.is_cuda()) {
+    return why_cuda_kernel_declines(call, named);
+  }
+  return call.q.is_cpu() ? Refusal()
+                         : c10::str("runs on the CPU and on CUDA, but q is on ", call.q.device());
 }
 
 at::Tensor flash_attention(const Call& call) {
-  return run_with_gradients(call, {flash_forward, flash_backward});
+  if (call.q.is_cpu()) {
+    return run_with_gradients(call, {cpu_kernel_forward, cpu_kernel_backward});
+  }
+  const auto in_chunks = [](const at::Tensor& x) {
+    return padded_to(kernel::round_up(x.size(3), cuda::kChunk), x);
+  };
+  const at::Tensor out = run_with_gradients(
+      call.with({in_chunks(call.q), in_chunks(call.k), in_chunks(call.v), call.bias, call.sinks}),
+      {cuda_kernel_forward, cuda_kernel_backward});
+  return out.size(3) == call.v.size(3) ? out : out.narrow(3, 0, call.v.size(3));
 }
 
 }  // namespace headwise::ops

@@ -1,11 +1,11 @@
 // The torch backend: the whole contract, lowered onto LibTorch's fused kernels.
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/zeros.h>
 
 #include "ops/attention/backends/backends.h"
 #include "ops/attention/backends/blocks.h"
 #include "ops/attention/backends/torch_kernels.h"
+#include "ops/attention/heads.h"
 #include "ops/attention/terms.h"
 
 namespace headwise::ops {
@@ -13,10 +13,6 @@ namespace {
 
 /// The elements that the rows of a GPU kernel's mask are a multiple of.
 constexpr std::int64_t kMaskAlignment = 16;
-
-at::Tensor padded_to(std::int64_t width, const at::Tensor& x) {
-  return with_kernel_rows(x.size(3) == width ? x : at::constant_pad_nd(x, {0, width - x.size(3)}));
-}
 
 Call without_band(Call call) {
   call.reach_back = call.reach_ahead = kUnlimited;

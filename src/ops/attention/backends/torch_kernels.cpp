@@ -2,24 +2,13 @@
 
 #include <ATen/ATen.h>
 
-#include <bit>
-
 #include "ops/attention/gradients.h"
+#include "ops/attention/heads.h"
 
 namespace headwise::ops {
 namespace {
 
 using Results = std::vector<at::Tensor>;
-
-bool has_kernel_rows(const at::Tensor& x) {
-  const std::int64_t bytes = x.element_size();
-  const std::int64_t alignment = x.is_cuda() ? 16 : bytes;
-  bool fits = x.stride(3) == 1 && std::bit_cast<std::intptr_t>(x.const_data_ptr()) % alignment == 0;
-  for (std::int64_t dim = 0; dim < 3; ++dim) {
-    fits = fits && x.stride(dim) != 0 && x.stride(dim) * bytes % alignment == 0;
-  }
-  return fits;
-}
 
 std::optional<at::Tensor> bias_of(const Call& call) {
   return call.bias.defined() ? std::optional(call.bias) : std::nullopt;
@@ -131,10 +120,6 @@ Passes passes_of(FusedKernel kernel) {
 }
 
 }  // namespace
-
-at::Tensor with_kernel_rows(const at::Tensor& x) {
-  return has_kernel_rows(x) ? x : x.clone(at::MemoryFormat::Contiguous);
-}
 
 at::Tensor run_fused_kernel(FusedKernel kernel, const Call& call) {
   if (kernel == FusedKernel::Cpu || call.batch() <= kLongestGridSide) {

@@ -7,9 +7,6 @@
 
 namespace headwise::ops {
 
-/// `x` in rows that are dense, distinct and, on a GPU, start on 16 bytes. Copies only if needed.
-at::Tensor with_kernel_rows(const at::Tensor& x);
-
 /// Runs a call that `kernel` takes as it stands: `with_kernel_rows`, with a positive scale, and
 /// with no tensor option but a `bias` of the scores' full shape.
 at::Tensor run_fused_kernel(FusedKernel kernel, const Call& call);

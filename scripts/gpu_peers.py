@@ -1,0 +1,163 @@
+"""Times headwise's two GPU backends beside FlashAttention, cuDNN and compiled FlexAttention."""
+
+import argparse
+import json
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import headwise
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+WINDOW, SEGMENT, SOFTCAP, DROPOUT = 256, 256, 30.0, 0.125
+
+
+@dataclass
+class Row:
+    shape: tuple[int, int, int, int]  # B, H, L, D
+    causal: bool = True
+    option: str | None = None
+
+
+ROWS = {
+    "full": Row((8, 16, 2048, 64), causal=False),
+    "causal": Row((8, 16, 2048, 64)),
+    "wide": Row((4, 16, 2048, 128)),
+    **{
+        option: Row((8, 16, 2048, 64), causal=option not in ("padded", "bias"), option=option)
+        for option in ("dropout", "window", "packed", "padded", "alibi", "softcap", "bias")
+    },
+}
+
+
+class Problem:
+    """One row's inputs, and each contender's form of its option."""
+
+    def __init__(self, row: Row, device: str) -> None:
+        self.row, self.device = row, device
+        batch, heads, length, width = row.shape
+
+        def random(*shape: int) -> Tensor:
+            return torch.randn(shape, device=device, dtype=torch.bfloat16)
+
+        *self.inputs, self.grad_out = (
+            random(batch, length, heads, width).transpose(1, 2) for _ in range(4)
+        )
+        positions = torch.arange(length, device=device)
+        self.lengths = length * torch.arange(1, batch + 1, device=device) // batch
+        self.slopes = 2 ** (-8 * torch.arange(1, heads + 1, device=device) / heads)
+        self.bias = random(heads, length, length).requires_grad_()
+        self.trainables = [x.requires_grad_() for x in self.inputs]
+        self.trainables += [self.bias] if row.option == "bias" else []
+        self.options: dict[str | None, dict[str, Any]] = {
+            None: {},
+            "dropout": {"dropout": DROPOUT},
+            "window": {"window": WINDOW},
+            "packed": {"segments": (positions // SEGMENT).repeat(batch, 1)},
+            "padded": {"key_mask": positions < self.lengths[:, None]},
+            "alibi": {"alibi": self.slopes},
+            "softcap": {"softcap": SOFTCAP},
+            "bias": {"bias": self.bias[None]},
+        }
+
+    def ours(self, backend: str) -> Attend:
+        options = {"causal": self.row.causal, "backend": backend, **self.options[self.row.option]}
+        return lambda q, k, v: headwise.attention(q, k, v, **options)
+
+    def libtorch(self, backend: SDPBackend) -> Attend:
+        dropout = DROPOUT if self.row.option == "dropout" else 0.0
+
+        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            with sdpa_kernel(backend):
+                return scaled_dot_product_attention(q, k, v, None, dropout, self.row.causal)
+
+        return attend
+
+    def flex(self) -> Attend:
+        """Its block mask is built beforehand."""
+        batch, _, length, _ = self.row.shape
+        lengths, slopes, bias = self.lengths, self.slopes, self.bias
+        masks: dict[str | None, Callable[..., Tensor]] = {
+            "window": lambda b, h, i, j: (j <= i) & (i - j < WINDOW),
+            "packed": lambda b, h, i, j: (j <= i) & (i // SEGMENT == j // SEGMENT),
+            "padded": lambda b, h, i, j: j < lengths[b],
+        }
+        scores: dict[str | None, Callable[..., Tensor]] = {
+            "alibi": lambda score, b, h, i, j: score - slopes[h] * (i - j),
+            "softcap": lambda score, b, h, i, j: SOFTCAP * torch.tanh(score / SOFTCAP),
+            "bias": lambda score, b, h, i, j: score + bias[h, i, j],
+        }
+        causal = (lambda b, h, i, j: j <= i) if self.row.causal else None
+        mask = masks.get(self.row.option, causal)
+        blocks = create_block_mask(mask, batch, None, length, length, self.device) if mask else None
+        torch.compiler.reset()
+        compiled: Callable[..., Tensor] = torch.compile(flex_attention, dynamic=False)
+        return lambda q, k, v: compiled(q, k, v, scores.get(self.row.option), blocks)
+
+    def contenders(self) -> dict[str, Attend]:
+        """Those that have the row's option."""
+        found = {"flash": self.ours("flash"), "torch": self.ours("torch")}
+        if self.row.option in (None, "dropout"):
+            found["FlashAttention"] = self.libtorch(SDPBackend.FLASH_ATTENTION)
+            found["cuDNN"] = self.libtorch(SDPBackend.CUDNN_ATTENTION)
+        if self.row.option != "dropout":
+            found["FlexAttention"] = self.flex()
+        return found
+
+    def both_passes(self, attend: Attend) -> list[Tensor]:
+        out = attend(*self.inputs)
+        return [out, *torch.autograd.grad(out, self.trainables, self.grad_out)]
+
+
+def check(problem: Problem, contenders: dict[str, Attend]) -> None:
+    """Every contender solves the same problem. With dropout, each draws its own pattern."""
+    expected = problem.both_passes(contenders["flash"])
+    for name, attend in contenders.items():
+        for actual, ours in zip(problem.both_passes(attend), expected, strict=True):
+            if problem.row.option == "dropout":
+                actual, ours = actual.float().norm(), ours.float().norm()
+            error = float((actual.float() - ours.float()).norm() / ours.float().norm())
+            if not error < 0.02:
+                raise SystemExit(f"{name} differs from the flash backend by {error}")
+
+
+def milliseconds(passes: dict[str, Callable[[], object]]) -> dict[str, float]:
+    """Medians over five rounds, in each of which every contender makes ten calls."""
+    samples: dict[str, list[float]] = {name: [] for name in passes}
+    for _ in range(5):
+        for name, work in passes.items():
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(10):
+                work()
+            torch.cuda.synchronize()
+            samples[name].append(100 * (time.perf_counter() - start))
+    return {name: round(statistics.median(each), 3) for name, each in samples.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="+", choices=list(ROWS))
+    parser.add_argument("--untimed", action="store_true", help="only compiles and compares them")
+    arguments = parser.parse_args()
+    for name in arguments.rows:
+        problem = Problem(ROWS[name], "cuda")
+        contenders = problem.contenders()
+        check(problem, contenders)
+        if not arguments.untimed:
+            forward = {n: partial(f, *problem.inputs) for n, f in contenders.items()}
+            both = {n: partial(problem.both_passes, f) for n, f in contenders.items()}
+            times = {"forward": milliseconds(dict(forward)), "both": milliseconds(dict(both))}
+            print(json.dumps({"row": name, **times}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

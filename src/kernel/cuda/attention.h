@@ -1,0 +1,51 @@
+// Attention on a GPU's tensor cores, in memory linear in the length. docs/cuda-kernel.md describes
+// the method. Every pointer here is to the memory of the current device.
+#pragma once
+
+#include "kernel/problem.h"
+
+namespace headwise::kernel::cuda {
+
+constexpr int kLeastCapability = 80;
+constexpr std::int64_t kWidestHead = 128;
+/// Rows of q, k, v and their like are moved in chunks of this many elements. So each must be a
+/// whole number of chunks, with adjacent columns, at an address that is a multiple of 16.
+constexpr int kChunk = 8;
+
+/// An array that the kernel writes, in the type of the queries.
+struct Rows {
+  void* data = nullptr;
+  Strides strides;
+};
+
+/// What the backward pass needs to know of a query: weight = exp(score - max) * inverse_sum.
+struct alignas(16) QueryTerms {
+  float max = 0;
+  float inverse_sum = 0;
+  float delta = 0;  // the dot product of the query's output and that output's gradient
+};
+
+struct Arguments {
+  Problem problem;                     // in bfloat16 or float16
+  const std::int64_t* seed = nullptr;  // of dropout; the host never reads it
+  Rows out;                            // [B,H,L,Dv]; the backward pass reads it
+  Normalizer* normalizers = nullptr;   // [B,H,L]; the same
+
+  // For the backward pass.
+  Input grad_out;
+  Rows grad_q;
+  Rows grad_k;
+  Rows grad_v;
+  Output grad_bias;               // optional; zeroed by the caller; summed along zero strides
+  float* grad_sinks = nullptr;    // optional; [B,H,L], for the caller to sum over B and L
+  QueryTerms* scratch = nullptr;  // [B,H,L]
+};
+
+/// False where nvcc has not compiled the kernel; the passes then throw.
+bool is_built();
+
+/// These queue their work on a `cudaStream_t`, and throw std::runtime_error if a launch fails.
+void forward(const Arguments& arguments, void* stream);
+void backward(const Arguments& arguments, void* stream);
+
+}  // namespace headwise::kernel::cuda

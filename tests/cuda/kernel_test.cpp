@@ -1,0 +1,96 @@
+// The CUDA kernel against float64. The same cases run on the emulator and on a real GPU.
+#include <gtest/gtest.h>
+
+#include "cuda/device_case.h"
+
+namespace headwise::kernel::test {
+namespace {
+
+Element type_for(std::int64_t turn) { return turn % 2 == 0 ? Element::BFloat16 : Element::Float16; }
+
+class CudaKernel : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (!device::is_present()) {
+      GTEST_SKIP() << "no GPU";
+    }
+  }
+
+  static void draw_everything(Case& c) {
+    Problem& p = c.p;
+    p.batch = c.draw(1, 2);
+    p.kv_heads = c.draw(1, 2);
+    p.heads = p.kv_heads * c.draw(1, 3);
+    p.queries = c.draw(1, c.one_in(8) ? 200 : 80);
+    p.keys = c.one_in(2) ? p.queries : c.draw(1, c.one_in(8) ? 200 : 80);
+    p.key_width = cuda::kChunk * c.draw(1, c.one_in(4) ? 16 : 6);
+    p.value_width = c.one_in(2) ? p.key_width : cuda::kChunk * c.draw(1, c.one_in(4) ? 16 : 6);
+    c.draw_inputs();
+    c.draw_options();
+    p.scale *= c.one_in(10) ? -1 : 1;
+  }
+};
+
+TEST_F(CudaKernel, MatchesFloat64OnBothSidesOfEveryTileEdge) {
+  const std::array lengths{1, 7, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129};
+  const std::array widths{8, 32, 40, 64, 72, 128, 24};
+  unsigned turn = 0;
+  for (const std::int64_t queries : lengths) {
+    for (const std::int64_t keys : lengths) {
+      SCOPED_TRACE(testing::Message() << queries << " queries, " << keys << " keys");
+      Case c(++turn);
+      c.p = {.queries = queries, .keys = keys, .key_width = widths[turn % widths.size()]};
+      c.p.value_width = c.p.key_width;
+      c.draw_inputs();
+      c.p.query_offset = keys - queries;
+      c.p.reach_ahead = c.one_in(2) ? 0 : kUnlimited;
+      c.p.softcap = c.one_in(3) ? 5 : 0;  // any option chooses the variants with options
+      DeviceCase(c, type_for(c.draw(0, 1))).check();
+    }
+  }
+}
+
+TEST_F(CudaKernel, MatchesFloat64InEveryVariant) {
+  unsigned turn = 0;
+  for (const std::int64_t width : {32, 64, 128}) {
+    for (const double dropout : {0.0, 0.2}) {
+      for (const Element type : {Element::BFloat16, Element::Float16}) {
+        SCOPED_TRACE(testing::Message() << "width " << width << ", dropout " << dropout);
+        Case c(++turn);
+        c.p = {.heads = 2, .queries = 150, .keys = 270, .key_width = width, .value_width = width};
+        c.draw_inputs();
+        c.p.query_offset = 100;
+        c.p.reach_back = 170;
+        c.p.reach_ahead = 20;
+        c.p.dropout = {dropout, turn};
+        DeviceCase(c, type).check();
+      }
+    }
+  }
+}
+
+TEST_F(CudaKernel, MatchesFloat64ForRandomMixesOfOptions) {
+  for (unsigned seed = 0; seed < 200; ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    Case c(seed);
+    draw_everything(c);
+    DeviceCase(c, type_for(seed)).check();
+  }
+}
+
+TEST_F(CudaKernel, RepeatsBitForBit) {
+  for (unsigned seed = 0; seed < 10; ++seed) {
+    Case c(seed);
+    draw_everything(c);
+    const DeviceCase on_device(c, type_for(seed));
+    const Expected first = on_device.run();
+    const Expected second = on_device.run();
+    for (const auto result :
+         {&Expected::out, &Expected::grad_q, &Expected::grad_k, &Expected::grad_v}) {
+      EXPECT_TRUE(first.*result == second.*result) << "seed " << seed;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace headwise::kernel::test

@@ -1,0 +1,226 @@
+#include "emulator/emulator.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <exception>
+#include <numeric>
+#include <random>
+#include <stdexcept>
+#include <vector>
+
+#include "emulator/fiber.h"
+
+namespace headwise::emulator {
+namespace {
+
+constexpr int kCopyBytes = 16;
+constexpr int kMostSharedBytes = 99 << 10;  // of the smallest GPU with compute capability 8
+constexpr int kPoison = 0xff;               // NaN in every floating-point type
+
+void require(bool holds, const char* fault) {
+  if (!holds) {
+    throw std::runtime_error(std::string("emulated CUDA error: ") + fault);
+  }
+}
+
+/// Why a thread has paused.
+enum class Stop : std::uint8_t { End, Barrier, Shuffle, Vote, Load, LoadTransposed, Product };
+
+struct Copy {
+  int offset;
+  const void* source;  // null for zeros
+};
+
+/// The operands and the results of the instructions that a warp executes as one.
+struct Registers {
+  Warp<std::uint64_t> values;
+  Warp<int> places;  // lanes or offsets
+  Warp<Factors> factors;
+  Element type;
+
+  Warp<std::uint64_t> results;
+  Warp<Fragment> fragments;
+  Warp<Sums> sums;
+};
+
+class Multiprocessor {
+ public:
+  Multiprocessor(const Launch& launch, Resolve resolver, unsigned seed, Traffic& counts)
+      : resolve(resolver),
+        traffic(counts),
+        copies(launch.threads),
+        memory_(launch.shared_bytes),
+        stops_(launch.threads),
+        random_(seed) {
+    for (int i = 0; i < launch.threads; ++i) {
+      fibers_.emplace_back([this, &launch] { run_threads(launch); });
+    }
+  }
+
+  void run_block(std::uint32_t index) {
+    block = index;
+    std::ranges::fill(memory_, kPoison);
+    std::vector<int> warps(fibers_.size() / kLanes);
+    std::iota(warps.begin(), warps.end(), 0);
+    do {
+      std::ranges::shuffle(warps, random_);
+      for (const int warp : warps) {
+        run_to_barrier_or_end(warp);
+      }
+      require(std::ranges::count(stops_, stops_[0]) == std::ssize(stops_),
+              "some threads of a block miss a barrier");
+    } while (stops_[0] != Stop::End);
+  }
+
+  void pause(Stop stop) {
+    stops_[thread] = stop;
+    fibers_[thread].pause();
+  }
+
+  char* shared(int offset, std::size_t bytes) {
+    require(offset >= 0 && offset + bytes <= memory_.size(), "shared memory is out of bounds");
+    require(offset % bytes == 0, "shared memory is misaligned");
+    return &memory_[offset];
+  }
+
+  Resolve resolve;
+  Traffic& traffic;
+  std::uint32_t block = 0;
+  int thread = 0;
+  Registers registers{};                  // of the one warp that is running
+  std::vector<std::vector<Copy>> copies;  // that each thread has yet to wait for
+
+ private:
+  /// One fiber serves the same thread of every block.
+  [[noreturn]] void run_threads(const Launch& launch) {
+    while (true) {
+      try {
+        launch.thread();
+        require(copies[thread].empty(), "a thread ends before its copies have landed");
+      } catch (...) {
+        fault_ = std::current_exception();
+      }
+      pause(Stop::End);
+    }
+  }
+
+  void run_to_barrier_or_end(int warp) {
+    const int first = warp * kLanes;
+    do {
+      for (thread = first; thread < first + kLanes; ++thread) {
+        fibers_[thread].resume();
+        if (fault_) {
+          std::rethrow_exception(fault_);
+        }
+        require(stops_[thread] == stops_[first], "a warp's lanes are at different instructions");
+      }
+    } while (execute(stops_[first]));
+  }
+
+  bool execute(Stop instruction) {
+    Registers& r = registers;
+    if (instruction == Stop::Shuffle) {
+      std::ranges::transform(r.places, r.results.begin(),
+                             [&](int lane) { return r.values.at(lane); });
+    } else if (instruction == Stop::Vote) {
+      r.results.fill(std::ranges::min(r.values));
+    } else if (instruction == Stop::Product) {
+      r.sums = multiply_add(r.type, r.factors);
+    } else if (instruction == Stop::Load || instruction == Stop::LoadTransposed) {
+      Warp<MatrixRow> rows;
+      for (int lane = 0; lane < kLanes; ++lane) {
+        std::memcpy(rows[lane].data(), shared(r.places[lane], sizeof(MatrixRow)),
+                    sizeof(MatrixRow));
+      }
+      r.fragments = load_matrices(instruction == Stop::LoadTransposed, rows);
+      ++traffic.matrix_loads;
+      traffic.bank_conflicts += bank_conflicts(r.places);
+    }
+    return instruction != Stop::End && instruction != Stop::Barrier;
+  }
+
+  std::vector<char> memory_;
+  std::vector<Fiber> fibers_;
+  std::vector<Stop> stops_;
+  std::mt19937 random_;
+  std::exception_ptr fault_;
+};
+
+thread_local Multiprocessor* running = nullptr;
+
+int lane() { return running->thread % kLanes; }
+
+}  // namespace
+
+void run(const Launch& launch, Resolve resolve, unsigned seed, Traffic& traffic) {
+  require(launch.blocks > 0 && launch.threads % kLanes == 0 && launch.threads <= 1024 &&
+              launch.shared_bytes <= kMostSharedBytes,
+          "the launch's configuration is invalid");
+  Multiprocessor multiprocessor(launch, resolve, seed, traffic);
+  running = &multiprocessor;
+  for (std::uint32_t i = 0; i < launch.blocks; ++i) {
+    multiprocessor.run_block(seed % 2 == 0 ? i : launch.blocks - 1 - i);
+  }
+  running = nullptr;
+}
+
+int this_thread::index() { return running->thread; }
+
+std::uint32_t this_thread::block() { return running->block; }
+
+void this_thread::barrier() { running->pause(Stop::Barrier); }
+
+std::uint64_t this_thread::from_lane(std::uint64_t bits, int lane) {
+  running->registers.values[emulator::lane()] = bits;
+  running->registers.places[emulator::lane()] = lane;
+  running->pause(Stop::Shuffle);
+  return running->registers.results[emulator::lane()];
+}
+
+bool this_thread::in_all_lanes(bool holds) {
+  running->registers.values[lane()] = holds ? 1 : 0;
+  running->pause(Stop::Vote);
+  return running->registers.results[lane()] != 0;
+}
+
+Fragment this_thread::load_matrices(bool transposed, int offset) {
+  running->registers.places[lane()] = offset;
+  running->pause(transposed ? Stop::LoadTransposed : Stop::Load);
+  return running->registers.fragments[lane()];
+}
+
+Sums this_thread::multiply_add(Element type, const Factors& factors) {
+  running->registers.type = type;
+  running->registers.factors[lane()] = factors;
+  running->pause(Stop::Product);
+  return running->registers.sums[lane()];
+}
+
+void* this_thread::global(const void* address, std::size_t bytes, bool is_read) {
+  void* host = running->resolve(address, bytes);
+  require(host != nullptr, "global memory is out of bounds");
+  require(std::bit_cast<std::uintptr_t>(address) % bytes == 0, "global memory is misaligned");
+  running->traffic.bytes_read += is_read ? static_cast<std::int64_t>(bytes) : 0;
+  return host;
+}
+
+const void* this_thread::shared(int offset, std::size_t bytes) {
+  return running->shared(offset, bytes);
+}
+
+void this_thread::start_copy(int offset, const void* source, bool read) {
+  std::memset(running->shared(offset, kCopyBytes), kPoison, kCopyBytes);
+  running->copies[index()].push_back({offset, read ? global(source, kCopyBytes, true) : nullptr});
+}
+
+void this_thread::wait_for_copies() {
+  for (const auto& [offset, source] : running->copies[index()]) {
+    char* target = running->shared(offset, kCopyBytes);
+    source != nullptr ? std::memcpy(target, source, kCopyBytes)
+                      : std::memset(target, 0, kCopyBytes);
+  }
+  running->copies[index()].clear();
+}
+
+}  // namespace headwise::emulator

@@ -1,0 +1,132 @@
+// A seeded draw of inputs and options for an attention kernel.
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <deque>
+#include <random>
+#include <vector>
+
+#include "kernel/problem.h"
+
+namespace headwise::kernel::test {
+
+using Sizes = std::array<std::int64_t, 4>;
+
+inline Strides dense(const Sizes& n) { return {n[1] * n[2] * n[3], n[2] * n[3], n[3], 1}; }
+inline std::int64_t count(const Sizes& n) { return n[0] * n[1] * n[2] * n[3]; }
+
+inline Strides broadcasting(const Sizes& n) {
+  const Strides s = dense(n);
+  return {n[0] == 1 ? 0 : s.batch, n[1] == 1 ? 0 : s.head, n[2] == 1 ? 0 : s.row,
+          n[3] == 1 ? 0 : 1};
+}
+
+/// A problem and the memory that it points to.
+class Case {
+ public:
+  Problem p;
+  Input grad_out;
+  Sizes bias_sizes{1, 1, 1, 1};
+
+  explicit Case(unsigned seed) : random_(seed) {}
+
+  Sizes q_sizes() const { return {p.batch, p.heads, p.queries, p.key_width}; }
+  Sizes k_sizes() const { return {p.batch, p.kv_heads, p.keys, p.key_width}; }
+  Sizes v_sizes() const { return {p.batch, p.kv_heads, p.keys, p.value_width}; }
+  Sizes out_sizes() const { return {p.batch, p.heads, p.queries, p.value_width}; }
+
+  std::int64_t draw(std::int64_t least, std::int64_t most) {
+    return std::uniform_int_distribution<std::int64_t>(least, most)(random_);
+  }
+  bool one_in(std::int64_t n) { return draw(1, n) == 1; }
+
+  void draw_inputs(Element type = Element::Float32) {
+    p.scale = 1 / std::sqrt(static_cast<float>(p.key_width));
+    p.q = array(q_sizes(), type);
+    p.k = array(k_sizes(), type);
+    p.v = array(v_sizes(), type);
+    grad_out = array(out_sizes(), type);
+  }
+
+  void draw_options() {
+    p.query_offset = one_in(3) ? draw(-p.queries, p.keys) : p.keys - p.queries;
+    p.reach_back = p.reach_ahead = one_in(3) ? draw(0, 100) : kUnlimited;
+    p.reach_ahead = one_in(2) ? 0 : p.reach_ahead;
+    p.softcap = one_in(4) ? 1.5F : 0;
+    p.dropout = {one_in(4) ? 0.3 : 0, random_()};
+    p.alibi = one_in(4) ? per_head(0, 0.05F) : nullptr;
+    p.sinks = one_in(4) ? per_head(-2, 4) : nullptr;
+    if (one_in(4)) {
+      p.mask = array(score_sizes(), Element::Bool);
+    }
+    if (one_in(3)) {
+      bias_sizes = score_sizes();
+      p.bias = array(bias_sizes, static_cast<Element>(draw(0, 2)));
+    }
+    if (one_in(4)) {
+      key_mask_ = runs<std::uint8_t>(p.batch * p.keys, 1);
+      p.key_mask = key_mask_.data();
+    }
+    if (p.queries == p.keys && one_in(2)) {
+      segments_ = runs<std::int64_t>(p.batch * p.keys, 3);
+      p.segments = segments_.data();
+    }
+  }
+
+ private:
+  Sizes score_sizes() {
+    return {one_in(2) ? 1 : p.batch, one_in(2) ? 1 : p.heads, one_in(5) ? 1 : p.queries,
+            one_in(8) ? 1 : p.keys};
+  }
+
+  /// Values from 0 to `most`, in runs that are sometimes longer than a tile.
+  template <class T>
+  std::vector<T> runs(std::int64_t size, std::int64_t most) {
+    const std::int64_t length = std::array{2, 50, 20000}[draw(0, 2)];
+    std::vector<T> values(size, static_cast<T>(draw(0, most)));
+    for (std::int64_t i = 1; i < size; ++i) {
+      values[i] = one_in(length) ? static_cast<T>(draw(0, most)) : values[i - 1];
+    }
+    return values;
+  }
+
+  const float* per_head(float least, float most) {
+    auto& values = floats_.emplace_back(p.heads);
+    for (float& value : values) {
+      value = std::uniform_real_distribution<float>(least, most)(random_);
+    }
+    return values.data();
+  }
+
+  Input array(const Sizes& n, Element type) {
+    auto& bytes = bytes_.emplace_back(type == Element::Bool
+                                          ? runs<std::uint8_t>(count(n), 1)
+                                          : std::vector<std::uint8_t>(count(n) * size_of(type)));
+    for (std::int64_t i = 0; type != Element::Bool && i < count(n); ++i) {
+      auto bits = std::bit_cast<std::uint32_t>(std::normal_distribution<float>()(random_));
+      if (type == Element::BFloat16) {
+        bits >>= 16;
+      } else if (type == Element::Float16) {  // any value below 2, subnormal ones included
+        bits = draw(0, 0xffff) & 0xbfff;
+      }
+      std::memcpy(&bytes[i * size_of(type)], &bits, size_of(type));
+    }
+    Strides strides = broadcasting(n);
+    if (one_in(5) && n[2] > 1 && n[3] > 1) {
+      strides.row = 1;
+      strides.column = n[2];
+    }
+    return {bytes.data(), type, strides};
+  }
+
+  std::mt19937_64 random_;
+  std::deque<std::vector<std::uint8_t>> bytes_;
+  std::deque<std::vector<float>> floats_;
+  std::vector<std::uint8_t> key_mask_;
+  std::vector<std::int64_t> segments_;
+};
+
+}  // namespace headwise::kernel::test
