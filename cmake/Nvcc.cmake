@@ -2,6 +2,7 @@
 # would have to enable that language too.
 set(HEADWISE_CUDA_ARCHITECTURES "80;90" CACHE STRING
     "Compute capabilities to compile the CUDA kernel for; later GPUs compile the last one's PTX")
+set(HEADWISE_NVCC_FLAGS "" CACHE STRING "A list of further flags for nvcc")
 
 set(has_nvcc_and_gpu OFF)
 if(CUDAToolkit_NVCC_EXECUTABLE AND CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12)
@@ -26,6 +27,7 @@ function(headwise_compile_with_nvcc target source)
     OUTPUT ${object}
     COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -ccbin ${CMAKE_CXX_COMPILER} -std=c++20 -O3 --threads 0
             --expt-relaxed-constexpr -Xcompiler -fPIC -Xfatbin -compress-all ${codes} ${ptx}
+            -Xptxas --warn-on-spills ${HEADWISE_NVCC_FLAGS}
             "-I$<JOIN:${folders},;-I>" -MD -MF ${object}.d
             -c ${CMAKE_CURRENT_SOURCE_DIR}/${source} -o ${object}
     DEPENDS ${source}

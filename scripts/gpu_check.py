@@ -162,7 +162,8 @@ class Checks:
     def python(self, shell: Shell, *command: object) -> str:
         torch = Path(shell.run("cmake", "-P", "cmake/LocateLibTorch.cmake").strip())
         path = os.pathsep.join([str(BUILD / "python"), str(torch.parent)])
-        return shell.run(sys.executable, *command, PYTHONPATH=path)
+        threads = {"TORCHINDUCTOR_COMPILE_THREADS": "1"}  # the checks already fill the cores
+        return shell.run(sys.executable, *command, PYTHONPATH=path, **threads)
 
     def package(self, shell: Shell) -> str:
         return self.python(shell, "tests/python/package_on_device.py", self.python_device).strip()
@@ -198,9 +199,9 @@ class Checks:
         ratio = ms[f"per-head, {backend}"] / ms[f"fused, {backend}"]
         return "all agree; " + self.timed(f"fused is {ratio:.2f}x per-head")
 
-    def train(self, shell: Shell, recipe: str, graph: bool, *options: object) -> list[Any]:
+    def train(self, shell: Shell, recipe: str, *options: object) -> list[Any]:
         out = self.scratch / shell.log.stem
-        flags = ["--out", out, "--device", self.device, *(["--cuda-graph"] if graph else [])]
+        flags = ["--out", out, "--device", self.device]
         try:
             shell.run(self.program, "train", recipe, *flags, *options)
         finally:
@@ -208,8 +209,8 @@ class Checks:
                 shutil.copy(metrics, shell.log.with_suffix(".jsonl"))
         return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
 
-    def reverse(self, graph: bool, shell: Shell) -> str:
-        accuracy = self.train(shell, "reverse", graph)[-1]["val_accuracy"]
+    def reverse(self, flags: list[str], shell: Shell) -> str:
+        accuracy = self.train(shell, "reverse", *flags)[-1]["val_accuracy"]
         if accuracy < 0.99:
             raise CheckFailed(f"only {accuracy:.1%} exact")
         for command in (["generate", "--prompt", "abc>"], ["inspect"]):
@@ -231,9 +232,9 @@ class Checks:
         self.baseline_ms[recipe] = report["step_ms"]
         return f"held-out loss {report['val_loss']:.3f}; {report['step_ms']:.2f} ms a step"
 
-    def characters(self, recipe: str, graph: bool, shell: Shell) -> str:
+    def characters(self, recipe: str, flags: list[str], shell: Shell) -> str:
         lines = self.train(
-            shell, recipe, graph, "--text", self.text, "--set", *self.settings(recipe)
+            shell, recipe, *flags, "--text", self.text, "--set", *self.settings(recipe)
         )
         middle, last = lines[len(lines) // 2 - 1], lines[-1]
         if not last["val_loss"] < lines[0]["loss"]:
@@ -249,7 +250,11 @@ class Checks:
         seconds = 120 if self.on_gpu else 900
         suites = SUITES if self.device == "cpu" else GPU_SUITES | SUITES
         named = [suite for group in suites.values() for suite in group]
-        modes = {"": False} if self.device == "cpu" else {"": False, "-graph": True}
+        modes: dict[str, list[str]] = {"": []}
+        if self.device == "cuda":
+            modes["-graph"] = ["--cuda-graph"]
+        if self.on_gpu:  # the emulator is too slow for whole runs
+            modes["-flash"] = ["--cuda-graph", "--backend", "flash"]
 
         untimed: dict[str, Callable[[Shell], str]] = {}
         if self.on_gpu:
@@ -263,8 +268,8 @@ class Checks:
             untimed[name] = partial(self.suites, group, [])
         untimed["other-tests"] = partial(self.suites, ["*"], named)
         untimed["python"] = self.package
-        for suffix, graph in modes.items():
-            untimed[f"reverse{suffix}"] = partial(self.reverse, graph)
+        for suffix, flags in modes.items():
+            untimed[f"reverse{suffix}"] = partial(self.reverse, flags)
         for row in PEER_ROWS if self.on_gpu else []:
             untimed[f"peers-{row}"] = partial(self.peers_agree, row)
 
@@ -274,8 +279,8 @@ class Checks:
         for recipe in ("char-fast", "char-small", "char-gpu"):
             if not self.on_stand_in:
                 timed[f"{recipe}-pytorch"] = partial(self.baseline, recipe)
-            for suffix, graph in modes.items():
-                timed[f"{recipe}{suffix}"] = partial(self.characters, recipe, graph)
+            for suffix, flags in modes.items():
+                timed[f"{recipe}{suffix}"] = partial(self.characters, recipe, flags)
         timed["compare"] = self.compare
         return [
             Check("build", 1800, self.build),

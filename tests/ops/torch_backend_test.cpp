@@ -193,7 +193,7 @@ TEST_P(FusedKernels, TakeMoreSequencesOrHeadsThanAGridHasRoomFor) {
     RandomCase({1, kMany, 1, 2, 2, 8, 8}, device(), type).check(attention);
     RandomCase c({kMany, 1, 1, 2, 2, 8, 8}, device(), type);
     c.check(attention);
-    c.options.key_mask(random({kMany, 2}) > -1);
+    c.options = options().key_mask(random({kMany, 2}) > -1);
     c.check(attention);
     const at::Tensor out = attention(c.q, c.k, at::ones_like(c.v), options().dropout(0.5));
     EXPECT_TRUE(holds(out.mean(at::kDouble), {1}, 0.01));

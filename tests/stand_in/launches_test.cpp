@@ -68,7 +68,8 @@ TEST_F(StandInLaunches, ALongWindowOrPaddedOrPackedCallTakesFew) {
   const at::Tensor x = inputs({1, 1, 4096, 64});
   const at::Tensor segments = at::arange(4096, at::kCUDA).floor_divide(512).view({1, -1});
   const auto forward = [&](AttentionOptions options) {
-    return stand_in::count([&] { attention(x, x, x, options.causal(true)); });
+    return stand_in::count(
+        [&] { attention(x, x, x, options.causal(true).backend(Backend::Torch)); });
   };
   EXPECT_TRUE(takes_at_most(1, forward(AttentionOptions().window(256))));
   EXPECT_TRUE(takes_at_most(5, forward(AttentionOptions().segments(segments))));
@@ -92,6 +93,16 @@ TEST_F(StandInLaunches, TheFlashBackendTakesOneLaunchForAnyOptionsOnEitherGpu) {
                              .sinks(floats({2}));
     EXPECT_TRUE(takes_at_most(1, stand_in::count([&] { attention(x, x, x, options); })));
   }
+}
+
+TEST_F(StandInLaunches, AutoTakesTheFlashBackendWhereLibTorchWouldNeedAMask) {
+  const at::Tensor x = inputs({4, 8});
+  const auto padded = AttentionOptions().key_mask(x.select(1, 0) > 0);
+  EXPECT_EQ(choose_backend(x, x, x, padded).backend, Backend::Flash);
+  EXPECT_EQ(choose_backend(x, x, x, AttentionOptions().softcap(2)).backend, Backend::Flash);
+  EXPECT_EQ(choose_backend(x, x, x, AttentionOptions().causal(true)).backend, Backend::Torch);
+  const at::Tensor wide = x.to(at::kFloat);
+  EXPECT_EQ(choose_backend(wide, wide, wide, padded).backend, Backend::Torch);
 }
 
 TEST_F(StandInLaunches, TheFlashBackendNeedsAmpere) {

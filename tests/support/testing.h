@@ -66,8 +66,8 @@ class OnDevice : public testing::TestWithParam<Setting> {
   INSTANTIATE_TEST_SUITE_P(On, Suite, testing::Values(Setting{at::kCPU}, Setting{at::kCUDA}), \
                            testing::PrintToStringParamName())
 
-#define HEADWISE_ON_A_GPU(Suite)                                           \
-  INSTANTIATE_TEST_SUITE_P(On, Suite, testing::Values(Setting{at::kCUDA}), \
+#define HEADWISE_ON_A_GPU(Suite)                                                           \
+  INSTANTIATE_TEST_SUITE_P(On, Suite, testing::Values(Setting{at::kCUDA, Backend::Torch}), \
                            testing::PrintToStringParamName())
 
 #define HEADWISE_ON_EVERY_BACKEND(Suite)                                                         \

@@ -17,11 +17,12 @@ class CudaGraphs : public OnDevice {
   }
 };
 HEADWISE_ON_A_GPU(CudaGraphs);
+HEADWISE_ON_THE_CUDA_KERNEL(CudaGraphs);
 
 TEST_P(CudaGraphs, CaptureAttentionWithAnyOptionAndFollowItsInputs) {
-  constexpr std::int64_t kLength = 1030;  // past a block
-  const at::Tensor x = random({1, 2, kLength, 8}).to(at::kHalf).requires_grad_();
-  const at::Tensor segments = at::zeros({1, kLength}, at::device(device()).dtype(at::kLong));
+  const std::int64_t length = is_cuda_kernel() ? 150 : 1030;  // past a block
+  const at::Tensor x = random({1, 2, length, 8}).to(at::kHalf).requires_grad_();
+  const at::Tensor segments = at::zeros({1, length}, at::device(device()).dtype(at::kLong));
   const at::Tensor real = segments == 0;
   const AttentionOptions causal = options().causal(true);
   for (const AttentionOptions& with :
@@ -35,8 +36,8 @@ TEST_P(CudaGraphs, CaptureAttentionWithAnyOptionAndFollowItsInputs) {
     const std::function<void()> graph = warmed_up([&] { results = both_passes(); });
     graph();
     x.detach().normal_();
-    segments.copy_((random({1, kLength}) > 2).cumsum(1));
-    real.copy_(random({1, kLength}) > -1);
+    segments.copy_((random({1, length}) > 2).cumsum(1));
+    real.copy_(random({1, length}) > -1);
     graph();
     const at::Tensor expected = both_passes();
     EXPECT_TRUE(close(results, expected, expected.abs().max().item<double>() / 256));
