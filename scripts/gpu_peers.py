@@ -114,7 +114,7 @@ class Problem:
 
     def both_passes(self, attend: Attend) -> list[Tensor]:
         out = attend(*self.inputs)
-        return [out, *torch.autograd.grad(out, self.trainables, self.grad_out)]
+        return [out.detach(), *torch.autograd.grad(out, self.trainables, self.grad_out)]
 
 
 def check(problem: Problem, contenders: dict[str, Attend]) -> None:
