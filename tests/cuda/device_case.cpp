@@ -61,8 +61,8 @@ DeviceCase::DeviceCase(Case& drawn, Element type) : drawn_(drawn), type_(type) {
 Input DeviceCase::rounded_copy(const Input& x, const Sizes& n, bool is_padded) {
   const std::uint8_t* real = is_padded ? drawn_.p.key_mask : nullptr;
   std::vector<std::uint16_t> bits(count(n));
-  for_each_index(n, [&](auto b, auto h, auto i, auto c) {
-    float& value = *static_cast<float*>(const_cast<void*>(x.at(b, h, i, c)));
+  for_each_index(n, [&](std::int64_t b, std::int64_t h, std::int64_t i, std::int64_t c) {
+    float& value = *const_cast<float*>(static_cast<const float*>(x.at(b, h, i, c)));
     value = static_cast<float>(rounded(type_, value));
     const bool is_padding = real != nullptr && real[b * n[2] + i] == 0;
     bits[by_token(n).offset(b, h, i, c)] = is_padding ? kNaNBits : emulator::narrow(type_, value);

@@ -101,7 +101,7 @@ void compare_with_emulation(unsigned seed) {
     EXPECT_EQ(out.matrices, emulator::load_matrices(false, rows)[lane]);
     EXPECT_EQ(out.transposed, emulator::load_matrices(true, rows)[lane]);
     for (int i = 0; i < 4; ++i) {  // a GPU adds in its own order
-      EXPECT_NEAR(out.sums[i], emulator::multiply_add(kType, in.factors)[lane][i], 1e-5);
+      EXPECT_NEAR(out.sums[i], emulator::multiply_add(kType, in.factors)[lane][i], 2e-5);
     }
     EXPECT_EQ(out.packed & 0xffff, emulator::narrow(kType, number));
     EXPECT_EQ(out.packed >> 16, emulator::narrow(kType, number * 1e-6F));

@@ -88,11 +88,11 @@ HEADWISE_DEVICE Fragment load_matrices(int offset) {
 template <Element kType>
 HEADWISE_DEVICE void multiply_add(float* upper, float* lower, const Fragment& a, std::uint32_t b0,
                                   std::uint32_t b1) {
-#define HEADWISE_MMA(types)                                                  \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." types                         \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])       \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+#define HEADWISE_MMA(types)                                                           \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." types                         \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])       \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (kType == Element::BFloat16) {
     HEADWISE_MMA("bf16.bf16");
   } else {

@@ -63,8 +63,8 @@ void multiply_add(float* upper, float* lower, const Fragment& a, std::uint32_t b
                   std::uint32_t b1) {
   const emulator::Sums sums =
       this_thread::multiply_add(kType, {a, {b0, b1}, {upper[0], upper[1], lower[0], lower[1]}});
-  std::copy_n(&sums[0], 2, upper);
-  std::copy_n(&sums[2], 2, lower);
+  std::copy_n(sums.begin(), 2, upper);
+  std::copy_n(sums.begin() + 2, 2, lower);
 }
 
 template <Element kType>
