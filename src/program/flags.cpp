@@ -55,8 +55,7 @@ Backend use_backend(Transformer model, Backend backend, c10::ScalarType type) {
   const TransformerOptions& options = model->options;
   const at::Tensor like = model->parameters().front();
   const at::Tensor x = like.new_empty({1, 1, options.width / options.heads}, type);
-  const at::Tensor slopes = options.positions == Positions::Alibi ? x.new_empty({1}) : at::Tensor();
-  return choose_backend(x, x, x, AttentionOptions().alibi(slopes).backend(backend)).backend;
+  return choose_backend(x, x, x, AttentionOptions().backend(backend)).backend;
 }
 
 CLI::Option* add_count(CLI::App& parser, const std::string& name, std::int64_t& value,

@@ -95,14 +95,11 @@ TEST_F(StandInLaunches, TheFlashBackendTakesOneLaunchForAnyOptionsOnEitherGpu) {
   }
 }
 
-TEST_F(StandInLaunches, AutoTakesTheFlashBackendWhereLibTorchWouldNeedAMask) {
+TEST_F(StandInLaunches, TheFlashBackendRunsOnlyWhenNamed) {
   const at::Tensor x = inputs({4, 8});
-  const auto padded = AttentionOptions().key_mask(x.select(1, 0) > 0);
-  EXPECT_EQ(choose_backend(x, x, x, padded).backend, Backend::Flash);
-  EXPECT_EQ(choose_backend(x, x, x, AttentionOptions().softcap(2)).backend, Backend::Flash);
-  EXPECT_EQ(choose_backend(x, x, x, AttentionOptions().causal(true)).backend, Backend::Torch);
-  const at::Tensor wide = x.to(at::kFloat);
-  EXPECT_EQ(choose_backend(wide, wide, wide, padded).backend, Backend::Torch);
+  const BackendChoice choice = choose_backend(x, x, x, AttentionOptions().softcap(2));
+  EXPECT_EQ(choice.backend, Backend::Torch);
+  EXPECT_TRUE(choice.declined.at(0).reason.ends_with("only when named"));
 }
 
 TEST_F(StandInLaunches, TheFlashBackendNeedsAmpere) {

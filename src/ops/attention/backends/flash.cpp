@@ -110,12 +110,7 @@ Refusal why_cuda_kernel_declines(const Call& call, bool named) {
                       x.size(3));
     }
   }
-  const bool has_terms_or_masks =
-      call.softcap != 0 || call.bias.defined() || call.alibi.defined() || call.sinks.defined() ||
-      call.mask.defined() || call.key_mask.defined() || call.key_segments.defined();
-  return named || has_terms_or_masks
-             ? Refusal()
-             : "leaves calls that need no mask to LibTorch's kernels on a GPU";
+  return named ? Refusal() : "has yet to pass on a real GPU, so there it runs only when named";
 }
 
 }  // namespace
