@@ -10,7 +10,7 @@ cmake_dependent_option(HEADWISE_BUILD_TESTS "Build the tests and examples" ${PRO
                        HEADWISE_BUILD_PROGRAM OFF)
 option(HEADWISE_BUILD_PYTHON "Build the Python package" ${HEADWISE_BUILD_TESTS})
 option(HEADWISE_INSTALL "Add install rules" ${PROJECT_IS_TOP_LEVEL})
-option(HEADWISE_KERNEL_ONLY "Build only the SIMD kernel, which needs no LibTorch" OFF)
+option(HEADWISE_KERNEL_ONLY "Build only the CPU kernel and the kernels' tests, without LibTorch" OFF)
 option(HEADWISE_PRECOMPILE "Precompile LibTorch's headers" ON)
 option(HEADWISE_REQUIRE_CUDA_GRAPHS "Fail if CUDA graphs cannot be built" OFF)
 set(HEADWISE_BUNDLE "" CACHE PATH "Dependency sources from scripts/bundle, to build offline")

@@ -79,8 +79,8 @@ struct Attention : torch::autograd::Function<Attention> {
     const Call& call = saved.call;
     const bool recorded = at::GradMode::is_enabled();
     TORCH_CHECK(!recorded || call.dropout == 0 || call.seed.defined(),
-                "headwise::attention: a GPU kernel's dropout cannot be differentiated twice; use "
-                "the reference backend");
+                "headwise::attention: the dropout of LibTorch's GPU kernels cannot be "
+                "differentiated twice; use the reference backend");
     const AutocastScope types_are_settled(call.q.device().type(), std::nullopt);
     // Autograd may pass zeros that have no memory.
     const at::Tensor grad_out = grads[0]._is_zerotensor() ? grads[0].clone() : grads[0];
