@@ -78,6 +78,31 @@ TEST_F(CudaKernel, MatchesFloat64ForRandomMixesOfOptions) {
   }
 }
 
+TEST_F(CudaKernel, MatchesFloat64AtTheCornersOfTheContract) {
+  using Limits = std::numeric_limits<float>;
+  const std::array<float, 4> bias_of_each_query{Limits::lowest(), Limits::max(), -INFINITY, 0};
+  const std::array<float, 2> sinks{-INFINITY, 30};
+  const std::vector<std::uint8_t> only_padding(70, 0);
+  const std::vector<std::function<void(Problem&)>> corners{
+      [&](Problem& p) { p.bias = {bias_of_each_query.data(), Element::Float32, {.row = 1}}; },
+      [&](Problem& p) { p.sinks = sinks.data(); },
+      [&](Problem& p) { p.key_mask = only_padding.data(); },
+      [](Problem& p) { p.scale = 0; },
+      [](Problem& p) { p.query_offset = std::int64_t{1} << 48; },
+      [](Problem& p) { p.query_offset = -(std::int64_t{1} << 48); }};
+  for (unsigned turn = 0; turn < 2 * corners.size(); ++turn) {
+    SCOPED_TRACE(testing::Message() << "corner " << turn / 2);
+    Case c(turn);
+    c.p = {.heads = 2, .queries = 4, .keys = 70, .key_width = 16, .value_width = 16};
+    c.draw_inputs();
+    c.p.query_offset = 66;
+    c.p.reach_ahead = 0;
+    c.bias_sizes = {1, 1, 4, 1};
+    corners[turn / 2](c.p);
+    DeviceCase(c, type_for(turn)).check();
+  }
+}
+
 TEST_F(CudaKernel, RepeatsBitForBit) {
   for (unsigned seed = 0; seed < 10; ++seed) {
     Case c(seed);
