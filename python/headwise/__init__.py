@@ -1,13 +1,25 @@
 """Trainable multi-head attention, over headwise's C++ library."""
 
+from headwise._convert import to_fused, to_per_head
+from headwise._dot_product import DotProductAttention, ScaledDotProductAttention
 from headwise._drop_in import scaled_dot_product_attention
 from headwise._functions import AttentionOptions, attention, attention_weights
+from headwise._head import AttentionHead
 from headwise._module import MultiHeadAttention
+from headwise._per_head import PerHeadMultiHeadAttention
+from headwise._transformers import register_with_transformers
 
 __all__ = [
+    "AttentionHead",
     "AttentionOptions",
+    "DotProductAttention",
     "MultiHeadAttention",
+    "PerHeadMultiHeadAttention",
+    "ScaledDotProductAttention",
     "attention",
     "attention_weights",
+    "register_with_transformers",
     "scaled_dot_product_attention",
+    "to_fused",
+    "to_per_head",
 ]

@@ -1,124 +1,93 @@
-import math
-from typing import Literal, Unpack
+"""The fused module. Pickled models name this file."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from headwise._functions import AttentionOptions, checked
-from headwise._operators import attend
+from headwise._functions import AttentionOptions
+from headwise._inputs import checked_inputs, with_dropout, with_each_tensor
+from headwise._multi_head import MultiHeadBase
+from headwise._operators import attend, operators
 
 
-def _with_finite_padding(x: Tensor, key_mask: Tensor | None) -> Tensor:
-    """Attention ignores padding, but a NaN there would still reach a projection's gradient."""
-    if key_mask is None or key_mask.dtype != torch.bool or key_mask.shape != x.shape[:-1]:
-        return x
-    return torch.where(key_mask.unsqueeze(-1) | x.isfinite(), x, 0)
+def _is_just_its_weights(layer: nn.Module) -> bool:
+    """False once an adapter, a hook or quantization has changed what calling the layer does."""
+    return (
+        type(layer) is nn.Linear
+        and type(layer.weight) in (nn.Parameter, Tensor)
+        and "forward" not in layer.__dict__
+        and not (layer._forward_hooks or layer._forward_pre_hooks)
+        and not (layer._backward_hooks or layer._backward_pre_hooks)
+    )
 
 
-def _check_rotary(pairing: str | None, base: float | None, d_k: int) -> None:
-    if pairing not in (None, "adjacent", "split-halves"):
-        raise ValueError(f"rotary must be 'adjacent', 'split-halves' or None, but is {pairing!r}")
-    if pairing is not None and d_k % 2:
-        raise ValueError(f"rotary positions need an even d_k, but it is {d_k}")
-    if base is not None and pairing is None:
-        raise ValueError("rotary_base needs rotary to name a pairing")
-    if base is not None and not 0 < base < math.inf:
-        raise ValueError(f"rotary_base must be positive and finite, but is {base}")
+def _split_heads(x: Tensor, heads: int) -> Tensor:
+    """[B,L,heads * width] or [L,heads * width] -> [B,heads,L,width]."""
+    return torch.unflatten(x if x.dim() == 3 else x.unsqueeze(0), -1, (heads, -1)).transpose(1, 2)
 
 
-class MultiHeadAttention(nn.Module):
-    """Batch-first multi-head attention, with the options of the C++ module of this name.
+class MultiHeadAttention(MultiHeadBase):
+    """Fused multi-head attention: all heads in one projection and one attention call, then W_O.
 
-    Its state dict (`W_q.weight`, ..., `W_o.bias`) is the one that the C++ module writes by
-    default and loads. `rotary_base` is 10000 by default. Raises ValueError for options that are
-    out of range or do not fit together.
+    Its state dict has the `Separate` layout (`W_q.weight`, ..., `W_o.bias`), which the C++ module
+    writes by default, and it loads the other two as well.
     """
 
-    def __init__(
-        self,
-        d_model: int,
-        num_heads: int,
-        *,
-        num_kv_heads: int | None = None,
-        d_k: int | None = None,
-        d_v: int | None = None,
-        kdim: int | None = None,
-        vdim: int | None = None,
-        bias: bool = True,
-        dropout: float = 0.0,
-        rotary: Literal["adjacent", "split-halves"] | None = None,
-        rotary_base: float | None = None,
-        qk_norm: bool = False,
-    ) -> None:
-        super().__init__()
-        sizes = (d_model, num_heads, num_kv_heads, d_k, d_v, kdim, vdim)
-        if any(size is not None and size < 1 for size in sizes):
-            raise ValueError(f"every size must be at least 1, but they are {sizes}")
-        self.num_heads, self.num_kv_heads = num_heads, num_kv_heads or num_heads
-        if num_heads % self.num_kv_heads:
-            raise ValueError(f"num_kv_heads, {num_kv_heads}, must divide num_heads, {num_heads}")
-        if d_model % num_heads and not (d_k and d_v):
-            raise ValueError(f"num_heads, {num_heads}, must divide d_model, {d_model}")
-        if not 0 <= dropout < 1:
-            raise ValueError(f"dropout must be in [0, 1), but is {dropout}")
-        _check_rotary(rotary, rotary_base, d_k or d_model // num_heads)
-        self.dropout, self.qk_norm = dropout, qk_norm
-        self.rotary, self.rotary_base = rotary, rotary_base
+    _PER_HEAD = False
 
-        d_k, d_v = d_k or d_model // num_heads, d_v or d_model // num_heads
-        self.W_q = nn.Linear(d_model, num_heads * d_k, bias)
-        self.W_k = nn.Linear(kdim or d_model, self.num_kv_heads * d_k, bias)
-        self.W_v = nn.Linear(vdim or d_model, self.num_kv_heads * d_v, bias)
-        self.W_o = nn.Linear(num_heads * d_v, d_model, bias)
+    def _add_layers(self, bias: bool) -> None:
+        self.W_q = nn.Linear(self.d_model, self.num_heads * self.d_k, bias)
+        self.W_k = nn.Linear(self.kdim, self.num_kv_heads * self.d_k, bias)
+        self.W_v = nn.Linear(self.vdim, self.num_kv_heads * self.d_v, bias)
+        self.W_o = nn.Linear(self.num_heads * self.d_v, self.d_model, bias)
 
-    def forward(
-        self,
-        query: Tensor,
-        key: Tensor | None = None,
-        value: Tensor | None = None,
-        **options: Unpack[AttentionOptions],
-    ) -> Tensor:
-        """[B,L,E], [B,S,kdim], [B,S,vdim] -> [B,L,E], or the same without B.
-
-        `key` defaults to `query`, and `value` to `key`. A 3-D mask or bias is [B,L,S].
-        """
-        key = query if key is None else key
-        heads = self._attend(query, key, key if value is None else value, options)
-        output: Tensor = self.W_o(heads.transpose(-3, -2).flatten(-2))
-        return output
-
-    def weights(
-        self, query: Tensor, key: Tensor | None = None, **options: Unpack[AttentionOptions]
-    ) -> Tensor:
-        """Each head's attention weights, [B,H,L,S]."""
-        return self._attend(query, query if key is None else key, None, options)
+    def _has_bias(self) -> bool:
+        return self.W_o.bias is not None
 
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor | None, options: AttentionOptions
     ) -> Tensor:
-        if query.dim() not in (2, 3):
-            raise ValueError(f"query must be [B,L,E] or [L,E], but is {list(query.shape)}")
-        call = dict(checked(options))
-        call["dropout"] = (options.get("dropout") or self.dropout) if self.training else 0.0
-        for name, tensor in options.items():
-            if isinstance(tensor, Tensor):
-                if name in ("mask", "bias") and tensor.dim() == 3:
-                    call[name] = tensor.unsqueeze(1)
-                elif name in ("key_mask", "segments") and query.dim() == 2 and tensor.dim() == 1:
-                    call[name] = tensor.unsqueeze(0)
-
-        def project(layer: nn.Linear, x: Tensor, heads: int, padded: bool = True) -> Tensor:
-            x = _with_finite_padding(x, options.get("key_mask") if padded else None)
-            projected: Tensor = layer(x if x.dim() == 3 else x.unsqueeze(0))
-            return torch.unflatten(projected, -1, (heads, -1)).transpose(1, 2)
-
+        batched = query.dim() == 3
+        call = with_each_tensor(
+            with_dropout(options, self.training, self.dropout),
+            lambda name, x: operators._for_all_heads(name, x, batched),
+        )
+        q, k, v = self._project(*checked_inputs(query, key, value, call.get("key_mask")))
         result = attend(
-            project(self.W_q, query, self.num_heads, padded=query is key),
-            project(self.W_k, key, self.num_kv_heads),
-            None if value is None else project(self.W_v, value, self.num_kv_heads),
-            rotary=self.rotary,
-            rotary_base=self.rotary_base,
-            qk_norm=self.qk_norm,
+            _split_heads(q, self.num_heads),  # [B,H,L,d_k]
+            _split_heads(k, self.num_kv_heads),  # [B,G,S,d_k]
+            None if v is None else _split_heads(v, self.num_kv_heads),  # [B,G,S,d_v]
+            **self._steps(),
             **call,
         )
-        return result if query.dim() == 3 else result.squeeze(0)
+        result = result if batched else result.squeeze(0)
+        if value is None:
+            return result
+        concatenated = result.transpose(-3, -2).flatten(-2)  # [B,L,H*d_v]
+        output: Tensor = self.W_o(self._gated(concatenated))  # [B,L,E]
+        return output
+
+    def _project(
+        self, query: Tensor, key: Tensor, value: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """query W_Q, key W_K and value W_V. Self-attention takes one product."""
+        layers = (self.W_q, self.W_k, self.W_v)
+        if query is key and key is value and all(_is_just_its_weights(x) for x in layers):
+            biases: list[Tensor] = [layer.bias for layer in layers if layer.bias is not None]
+            if len(biases) in (0, len(layers)):
+                weight = torch.cat([layer.weight for layer in layers])
+                projected = nn.functional.linear(
+                    query, weight, torch.cat(biases) if biases else None
+                )
+                q, k, v = torch.split(projected, [len(layer.weight) for layer in layers], -1)
+                return q, k, v
+        return self.W_q(query), self.W_k(key), None if value is None else self.W_v(value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "d_model" not in state:  # pickled by a version that kept its sizes only in the layers
+            self.d_model, self.kdim = self.W_q.in_features, self.W_k.in_features
+            self.vdim = self.W_v.in_features
+            self.d_k = self.W_q.out_features // self.num_heads
+            self.d_v = self.W_o.in_features // self.num_heads

@@ -35,18 +35,6 @@ void check_together(const char* module, const at::Tensor& query, const at::Tenso
               query.sizes(), ", key ", key.sizes(), ", value ", value.sizes());
 }
 
-/// Attention ignores padding, but a projection's weight gradient would multiply a NaN or an
-/// infinity there by 0, and get NaN.
-at::Tensor with_finite_padding(const at::Tensor& input, const at::Tensor& key_mask) {
-  // A key_mask that does not fit is left for `attention` to refuse.
-  if (!input.defined() || !key_mask.defined() || key_mask.scalar_type() != at::kBool ||
-      key_mask.device() != input.device() || key_mask.numel() * input.size(-1) != input.numel()) {
-    return input;
-  }
-  const at::Tensor real = key_mask.reshape(input.sizes().slice(0, input.dim() - 1)).unsqueeze(-1);
-  return at::where(real | input.isfinite(), input, 0);
-}
-
 }  // namespace
 
 AttentionOptions with_dropout(AttentionOptions call, bool training, double module_dropout) {
@@ -55,6 +43,40 @@ AttentionOptions with_dropout(AttentionOptions call, bool training, double modul
   const double rate = call.dropout() > 0 ? call.dropout() : module_dropout;
   call.dropout(training ? rate : 0);
   return call;
+}
+
+at::Tensor with_finite_padding(const at::Tensor& input, const at::Tensor& key_mask) {
+  // A key_mask that does not fit is left for `attention` to refuse.
+  if (!input.defined() || !key_mask.defined() || key_mask.scalar_type() != at::kBool ||
+      key_mask.device() != input.device() ||
+      key_mask.sym_numel() * input.sym_size(-1) != input.sym_numel()) {
+    return input;
+  }
+  const at::Tensor real = key_mask.reshape_symint(input.sym_sizes().slice(0, input.dim() - 1));
+  return at::where(real.unsqueeze(-1) | input.isfinite(), input, 0);
+}
+
+at::Tensor for_all_heads(std::string_view name, const at::Tensor& option, bool batched) {
+  if ((name == "mask" || name == "bias") && option.dim() == 3) {
+    return option.unsqueeze(1);  // [B,L,S] -> [B,1,L,S]
+  }
+  const bool lacks_batch =
+      (name == "key_mask" || name == "segments") && !batched && option.dim() == 1;
+  return lacks_batch ? option.unsqueeze(0) : option;
+}
+
+at::Tensor for_one_head(std::string_view name, const at::Tensor& option, std::int64_t head,
+                        std::int64_t heads) {
+  const bool of_scores =
+      (name == "mask" || name == "bias") && option.dim() == 4 && option.sym_size(1) != 1;
+  if (!of_scores && name != "alibi" && name != "sinks") {
+    return option;
+  }
+  const std::int64_t dim = of_scores ? 1 : 0;
+  TORCH_CHECK(option.dim() > dim && option.sym_size(dim) == heads,
+              "headwise::PerHeadMultiHeadAttention: dimension ", dim, " of ", name,
+              " must count the ", heads, " heads, but got ", option.sym_sizes());
+  return option.narrow(dim, head, 1);
 }
 
 Inputs checked_inputs(const char* module, const Inputs& given,

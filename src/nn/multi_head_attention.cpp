@@ -21,18 +21,11 @@ std::array<std::int64_t, 3> projected_widths(const MultiHeadAttentionOptions& op
 
 /// The inputs, checked, with the options as `attention` takes them beside 4-D tensors.
 nn::Inputs checked(const MultiHeadAttentionImpl& module, nn::Inputs given) {
-  AttentionOptions& call = given.call;
-  call = nn::with_dropout(call, module.is_training(), module.options.dropout());
-  for (at::Tensor* scores : {&call.mask(), &call.bias()}) {
-    if (scores->defined() && scores->dim() == 3) {
-      *scores = scores->unsqueeze(1);  // [B,L,S] -> [B,1,L,S]
-    }
-  }
-  for (at::Tensor* tokens : {&call.key_mask(), &call.segments()}) {
-    if (given.query.dim() == 2 && tokens->defined() && tokens->dim() == 1) {
-      *tokens = tokens->unsqueeze(0);
-    }
-  }
+  given.call = nn::with_each_tensor(
+      nn::with_dropout(given.call, module.is_training(), module.options.dropout()),
+      [&](const char* name, const at::Tensor& option) {
+        return nn::for_all_heads(name, option, /*batched=*/given.query.dim() != 2);
+      });
   const torch::nn::Linear& all = module.linear_qkv;
   return nn::checked_inputs(kFusedName, given,
                             all ? std::array{all, all, all}

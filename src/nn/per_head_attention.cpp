@@ -3,6 +3,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
 
+#include "nn/inputs.h"
 #include "nn/linear.h"
 #include "nn/module_options.h"
 
@@ -11,24 +12,10 @@ namespace {
 
 constexpr const char* kPerHeadName = "headwise::PerHeadMultiHeadAttention";
 
-/// `call` with each tensor that has a dimension for the heads cut down to head `h`.
-AttentionOptions for_head(AttentionOptions call, std::int64_t h, std::int64_t heads) {
-  const auto cut = [&](const char* name, at::Tensor& tensor, std::int64_t dim) {
-    TORCH_CHECK(tensor.dim() > dim && tensor.size(dim) == heads, kPerHeadName, ": dimension ", dim,
-                " of ", name, " must count the ", heads, " heads, but got ", tensor.sizes());
-    tensor = tensor.narrow(dim, h, 1);
-  };
-  for (const auto& [name, scores] : {std::pair{"mask", &call.mask()}, {"bias", &call.bias()}}) {
-    if (scores->defined() && scores->dim() == 4 && scores->size(1) != 1) {
-      cut(name, *scores, 1);
-    }
-  }
-  for (const auto& [name, each] : {std::pair{"alibi", &call.alibi()}, {"sinks", &call.sinks()}}) {
-    if (each->defined()) {
-      cut(name, *each, 0);
-    }
-  }
-  return call;
+AttentionOptions for_head(const AttentionOptions& call, std::int64_t h, std::int64_t heads) {
+  return nn::with_each_tensor(call, [&](const char* name, const at::Tensor& option) {
+    return nn::for_one_head(name, option, h, heads);
+  });
 }
 
 }  // namespace

@@ -3,9 +3,9 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/embedding.h>
+#include <ATen/ops/ones_like.h>
 #include <ATen/ops/rms_norm.h>
 
-#include "ops/attention/call.h"
 #include "ops/autocast.h"
 #include "ops/layers/rotary.h"
 
@@ -15,14 +15,12 @@ namespace {
 constexpr double kQkNormEpsilon = 1e-6;
 
 /// How many real tokens of its own segment come before each key: [S] or [B,S].
-at::Tensor key_positions(const ops::Call& call) {
-  const at::TensorOptions integers = call.k.options().dtype(at::kLong);
+at::Tensor key_positions(const ops::CallTensors& call) {
   if (!call.key_mask.defined() && !call.key_segments.defined()) {
-    return at::arange(call.keys(), integers);
+    return at::arange(call.k.sym_size(2), call.k.options().dtype(at::kLong));
   }
-  const at::Tensor real = call.key_mask.defined()
-                              ? call.key_mask.to(at::kLong)
-                              : call.key_segments.new_ones(call.key_segments.sizes());
+  const at::Tensor real =
+      call.key_mask.defined() ? call.key_mask.to(at::kLong) : at::ones_like(call.key_segments);
   if (!call.key_segments.defined()) {
     return real.cumsum(1) - real;
   }
@@ -35,13 +33,14 @@ at::Tensor key_positions(const ops::Call& call) {
 }
 
 /// A query takes the position of the key that it stands on, and counts on past either end.
-at::Tensor query_positions(const ops::Call& call, const at::Tensor& of_keys) {
-  at::Tensor places =
-      at::arange(call.query_offset, call.query_offset + call.queries(), of_keys.options());
-  if (call.keys() == 0) {
+at::Tensor query_positions(const ops::CallTensors& call, const c10::SymInt& query_offset,
+                           const at::Tensor& of_keys) {
+  const auto [batch, heads, queries, keys] = call.score_sizes();
+  at::Tensor places = at::arange(query_offset, query_offset + queries, of_keys.options());
+  if (keys == 0) {
     return places;
   }
-  const at::Tensor nearest = places.clamp(0, call.keys() - 1);
+  const at::Tensor nearest = places.clamp(0, keys - 1);
   return of_keys.index_select(-1, nearest) + (places - nearest);
 }
 
@@ -61,6 +60,19 @@ at::Tensor key_rotations(const ops::Call& call, const KeyValueCache* cache,
                          : ops::rotations_at(call.k, positions, options);
 }
 
+at::Tensor rms_normed(const at::Tensor& x) {
+  const ops::AutocastScope keep_type(x.device().type(), std::nullopt);
+  return at::rms_norm_symint(x, {x.sym_size(-1)}, std::nullopt, kQkNormEpsilon);
+}
+
+/// The options that positions depend on.
+AttentionOptions placing(const AttentionOptions& call) {
+  return AttentionOptions()
+      .key_mask(call.key_mask())
+      .segments(call.segments())
+      .query_offset(call.query_offset());
+}
+
 }  // namespace
 
 std::pair<at::Tensor, at::Tensor> normed_and_rotated(at::Tensor q, at::Tensor k, bool qk_norm,
@@ -68,18 +80,13 @@ std::pair<at::Tensor, at::Tensor> normed_and_rotated(at::Tensor q, at::Tensor k,
                                                      const AttentionOptions& call,
                                                      const KeyValueCache* cache) {
   if (qk_norm) {
-    const ops::AutocastScope keep_type(q.device().type(), std::nullopt);
-    q = at::rms_norm(q, {q.size(-1)}, std::nullopt, kQkNormEpsilon);
-    k = at::rms_norm(k, {k.size(-1)}, std::nullopt, kQkNormEpsilon);
+    q = rms_normed(q);
+    k = rms_normed(k);
   }
   if (!rotary) {
     return {q, k};
   }
-  const ops::Call checked = ops::checked_call("attention", q, k, {},
-                                              AttentionOptions()
-                                                  .key_mask(call.key_mask())
-                                                  .segments(call.segments())
-                                                  .query_offset(call.query_offset()));
+  const ops::Call checked = ops::checked_call("attention", q, k, {}, placing(call));
   ops::check_rotary(k, *rotary);
   const at::Tensor of_keys = key_rotations(checked, cache, *rotary);
   const bool stand_on_keys =
@@ -87,11 +94,29 @@ std::pair<at::Tensor, at::Tensor> normed_and_rotated(at::Tensor q, at::Tensor k,
   const at::Tensor of_queries =
       stand_on_keys
           ? of_keys.narrow(-2, checked.query_offset, checked.queries())
-          : ops::rotations_at(q, query_positions(checked, key_positions(checked)), *rotary);
+          : ops::rotations_at(
+                q, query_positions(checked, checked.query_offset, key_positions(checked)), *rotary);
   const auto rotated = [](const at::Tensor& x, const at::Tensor& rotations) {
     return ops::rotated(x, rotations.dim() > x.dim() ? rotations.squeeze(0) : rotations);
   };
   return {rotated(q, of_queries), rotated(k, of_keys)};
+}
+
+ops::CallTensors normed_and_rotated_for_tracing(ops::CallTensors call, bool qk_norm,
+                                                const std::optional<RotaryOptions>& rotary,
+                                                const std::optional<c10::SymInt>& query_offset) {
+  if (qk_norm) {
+    call.q = rms_normed(call.q);
+    call.k = rms_normed(call.k);
+  }
+  if (rotary) {
+    ops::check_rotary(call.k, *rotary);
+    const at::Tensor of_keys = key_positions(call);
+    const c10::SymInt offset = query_offset.value_or(call.k.sym_size(2) - call.q.sym_size(2));
+    call.q = ops::rotated_for_tracing(call.q, query_positions(call, offset, of_keys), *rotary);
+    call.k = ops::rotated_for_tracing(call.k, of_keys, *rotary);
+  }
+  return call;
 }
 
 }  // namespace headwise::nn

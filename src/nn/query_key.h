@@ -3,6 +3,7 @@
 
 #include "headwise/nn/key_value_cache.h"
 #include "headwise/ops/rotary.h"
+#include "ops/attention/call.h"
 
 namespace headwise::nn {
 
@@ -12,5 +13,10 @@ std::pair<at::Tensor, at::Tensor> normed_and_rotated(at::Tensor q, at::Tensor k,
                                                      const std::optional<RotaryOptions>& rotary,
                                                      const AttentionOptions& call,
                                                      const KeyValueCache* cache = nullptr);
+
+/// The same in operations that any transform can follow. Sizes and the offset may be symbolic.
+ops::CallTensors normed_and_rotated_for_tracing(ops::CallTensors call, bool qk_norm,
+                                                const std::optional<RotaryOptions>& rotary,
+                                                const std::optional<c10::SymInt>& query_offset);
 
 }  // namespace headwise::nn

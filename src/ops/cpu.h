@@ -5,6 +5,7 @@
 #include <ATen/core/grad_mode.h>
 
 #include "kernel/cpu/machine.h"
+#include "ops/node.h"
 
 namespace headwise::ops {
 
@@ -14,8 +15,7 @@ kernel::Workers torch_workers();
 /// Whether `x` is float32 values in the CPU's memory and no more, which a kernel can read.
 inline bool suits_kernel(const at::Tensor& x) {
   return x.is_cpu() && x.scalar_type() == at::kFloat && x.layout() == at::kStrided &&
-         x.has_storage() && x.numel() > 0 && !x.is_neg() && !x._is_zerotensor() &&
-         !x._fw_grad(/*level=*/0).defined();
+         x.has_storage() && x.numel() > 0 && !x.is_neg() && !x._is_zerotensor() && !has_tangent(x);
 }
 
 /// The same for a layer's output gradient. A kernel gives only first derivatives, so a backward

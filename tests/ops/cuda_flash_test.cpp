@@ -19,6 +19,9 @@ TEST_P(CudaFlash, MatchesFloat64ForRandomShapesStridesAndOptions) {
                  seed % 2 == 0 ? at::kHalf : at::kBFloat16);
     c.options.backend(Backend::Flash);
     c.check(attention);
+    if (seed % 8 == 2) {
+      c.check(tangent_of_attention);
+    }
   }
 }
 
@@ -61,7 +64,9 @@ TEST_P(CudaFlash, GivesAFusedModuleItsGradientsWithoutACopy) {
   const std::vector<at::Tensor> expected = results(Backend::Reference);
   const ops::AutocastScope autocast(at::kCUDA, at::kHalf);
   std::vector<at::Tensor> actual;
-  EXPECT_TRUE(calls_of("aten::clone", [&] { actual = results(Backend::Flash); }).empty());
+  for (const char* copy : {"aten::clone", "aten::cat"}) {
+    EXPECT_TRUE(calls_of(copy, [&] { actual = results(Backend::Flash); }).empty()) << copy;
+  }
   EXPECT_TRUE(close(actual[0], expected[0], 4e-3));
   EXPECT_TRUE(close(actual[1], expected[1], 4e-3));
 }

@@ -1,4 +1,6 @@
 // Every backend against the float64 reference, and the reference against finite differences.
+#include "ops/attention/passes.h"
+#include "ops/attention/standalone.h"
 #include "ops/random_case.h"
 
 namespace headwise::test {
@@ -36,6 +38,38 @@ TEST_P(Properties, MatchFloat64ForRandomShapesStridesTypesAndOptions) {
       c.options.dropout(0);  // a GPU kernel draws its own pattern
     }
     c.check(attention);
+  }
+}
+
+TEST_P(Properties, GiveTangentsThatMatchFloat64) {
+  for (unsigned seed = 0; seed < 60; ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    RandomCase c(seed, device(), seed % 20 == 0 ? 1200 : 60,
+                 seed % 4 == 3 ? at::kHalf : at::kFloat);
+    c.options.backend(GetParam().backend);
+    c.check(tangent_of_attention);  // with its gradients, which are second derivatives
+  }
+}
+
+// These are what Python's operators run, and Python cannot load the stand-in for CUDA.
+TEST_P(Properties, HoldWhenThePassesRunApart) {
+  const auto attend = [](const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                         const AttentionOptions& with) {
+    ops::Call whole = ops::checked_call("attention", q, k, v, with);
+    whole.seed = at::full({}, 7, q.options().dtype(at::kLong));
+    const Backend backend = with.backend();
+    const ops::Passes passes{
+        [=](const ops::Call& call) { return ops::standalone_forward(call, backend); },
+        [=](const ops::Call& call, const auto&... rest) {
+          return ops::standalone_backward(call, backend, rest...);
+        }};
+    return ops::recorded_forward(passes, whole)[0];
+  };
+  for (unsigned seed = 0; seed < 60; ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    RandomCase c(seed, device(), 60, seed % 2 == 0 ? at::kHalf : at::kFloat);
+    c.options.backend(GetParam().backend);
+    c.check(attend);
   }
 }
 

@@ -1,5 +1,8 @@
 #include "ops/random_case.h"
 
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/autograd.h>
+
 #include <map>
 
 namespace headwise::test {
@@ -98,7 +101,7 @@ void RandomCase::check(const Attend& attend) const {
     }
   }
   exact.options.backend(Backend::Reference);
-  const auto expected = with_gradients(exact.run(attention), grad_out, exact.trainables());
+  const auto expected = with_gradients(exact.run(attend), grad_out, exact.trainables());
   const auto actual = with_gradients(run(attend), grad_out, trainables());
   ASSERT_EQ(actual[0].scalar_type(), q.scalar_type());
 
@@ -116,6 +119,18 @@ void RandomCase::check(const Attend& attend) const {
     EXPECT_TRUE(close(actual[i], expected[i], unit * size))
         << c10::str("result ", i, " for ", q.scalar_type(), " q ", q.sizes(), ", v ", v.sizes());
   }
+}
+
+at::Tensor tangent_of_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                                AttentionOptions options) {
+  const auto level = static_cast<std::int64_t>(torch::autograd::forward_ad::enter_dual_level());
+  const auto leave =
+      c10::make_scope_exit([&] { torch::autograd::forward_ad::exit_dual_level(level); });
+  const auto dual = [&](const at::Tensor& x) {
+    return x.defined() ? at::_make_dual(x.contiguous(), x.cos(), level) : x;
+  };
+  options.bias(dual(options.bias())).sinks(dual(options.sinks()));
+  return std::get<1>(at::_unpack_dual(attention(dual(q), dual(k), dual(v), options), level));
 }
 
 }  // namespace headwise::test

@@ -41,4 +41,8 @@ class RandomCase {
   at::Device device_;
 };
 
+/// The output's tangent as each trainable input moves along its own cosine.
+at::Tensor tangent_of_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                                AttentionOptions options);
+
 }  // namespace headwise::test

@@ -43,6 +43,21 @@ def check_functions(dtype):
         assert_close(with_gradients(function, inputs, dtype), expected, dtype)
 
 
+def check_transforms(dtype):
+    x, t = torch.randn(2, 3, 4, 100, 32, device=device).to(dtype)
+
+    def derivatives(attend, x, t):
+        def f(x):
+            return attend(x, x, x, is_causal=True)
+
+        per_sample = torch.func.vmap(torch.func.grad(lambda x: f(x).square().sum()))(x)
+        return per_sample, torch.func.jvp(f, (x,), (t,))[1]
+
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = derivatives(pytorch_attention, x.double(), t.double())
+    assert_close(derivatives(headwise.scaled_dot_product_attention, x, t), expected, dtype)
+
+
 def check_module(dtype):
     module = headwise.MultiHeadAttention(64, 4, num_kv_heads=2, rotary="adjacent")
     exact = copy.deepcopy(module).double()
@@ -56,5 +71,6 @@ def check_module(dtype):
 
 for dtype in (torch.float32, torch.float16, torch.bfloat16):
     check_functions(dtype)
+    check_transforms(dtype)
     check_module(dtype)
 print(f"agrees with PyTorch {torch.__version__} on {device}, in three types")

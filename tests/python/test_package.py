@@ -1,4 +1,4 @@
-"""The Python package, against PyTorch and against the C++ module."""
+"""The Python package, as a whole, and its functions."""
 
 import math
 import os
@@ -13,8 +13,7 @@ from conftest import ROOT, run
 
 torch = pytest.importorskip("torch")
 import headwise  # noqa: E402
-from test_against_pytorch import assert_close, run_module  # noqa: E402
-from torch.nn.functional import scaled_dot_product_attention as pytorch_attention  # noqa: E402
+from test_against_pytorch import assert_close  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 
@@ -57,82 +56,6 @@ def test_mistakes_are_named():
         headwise.attention(x.T, x, x)
 
 
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        ({"num_heads": 5}, "must divide"),
-        ({"rotary": "halves"}, "'split-halves'"),
-        ({"rotary": "adjacent", "d_k": 3}, "even d_k"),
-        ({"rotary_base": 500}, "needs rotary"),
-        ({"rotary": "adjacent", "rotary_base": 0}, "positive"),
-    ],
-)
-def test_a_module_that_could_not_run_is_not_built(options, cause):
-    with pytest.raises(ValueError, match=cause):
-        headwise.MultiHeadAttention(**{"d_model": 12, "num_heads": 3, **options})
-
-
-@pytest.mark.parametrize(
-    ("shapes", "mask", "options"),
-    [
-        ([(2, 3, 5, 8), (2, 3, 7, 8), (2, 3, 7, 4)], None, {"is_causal": True}),
-        ([(7, 8), (5, 8), (5, 8)], None, {"is_causal": True, "scale": 0.1}),
-        ([(3, 5, 8), (7, 8), (1, 7, 8)], (3, 5, 7), {}),
-        ([(3, 3, 5, 8), (3, 3, 7, 8), (3, 3, 7, 8)], (3, 5, 7), {}),
-        ([(2, 1, 5, 8), (1, 3, 7, 8), (3, 7, 8)], (2, 1, 1, 7), {}),
-        ([(2, 3, 4, 5, 8), (3, 1, 7, 8), (2, 1, 4, 7, 8)], (3, 1, 5, 7), {}),
-        ([(2, 6, 5, 8), (2, 2, 7, 8), (2, 3, 7, 8)], (5, 7), {"enable_gqa": True}),
-        ([(2, 3, 5, 8), (2, 3, 7, 8), (2, 3, 7, 8)], None, {"dropout_p": 1.0}),
-    ],
-)
-def test_the_drop_in_means_what_pytorch_means(shapes, mask, options):
-    inputs = trainable(*shapes)
-    for attn_mask in [None] if mask is None else [torch.randn(mask), torch.rand(mask) > 0.6]:
-        ours = headwise.scaled_dot_product_attention(*inputs, attn_mask, **options)
-        theirs = pytorch_attention(*inputs, attn_mask, **options)
-        torch.testing.assert_close(
-            with_gradients(ours, inputs), with_gradients(theirs, inputs), rtol=1e-5, atol=1e-5
-        )
-
-
-def test_the_modules_weights_suit_the_cpp_module(tmp_path):
-    query, key, value = trainable((2, 5, 12), (2, 7, 6), (2, 7, 9))
-    module = headwise.MultiHeadAttention(12, 3, kdim=6, vdim=9)
-    options = {"mask": torch.rand(2, 5, 7) > 0.3, "key_mask": torch.rand(2, 7) > 0.3}
-    inputs = {"query": query, "key": key, "value": value, **options}
-    results, _ = run_module("fused", tmp_path, module.state_dict(), inputs, 3, True)
-    assert_close(module(query, key, value, **options), results["output"])
-    assert_close(module.weights(query, key, **options), results["weights"])
-
-
-def test_the_module_loads_a_layer_that_cpp_trained(story_model):
-    import baseline
-    from safetensors.torch import load_file
-
-    state = load_file(story_model / "model.safetensors")
-    prefix = "blocks.0.attention."
-    module = headwise.MultiHeadAttention(64, 4, bias=False, rotary="adjacent", qk_norm=True)
-    module.load_state_dict({n.removeprefix(prefix): t for n, t in state.items() if prefix in n})
-    options = baseline.ModelOptions(width=64, positions="rotary", qk_norm=True)
-    twin = baseline.Block(options, pytorch_attention)
-    twin.qkv.weight.data = baseline.packed(state)["blocks.0.qkv.weight"]
-    twin.out.weight.data = state[prefix + "W_o.weight"]
-    (x,) = trainable((2, 9, 64))
-    assert_close(module(x, causal=True), twin.attention(x, None))
-    assert_close(module(x[0], causal=True), twin.attention(x, None)[0])
-
-
-def test_the_operators_pass_opcheck():
-    q, k, v, bias, sinks = trainable((2, 4, 5, 8), (2, 2, 7, 8), (2, 2, 7, 3), (5, 7), 4)
-    operators = torch.ops.headwise
-    for operator in (operators.attention, operators._forward):
-        torch.library.opcheck(operator, (q, k, v, bias, sinks), {"causal": True, "window": 3})
-        torch.library.opcheck(operator, (q, k))
-    inputs = q.detach(), k.detach(), v.detach()
-    extras = {"grad_out": torch.randn(2, 4, 5, 3), "wanted": [0, 2]}
-    torch.library.opcheck(operators._backward, inputs, extras)
-
-
 def test_autocast_checkpointing_and_second_derivatives():
     module = headwise.MultiHeadAttention(16, 2, dropout=0.3, rotary="adjacent")
     (x,) = trainable((2, 9, 16))
@@ -144,30 +67,6 @@ def test_autocast_checkpointing_and_second_derivatives():
     with torch.autocast("cpu", torch.bfloat16):
         assert headwise.attention(x, x, x).dtype == torch.bfloat16
     assert torch.autograd.gradgradcheck(headwise.attention, [x[:1, :3, :2].double()] * 3)
-
-
-def test_compiling_keeps_results_and_dropouts_gradient():
-    module = headwise.MultiHeadAttention(16, 4, num_kv_heads=2, rotary="split-halves")
-
-    def model(x, bias):
-        y = module(x, causal=True, bias=bias)
-        return headwise.scaled_dot_product_attention(y, y, y, is_causal=True)
-
-    compiled = torch.compile(model, fullgraph=True, dynamic=True)
-    for length in (9, 13):
-        inputs = trainable((2, length, 16), (length, length))
-        assert_close(
-            with_gradients(compiled(*inputs), inputs), with_gradients(model(*inputs), inputs)
-        )
-
-    # With V = I the output is the dropped weights, and V's gradient must be their column sums.
-    v = torch.eye(8, requires_grad=True)
-    output = torch.compile(headwise.attention, fullgraph=True)(
-        v.detach(), v.detach(), v, dropout=0.5
-    )
-    output.sum().backward()
-    assert 10 < (output == 0).sum() < 54
-    assert_close(v.grad[:, 0], output.sum(0))
 
 
 def test_two_processes_give_the_gradients_of_one(tmp_path):
@@ -191,6 +90,27 @@ def test_another_torch_is_refused_in_words(tmp_path):
     command = [sys.executable, "-c", "import headwise"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert "ImportError: headwise was built for torch 2.0.0" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("built_for", "installed", "fits"),
+    [
+        ("2.14.1+cpu", "2.14.1+cu130", True),
+        ("2.14.1", "2.14.10", False),
+        ("2.11.0a0+abc.nv26.01", "2.11.0a0+abc.nv26.01", True),
+        ("2.11.0a0+abc", "2.11.0a0+def", False),
+        ("2.11.0", "2.11.0a0+abc", True),  # LibTorch's CMake files give only the numbers
+        ("2.15.0.dev20261201+cpu", "2.15.0.dev20261201+cpu", True),
+        ("2.15.0.dev20261201+cpu", "2.15.0.dev20261202+cpu", False),
+    ],
+)
+def test_a_nightly_or_container_build_suits_itself(built_for, installed, fits):
+    assert headwise._operators._is_the_same_torch(built_for, installed) == fits
+
+
+@pytest.mark.parametrize("name", ["transforms", "in_transformers"])
+def test_the_examples_pass_their_own_checks(name):
+    run(sys.executable, ROOT / f"examples/{name}.py")
 
 
 def test_the_example_learns():

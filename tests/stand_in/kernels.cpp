@@ -43,6 +43,10 @@ Kernel kernel_for(const c10::FunctionSchema& schema) {
   if (kProducts.contains(schema.name()) && schema.overload_name().empty()) {
     return matrix_product;
   }
+  if (schema.name() == "aten::_efficientzerotensor") {  // a device tensor here needs memory
+    return
+        [](const Launch& launch) { return Stack{on_the_cpu(launch).front().toTensor().clone()}; };
+  }
   const auto fused = attention_kernels().find(schema.name());
   return fused == attention_kernels().end() ? on_the_cpu : fused->second;
 }

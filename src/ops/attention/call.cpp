@@ -39,4 +39,11 @@ Call Call::block(Range queries, Range keys) const {
   return call;
 }
 
+at::Tensor shaped_like(const at::Tensor& q, const at::Tensor& result) {
+  if (q.dim() == 4) {
+    return result;
+  }
+  return q.dim() == 3 ? result.squeeze(1) : result.squeeze(0).squeeze(0);
+}
+
 }  // namespace headwise::ops

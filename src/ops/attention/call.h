@@ -29,6 +29,8 @@ struct Settings {
   std::int64_t first_query = 0;
   std::int64_t first_key = 0;
   std::int64_t all_queries = 0;
+  /// Whether its passes run apart from one another, as in standalone.h.
+  bool standalone = false;
 };
 
 /// The inputs that can have a gradient, or those gradients: q, k, v, bias, sinks.
@@ -37,7 +39,7 @@ using Wanted = std::array<bool, 5>;
 enum Trainable : std::uint8_t { kQ, kK, kV, kBias, kSinks };
 
 /// An undefined tensor is an option that was not given.
-struct Call : Settings {
+struct CallTensors {
   at::Tensor q;               // [B,H,L,D]
   at::Tensor k;               // [B,G,S,D]
   at::Tensor v;               // [B,G,S,Dv]
@@ -50,11 +52,24 @@ struct Call : Settings {
   at::Tensor alibi;           // [H]
   at::Tensor seed;            // int64 scalar, on the device so that no host waits for it
 
-  std::int64_t batch() const { return q.size(0); }
-  std::int64_t heads() const { return q.size(1); }
-  std::int64_t kv_heads() const { return k.size(1); }
-  std::int64_t queries() const { return q.size(2); }
-  std::int64_t keys() const { return k.size(2); }
+  Trainables trainables() const { return {q, k, v, bias, sinks}; }
+  /// [B,H,L,S], which are symbols while a compiler traces the call.
+  std::array<c10::SymInt, 4> score_sizes() const {
+    return {q.sym_size(0), q.sym_size(1), q.sym_size(2), k.sym_size(2)};
+  }
+  /// The type that scores and sums are kept in.
+  at::ScalarType sum_type() const { return at::promote_types(q.scalar_type(), at::kFloat); }
+};
+
+/// A size as a number. Where it is a symbol, this ties the compiled code to its present value.
+inline std::int64_t fixed(const c10::SymInt& size) { return size.guard_int(__FILE__, __LINE__); }
+
+struct Call : Settings, CallTensors {
+  std::int64_t batch() const { return fixed(q.sym_size(0)); }
+  std::int64_t heads() const { return fixed(q.sym_size(1)); }
+  std::int64_t kv_heads() const { return fixed(k.sym_size(1)); }
+  std::int64_t queries() const { return fixed(q.sym_size(2)); }
+  std::int64_t keys() const { return fixed(k.sym_size(2)); }
 
   /// Whether `causal` or `window` hides any key from any query, on either side.
   bool hides_ahead() const { return query_offset + reach_ahead < keys() - 1; }
@@ -65,10 +80,7 @@ struct Call : Settings {
     return band_misses_the_keys || mask.defined() || key_mask.defined() || key_segments.defined() ||
            bias.defined();
   }
-  /// The type that scores and sums are kept in.
-  at::ScalarType sum_type() const { return at::promote_types(q.scalar_type(), at::kFloat); }
 
-  Trainables trainables() const { return {q, k, v, bias, sinks}; }
   Call with(const Trainables& inputs) const;
   /// The same call for some of the queries and keys, made of views.
   Call block(Range queries, Range keys) const;
@@ -77,5 +89,12 @@ struct Call : Settings {
 /// Checks the arguments of `function`, and throws if they break a rule. `v` may be undefined.
 Call checked_call(const char* function, const at::Tensor& q, const at::Tensor& k,
                   const at::Tensor& v, const AttentionOptions& options);
+
+/// The same for the tensors alone. It leaves symbolic sizes as they are.
+CallTensors checked_tensors(const char* function, const at::Tensor& q, const at::Tensor& k,
+                            const at::Tensor& v, const AttentionOptions& options);
+
+/// A [B,H,L,*] result with as many dimensions as the caller's `q`.
+at::Tensor shaped_like(const at::Tensor& q, const at::Tensor& result);
 
 }  // namespace headwise::ops

@@ -28,11 +28,16 @@ class Checker {
   Checker(const char* function, const at::Tensor& q, const at::Tensor& k, const at::Tensor& v)
       : function_(function), q_(q), k_(k), v_(v) {}
 
-  Call check(const AttentionOptions& options) {
+  const Call& check_tensors(const AttentionOptions& options) {
     check_inputs();
-    check_numbers(options);
     check_masks(options);
     check_score_terms(options);
+    return call_;
+  }
+
+  Call check_all(const AttentionOptions& options) {
+    check_tensors(options);
+    check_numbers(options);
     return std::move(call_);
   }
 
@@ -43,8 +48,8 @@ class Checker {
   }
 
   void require_of_shapes(bool holds, const char* rule) const {
-    TORCH_CHECK(holds, "headwise::", function_, ": ", rule, ", but got q ", q_.sizes(), ", k ",
-                k_.sizes(), v_.defined() ? c10::str(", v ", v_.sizes()) : "");
+    TORCH_CHECK(holds, "headwise::", function_, ": ", rule, ", but got q ", q_.sym_sizes(), ", k ",
+                k_.sym_sizes(), v_.defined() ? c10::str(", v ", v_.sym_sizes()) : "");
   }
 
   /// Whether the tensor was given; if so, it must be dense and on the queries' device.
@@ -71,25 +76,27 @@ class Checker {
             ", but is ", v.scalar_type());
     require_of_shapes(q_.dim() >= 2 && q_.dim() <= 4 && k_.dim() == q_.dim() && v.dim() == q_.dim(),
                       "the inputs must all be [B,H,L,D], all [B,L,D] or all [L,D]");
-    require_of_shapes(q_.size(-1) == k_.size(-1), "q and k must have the same width");
-    require_of_shapes(q_.size(-1) > 0 && v.size(-1) > 0, "the widths must be at least 1");
-    require_of_shapes(k_.sizes().slice(0, k_.dim() - 1) == v.sizes().slice(0, v.dim() - 1),
+    require_of_shapes(q_.sym_size(-1) == k_.sym_size(-1), "q and k must have the same width");
+    require_of_shapes(q_.sym_size(-1) > 0 && v.sym_size(-1) > 0, "the widths must be at least 1");
+    require_of_shapes(k_.sym_sizes().slice(0, k_.dim() - 1) == v.sym_sizes().slice(0, v.dim() - 1),
                       "k and v must have the same batch size, heads and length");
 
     call_.q = with_four_dimensions(q_);
     call_.k = with_four_dimensions(k_);
     call_.v = with_four_dimensions(v_);
-    require_of_shapes(call_.k.size(0) == call_.batch(), "q and k must have the same batch size");
-    require_of_shapes(
-        call_.heads() > 0 && call_.kv_heads() > 0 && call_.heads() % call_.kv_heads() == 0,
-        "the query heads must be a positive multiple of the key/value heads");
-    call_.all_queries = call_.queries();
+    require_of_shapes(call_.k.sym_size(0) == call_.q.sym_size(0),
+                      "q and k must have the same batch size");
+    const c10::SymInt heads = call_.q.sym_size(1);
+    const c10::SymInt kv_heads = call_.k.sym_size(1);
+    require_of_shapes(heads > 0 && kv_heads > 0 && heads % kv_heads == 0,
+                      "the query heads must be a positive multiple of the key/value heads");
   }
 
   void check_numbers(const AttentionOptions& options) {
     constexpr double kLargest = std::numeric_limits<float>::max();
     constexpr double kSmallest = std::numeric_limits<float>::min();
-    call_.scale = options.scale().value_or(1 / std::sqrt(static_cast<double>(q_.size(-1))));
+    call_.scale =
+        options.scale().value_or(1 / std::sqrt(static_cast<double>(fixed(q_.sym_size(-1)))));
     require(std::abs(call_.scale) <= kLargest, "scale must be finite in float32, but is ",
             call_.scale);
     call_.softcap = options.softcap().value_or(0);
@@ -105,6 +112,7 @@ class Checker {
     require(window >= 1, "window must be at least 1, but is ", window);
     call_.reach_back = std::min(window, kUnlimited) - 1;
     call_.reach_ahead = options.causal() ? 0 : call_.reach_back;
+    call_.all_queries = call_.queries();
   }
 
   void check_masks(const AttentionOptions& options) {
@@ -121,7 +129,8 @@ class Checker {
     if (const at::Tensor& segments = options.segments(); given("segments", segments)) {
       require(at::isIntegralType(segments.scalar_type(), /*includeBool=*/false),
               "segments must be integers, but is ", segments.scalar_type());
-      require_of_shapes(call_.queries() == call_.keys(), "segments need as many queries as keys");
+      require_of_shapes(q_.sym_size(-2) == k_.sym_size(-2),
+                        "segments need as many queries as keys");
       call_.key_segments = one_for_each_key("segments", segments).to(at::kLong);
       call_.query_segments = call_.key_segments;
     }
@@ -149,29 +158,31 @@ class Checker {
   at::Tensor shaped_like_scores(const char* name, const at::Tensor& tensor) const {
     require(tensor.dim() != 3 || q_.dim() != 4, "a 3-D ", name,
             " is ambiguous beside 4-D inputs: make it [B,1,L,S] or [1,H,L,S], but got ",
-            tensor.sizes());
+            tensor.sym_sizes());
     require(tensor.dim() >= 2 && tensor.dim() <= 4, name,
-            " must be [L,S], [B,L,S] or [B,H,L,S], but got ", tensor.sizes());
-    const at::DimVector scores{call_.batch(), call_.heads(), call_.queries(), call_.keys()};
+            " must be [L,S], [B,L,S] or [B,H,L,S], but got ", tensor.sym_sizes());
+    const auto scores = call_.score_sizes();
     at::Tensor shaped = with_four_dimensions(tensor);
-    require(at::is_expandable_to(shaped.sizes(), scores), name,
-            " must broadcast to [B,H,L,S] = ", at::IntArrayRef(scores), ", but got ",
-            tensor.sizes());
+    require(at::is_expandable_to(shaped.sym_sizes(), c10::SymIntArrayRef(scores)), name,
+            " must broadcast to [B,H,L,S] = ", c10::SymIntArrayRef(scores), ", but got ",
+            tensor.sym_sizes());
     return shaped;
   }
 
   at::Tensor one_for_each_key(const char* name, const at::Tensor& tensor) const {
     at::Tensor shaped = q_.dim() == 2 && tensor.dim() == 1 ? tensor.unsqueeze(0) : tensor;
-    require(shaped.sizes() == at::IntArrayRef{call_.batch(), call_.keys()}, name,
-            " must be [B,S] = [", call_.batch(), ", ", call_.keys(), "], but got ", tensor.sizes());
+    const auto [batch, heads, queries, keys] = call_.score_sizes();
+    require(shaped.sym_sizes() == c10::SymIntArrayRef{batch, keys}, name, " must be [B,S] = [",
+            batch, ", ", keys, "], but got ", tensor.sym_sizes());
     return shaped;
   }
 
   at::Tensor one_for_each_head(const char* name, const at::Tensor& tensor) const {
     require(is_supported_float(tensor.scalar_type()), name, " must be a float tensor, but is ",
             tensor.scalar_type());
-    require(tensor.dim() == 1 && tensor.size(0) == call_.heads(), name, " must be [H] = [",
-            call_.heads(), "], but got ", tensor.sizes());
+    const c10::SymInt heads = call_.q.sym_size(1);
+    require(tensor.dim() == 1 && tensor.sym_size(0) == heads, name, " must be [H] = [", heads,
+            "], but got ", tensor.sym_sizes());
     return tensor.to(call_.sum_type());
   }
 
@@ -186,7 +197,12 @@ class Checker {
 
 Call checked_call(const char* function, const at::Tensor& q, const at::Tensor& k,
                   const at::Tensor& v, const AttentionOptions& options) {
-  return Checker(function, q, k, v).check(options);
+  return Checker(function, q, k, v).check_all(options);
+}
+
+CallTensors checked_tensors(const char* function, const at::Tensor& q, const at::Tensor& k,
+                            const at::Tensor& v, const AttentionOptions& options) {
+  return static_cast<const CallTensors&>(Checker(function, q, k, v).check_tensors(options));
 }
 
 }  // namespace headwise::ops

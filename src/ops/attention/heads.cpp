@@ -9,6 +9,7 @@
 #include <bit>
 
 #include "ops/cpu.h"
+#include "ops/node.h"
 
 namespace headwise::ops {
 namespace {
@@ -60,23 +61,28 @@ struct SplitProjection : torch::autograd::Function<SplitProjection> {
 }  // namespace
 
 Qkv split_projection(const at::Tensor& projection, const std::array<std::int64_t, 3>& widths) {
-  const bool backward_only =
-      projection.requires_grad() && !projection._fw_grad(/*level=*/0).defined();
+  const bool backward_only = projection.requires_grad() && !has_tangent(projection);
   const auto views = backward_only ? SplitProjection::apply(projection, at::IntArrayRef(widths))
                                    : projection.split_with_sizes(widths, -1);
   return {views[0], views[1], views[2]};
 }
 
-at::Tensor empty_heads_like(const at::Tensor& x, std::int64_t width, at::ScalarType type) {
-  const std::array<std::int64_t, 4> sizes{x.size(0), x.size(1), x.size(2), width};
+at::Tensor empty_heads_like(const at::Tensor& x, const c10::SymInt& width, at::ScalarType type) {
+  const std::array sizes{x.sym_size(0), x.sym_size(1), x.sym_size(2), width};
   const at::TensorOptions options = x.options().dtype(type);
-  return on_huge_pages(x.stride(1) < x.stride(2) ? at::empty_permuted(sizes, {0, 2, 1, 3}, options)
-                                                 : at::empty(sizes, options));
+  return on_huge_pages(x.sym_stride(1) < x.sym_stride(2)
+                           ? at::empty_permuted_symint(sizes, {0, 2, 1, 3}, options)
+                           : at::empty_symint(sizes, options));
 }
 
-Qkv empty_gradients(const Qkv& inputs, at::ScalarType type) {
+at::Tensor empty_normalizers(const at::Tensor& q) {
+  return at::empty_symint({q.sym_size(0), q.sym_size(1), q.sym_size(2), 2},
+                          q.options().dtype(at::kFloat));
+}
+
+Qkv empty_gradients(const Qkv& inputs, at::ScalarType type, bool apart) {
   const auto& [q, k, v] = inputs;
-  if (const auto sizes = common_projection(inputs)) {
+  if (const auto sizes = common_projection(inputs); sizes && !apart) {
     const auto width = [](const at::Tensor& x) { return x.size(1) * x.size(3); };
     const auto [dq, dk, dv] = split_projection(
         on_huge_pages(at::empty(*sizes, q.options().dtype(type))), {width(q), width(k), width(v)});

@@ -25,10 +25,13 @@ inline at::Tensor concatenate_heads(const at::Tensor& x) { return x.transpose(1,
 Qkv split_projection(const at::Tensor& projection, const std::array<std::int64_t, 3>& widths);
 
 /// Uninitialized [B,H,L,width], with heads and tokens in the order that `x` has them.
-at::Tensor empty_heads_like(const at::Tensor& x, std::int64_t width, at::ScalarType type);
+at::Tensor empty_heads_like(const at::Tensor& x, const c10::SymInt& width, at::ScalarType type);
 
-/// Uninitialized gradients, side by side in one tensor if the inputs are.
-Qkv empty_gradients(const Qkv& inputs, at::ScalarType type);
+/// Room for a `kernel::Normalizer` for each query.
+at::Tensor empty_normalizers(const at::Tensor& q);
+
+/// Uninitialized gradients, side by side in one tensor if the inputs are, unless `apart`.
+Qkv empty_gradients(const Qkv& inputs, at::ScalarType type, bool apart);
 
 /// Whether the rows of a 4-D `x` are dense, distinct and, on a GPU, start on 16 bytes.
 bool has_kernel_rows(const at::Tensor& x);

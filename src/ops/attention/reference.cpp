@@ -4,14 +4,10 @@
 #include <ATen/ops/cat.h>
 
 #include "ops/attention/terms.h"
+#include "ops/node.h"
 
 namespace headwise::ops {
 namespace {
-
-/// Keys or values, [B,G,S,*] -> [B,H,S,*].
-at::Tensor for_each_query_head(const Call& call, const at::Tensor& x) {
-  return x.defined() ? repeat_kv_heads(call, without_padding(call, x).to(call.sum_type())) : x;
-}
 
 at::Tensor capped_biased_and_masked(const Call& call, at::Tensor scores) {
   if (call.softcap != 0) {
@@ -24,17 +20,28 @@ at::Tensor capped_biased_and_masked(const Call& call, at::Tensor scores) {
   return hidden.defined() ? scores.masked_fill(hidden, kMinusInfinity) : scores;
 }
 
+/// LibTorch's softmax computes its tangent in place, which then has no gradient.
+at::Tensor softmax_of_rows(const at::Tensor& scores) {
+  if (!has_tangent(scores) || scores.sym_numel() == 0) {
+    return scores.softmax(-1);
+  }
+  const at::Tensor powers = (scores - scores.detach().amax(-1, /*keepdim=*/true)).exp();
+  return powers / powers.sum(-1, /*keepdim=*/true);
+}
+
 at::Tensor softmax_over_keys(const Call& call, at::Tensor scores) {
   if (call.sinks.defined()) {  // one more key, whose weight is thrown away
-    const at::Tensor sinks = call.sinks.view({1, -1, 1, 1});
+    const at::Tensor sinks = call.sinks.reshape({1, -1, 1, 1});
     scores = at::cat({scores, sinks.expand({call.batch(), -1, call.queries(), 1})}, -1);
   }
   if (!call.may_hide_a_whole_row()) {
-    return scores.softmax(-1).narrow(-1, 0, call.keys());
+    return softmax_of_rows(scores).narrow(-1, 0, call.keys());
   }
   // The softmax of a row that sees nothing would be NaN, and so would its gradient.
   const at::Tensor blind = scores.isneginf().all(-1, /*keepdim=*/true);
-  return scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0).narrow(-1, 0, call.keys());
+  return softmax_of_rows(scores.masked_fill(blind, 0))
+      .masked_fill(blind, 0)
+      .narrow(-1, 0, call.keys());
 }
 
 at::Tensor after_dropout(const Call& call, const at::Tensor& weights) {

@@ -15,8 +15,10 @@ struct FormulaSteps {
 /// softmax(Q K^T / sqrt(d_k)) V, with the call's options around each step.
 FormulaSteps formula(const Call& call);
 
+/// The output or, for a call without values, the weights.
 inline at::Tensor reference_attention(const Call& call) {
-  return formula(call).output.to(call.q.scalar_type());
+  const FormulaSteps steps = formula(call);
+  return (call.v.defined() ? steps.output : steps.weights).to(call.q.scalar_type());
 }
 
 }  // namespace headwise::ops

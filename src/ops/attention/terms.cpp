@@ -76,7 +76,7 @@ at::Tensor dropped_weights(const Call& call) {
   at::Tensor x =
       dropout_codes(call.seed, 2 * rows).unsqueeze(-1) ^ dropout_codes(call.seed, 2 * keys + 1);
   x *= std::int64_t{Dropout::kFirstFactor};
-  x ^= x.bitwise_right_shift(Dropout::kShift) & std::int64_t{UINT32_MAX >> Dropout::kShift};
+  x = x ^ (x.bitwise_right_shift(Dropout::kShift) & std::int64_t{UINT32_MAX >> Dropout::kShift});
   x *= std::int64_t{Dropout::kSecondFactor};
   return x < Dropout{.rate = call.dropout}.threshold();
 }
@@ -88,6 +88,10 @@ at::Tensor without_padding(const Call& call, const at::Tensor& x) {
 at::Tensor repeat_kv_heads(const Call& call, const at::Tensor& x) {
   const std::int64_t group = call.heads() / call.kv_heads();
   return group == 1 ? x : x.repeat_interleave(group, 1);
+}
+
+at::Tensor for_each_query_head(const Call& call, const at::Tensor& x) {
+  return x.defined() ? repeat_kv_heads(call, without_padding(call, x).to(call.sum_type())) : x;
 }
 
 }  // namespace headwise::ops

@@ -25,4 +25,7 @@ at::Tensor without_padding(const Call& call, const at::Tensor& x);
 /// Keys or values, [B,G,S,*] -> [B,H,S,*].
 at::Tensor repeat_kv_heads(const Call& call, const at::Tensor& x);
 
+/// Both of those, in `call.sum_type()`. An undefined `x` is passed on.
+at::Tensor for_each_query_head(const Call& call, const at::Tensor& x);
+
 }  // namespace headwise::ops

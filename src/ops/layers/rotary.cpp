@@ -4,7 +4,10 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/complex.h>
+#include <ATen/ops/imag.h>
 #include <ATen/ops/pow.h>
+#include <ATen/ops/real.h>
+#include <ATen/ops/stack.h>
 #include <ATen/ops/view_as_complex.h>
 #include <ATen/ops/view_as_real.h>
 #include <c10/core/InferenceMode.h>
@@ -15,6 +18,8 @@
 #include <cmath>
 #include <map>
 #include <mutex>
+
+#include "ops/node.h"
 
 namespace headwise::ops {
 namespace {
@@ -39,12 +44,36 @@ struct RotateAdjacent : torch::autograd::Function<RotateAdjacent> {
 
   static std::vector<at::Tensor> backward(torch::autograd::AutogradContext* context,
                                           const std::vector<at::Tensor>& grads) {
-    return {apply(grads[0], context->saved_data["rotations"].toTensor().conj_physical()), {}};
+    return {rotated(grads[0], context->saved_data["rotations"].toTensor().conj_physical()), {}};
   }
 };
 
 at::ScalarType rotation_type(const at::Tensor& x) {
   return at::promote_types(x.scalar_type(), at::kFloat);
+}
+
+/// The cosines and the sines, [..., D/2].
+std::array<at::Tensor, 2> cos_and_sin(const at::Tensor& x, const at::Tensor& positions,
+                                      const RotaryOptions& options) {
+  const std::int64_t pairs = x.sym_size(-1).guard_int(__FILE__, __LINE__) / 2;
+  const at::Tensor exponents = at::arange(pairs, positions.options().dtype(at::kDouble)) / -pairs;
+  const at::Tensor angles = positions.unsqueeze(-1) * at::pow(options.base(), exponents);
+  return {angles.cos().to(rotation_type(x)), angles.sin().to(rotation_type(x))};
+}
+
+/// Rows for [B,L] positions, broadcast over the heads of `x` if it has any.
+at::Tensor by_head(const at::Tensor& x, const at::Tensor& rows) {
+  return rows.dim() == 3 && x.dim() == 4 ? rows.unsqueeze(1) : rows;
+}
+
+at::Tensor rotated_in_real_numbers(const at::Tensor& x, const at::Tensor& cos,
+                                   const at::Tensor& sin, RotaryPairing pairing) {
+  const bool adjacent = pairing == RotaryPairing::Adjacent;
+  const Tensors pair =
+      adjacent ? Tensors{x.slice(-1, 0, {}, 2), x.slice(-1, 1, {}, 2)} : x.chunk(2, -1);
+  const std::array results{pair[0] * cos - pair[1] * sin, pair[1] * cos + pair[0] * sin};
+  return (adjacent ? at::stack(results, -1).reshape_as(x) : at::cat(results, -1))
+      .to(x.scalar_type());
 }
 
 /// Built on the host, and so complete before any stream or CUDA graph can read it.
@@ -60,11 +89,7 @@ at::Tensor new_table(const at::Tensor& x, std::int64_t count, const RotaryOption
 /// A row is D/2 complex numbers for adjacent pairs, and else D/2 cosines and then their sines.
 at::Tensor rotations_at(const at::Tensor& x, const at::Tensor& positions,
                         const RotaryOptions& options) {
-  const std::int64_t pairs = x.size(-1) / 2;
-  const at::Tensor exponents = at::arange(pairs, positions.options().dtype(at::kDouble)) / -pairs;
-  const at::Tensor angles = positions.unsqueeze(-1) * at::pow(options.base(), exponents);
-  const at::Tensor cos = angles.cos().to(rotation_type(x));
-  const at::Tensor sin = angles.sin().to(rotation_type(x));
+  const auto [cos, sin] = cos_and_sin(x, positions, options);
   const bool adjacent = options.pairing() == RotaryPairing::Adjacent;
   return adjacent ? at::complex(cos, sin) : at::cat({cos, sin}, -1);
 }
@@ -89,25 +114,29 @@ at::Tensor first_rotations(const at::Tensor& x, std::int64_t count, const Rotary
 }
 
 at::Tensor rotated(const at::Tensor& x, const at::Tensor& rotations) {
-  const at::Tensor by_head =
-      rotations.dim() == 3 && x.dim() == 4 ? rotations.unsqueeze(1) : rotations;
-  if (rotations.is_complex()) {
-    return RotateAdjacent::apply(x.to(rotation_type(x)), by_head).to(x.scalar_type());
+  const at::Tensor rows = by_head(x, rotations);
+  if (!rows.is_complex()) {
+    const Tensors halves = rows.tensor_split(2, -1);
+    return rotated_in_real_numbers(x, halves[0], halves[1], RotaryPairing::SplitHalves);
   }
-  const std::vector<at::Tensor> half = x.tensor_split(2, -1);
-  const std::vector<at::Tensor> cos_and_sin = by_head.tensor_split(2, -1);
-  const at::Tensor& cos = cos_and_sin[0];
-  const at::Tensor& sin = cos_and_sin[1];
-  return at::cat({half[0] * cos - half[1] * sin, half[1] * cos + half[0] * sin}, -1)
-      .to(x.scalar_type());
+  if (has_tangent(x) || !x.has_storage()) {  // forward mode, or a batch from vmap
+    return rotated_in_real_numbers(x, at::real(rows), at::imag(rows), RotaryPairing::Adjacent);
+  }
+  return RotateAdjacent::apply(x.to(rotation_type(x)), rows).to(x.scalar_type());
+}
+
+at::Tensor rotated_for_tracing(const at::Tensor& x, const at::Tensor& positions,
+                               const RotaryOptions& options) {
+  const auto [cos, sin] = cos_and_sin(x, positions, options);
+  return rotated_in_real_numbers(x, by_head(x, cos), by_head(x, sin), options.pairing());
 }
 
 void check_rotary(const at::Tensor& x, const RotaryOptions& options) {
   TORCH_CHECK(x.is_floating_point(), "headwise::rotary: x must be a float tensor, but is ",
               x.scalar_type());
-  TORCH_CHECK(x.dim() >= 2 && x.dim() <= 4 && x.size(-1) % 2 == 0,
+  TORCH_CHECK(x.dim() >= 2 && x.dim() <= 4 && x.sym_size(-1) % 2 == 0,
               "headwise::rotary: x must be [B,H,L,D], [B,L,D] or [L,D] with an even D, but got ",
-              x.sizes());
+              x.sym_sizes());
   TORCH_CHECK(options.base() > 0 && std::isfinite(options.base()),
               "headwise::rotary: base must be positive and finite, but is ", options.base());
 }

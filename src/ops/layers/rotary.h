@@ -16,6 +16,10 @@ at::Tensor first_rotations(const at::Tensor& x, std::int64_t count, const Rotary
 /// `x` rotated by one row of `rotations` for each of its tokens.
 at::Tensor rotated(const at::Tensor& x, const at::Tensor& rotations);
 
+/// Both steps, with no table and no complex number, so that any transform can follow them.
+at::Tensor rotated_for_tracing(const at::Tensor& x, const at::Tensor& positions,
+                               const RotaryOptions& options);
+
 /// Throws unless `x` and the options suit each other.
 void check_rotary(const at::Tensor& x, const RotaryOptions& options);
 

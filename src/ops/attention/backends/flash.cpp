@@ -6,7 +6,6 @@
 #include "kernel/cuda/attention.h"
 #include "ops/attention/backends/backends.h"
 #include "ops/attention/backends/kernel_inputs.h"
-#include "ops/attention/gradients.h"
 #include "ops/attention/heads.h"
 #include "ops/cpu.h"
 
@@ -22,9 +21,9 @@ kernel::Problem cpu_problem(KernelInputs& inputs, const Call& call) {
   return problem;
 }
 
-std::vector<at::Tensor> cpu_kernel_forward(const Call& call) {
+Tensors cpu_kernel_forward(const Call& call) {
   const at::Tensor out = empty_heads_like(call.q, call.v.size(3), at::kFloat);
-  const at::Tensor normalizers = empty_normalizers(call);
+  const at::Tensor normalizers = empty_normalizers(call.q);
   KernelInputs inputs;
   kernel::forward(cpu_problem(inputs, call), {as_output(out), memory_of<Normalizer>(normalizers)},
                   torch_workers());
@@ -32,9 +31,9 @@ std::vector<at::Tensor> cpu_kernel_forward(const Call& call) {
 }
 
 /// The gradients are float32; autograd casts each to its input's type.
-Trainables cpu_kernel_backward(const Call& call, const std::vector<at::Tensor>& results,
-                               const at::Tensor& grad_out, const Wanted& wanted) {
-  const auto [q, k, v] = empty_gradients({call.q, call.k, call.v}, at::kFloat);
+Trainables cpu_kernel_backward(const Call& call, const Tensors& results, const at::Tensor& grad_out,
+                               const Wanted& wanted) {
+  const auto [q, k, v] = empty_gradients({call.q, call.k, call.v}, at::kFloat, call.standalone);
   const TermGradients terms(call, wanted);
   KernelInputs inputs;
   kernel::backward(
@@ -48,8 +47,7 @@ Trainables cpu_kernel_backward(const Call& call, const std::vector<at::Tensor>& 
 
 cuda::Rows as_kernel_rows(const at::Tensor& x) { return {x.data_ptr(), strides_of(x)}; }
 
-cuda::Arguments cuda_arguments(KernelInputs& inputs, const Call& call,
-                               const std::vector<at::Tensor>& results) {
+cuda::Arguments cuda_arguments(KernelInputs& inputs, const Call& call, const Tensors& results) {
   return {inputs.problem(call), memory_of<std::int64_t>(call.seed), as_kernel_rows(results[0]),
           memory_of<Normalizer>(results[1])};
 }
@@ -65,23 +63,41 @@ void run_on_device(at::Device device, decltype(cuda::forward) pass,
   }
 }
 
-std::vector<at::Tensor> cuda_kernel_forward(const Call& call) {
-  std::vector results{empty_heads_like(call.q, call.v.size(3), call.q.scalar_type()),
-                      empty_normalizers(call)};
-  KernelInputs inputs;
-  run_on_device(call.q.device(), cuda::forward, cuda_arguments(inputs, call, results));
-  return results;
+/// The kernel reads a row in whole chunks, so narrower ones are padded with zeros and cut again.
+at::Tensor in_chunks(const at::Tensor& x) {
+  return padded_to(kernel::round_up(x.size(3), cuda::kChunk), x);
 }
 
-Trainables cuda_kernel_backward(const Call& call, const std::vector<at::Tensor>& results,
-                                const at::Tensor& grad_out, const Wanted& wanted) {
-  const auto [q, k, v] = empty_gradients({call.q, call.k, call.v}, call.q.scalar_type());
+Call in_chunks(const Call& call) {
+  return call.with(
+      {in_chunks(call.q), in_chunks(call.k), in_chunks(call.v), call.bias, call.sinks});
+}
+
+at::Tensor as_wide_as(const at::Tensor& input, const at::Tensor& x) {
+  return x.size(3) == input.size(3) ? x : x.narrow(3, 0, input.size(3));
+}
+
+Tensors cuda_kernel_forward(const Call& given) {
+  const Call call = in_chunks(given);
+  const Tensors results{empty_heads_like(call.q, call.v.size(3), call.q.scalar_type()),
+                        empty_normalizers(call.q)};
+  KernelInputs inputs;
+  run_on_device(call.q.device(), cuda::forward, cuda_arguments(inputs, call, results));
+  return {as_wide_as(given.v, results[0]), results[1]};
+}
+
+Trainables cuda_kernel_backward(const Call& given, const Tensors& saved, const at::Tensor& grad_out,
+                                const Wanted& wanted) {
+  const Call call = in_chunks(given);
+  const Tensors results{in_chunks(saved[0]), saved[1]};
+  const auto [q, k, v] =
+      empty_gradients({call.q, call.k, call.v}, call.q.scalar_type(), call.standalone);
   const TermGradients terms(call, wanted);
   const at::Tensor scratch = results[1].new_empty(
       {call.batch(), call.heads(), call.queries(), sizeof(cuda::QueryTerms) / sizeof(float)});
   KernelInputs inputs;
   cuda::Arguments arguments = cuda_arguments(inputs, call, results);
-  arguments.grad_out = inputs.strided(with_kernel_rows(grad_out));
+  arguments.grad_out = inputs.strided(in_chunks(grad_out));
   arguments.grad_q = as_kernel_rows(q);
   arguments.grad_k = as_kernel_rows(k);
   arguments.grad_v = as_kernel_rows(v);
@@ -89,7 +105,7 @@ Trainables cuda_kernel_backward(const Call& call, const std::vector<at::Tensor>&
   arguments.grad_sinks = memory_of<float>(terms.sinks);
   arguments.scratch = memory_of<cuda::QueryTerms>(scratch);
   run_on_device(call.q.device(), cuda::backward, arguments);
-  return terms.after(q, k, v);
+  return terms.after(as_wide_as(given.q, q), as_wide_as(given.k, k), as_wide_as(given.v, v));
 }
 
 Refusal why_cuda_kernel_declines(const Call& call, bool named) {
@@ -126,17 +142,13 @@ Refusal why_flash_declines(const Call& call, bool named) {
                          : c10::str("runs on the CPU and on CUDA, but q is on ", call.q.device());
 }
 
+Passes flash_passes(const Call& call) {
+  return call.q.is_cpu() ? Passes{cpu_kernel_forward, cpu_kernel_backward}
+                         : Passes{cuda_kernel_forward, cuda_kernel_backward};
+}
+
 at::Tensor flash_attention(const Call& call) {
-  if (call.q.is_cpu()) {
-    return run_with_gradients(call, {cpu_kernel_forward, cpu_kernel_backward});
-  }
-  const auto in_chunks = [](const at::Tensor& x) {
-    return padded_to(kernel::round_up(x.size(3), cuda::kChunk), x);
-  };
-  const at::Tensor out = run_with_gradients(
-      call.with({in_chunks(call.q), in_chunks(call.k), in_chunks(call.v), call.bias, call.sinks}),
-      {cuda_kernel_forward, cuda_kernel_backward});
-  return out.size(3) == call.v.size(3) ? out : out.narrow(3, 0, call.v.size(3));
+  return recorded_forward(flash_passes(call), call)[0];
 }
 
 }  // namespace headwise::ops

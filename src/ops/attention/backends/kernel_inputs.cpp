@@ -30,11 +30,6 @@ kernel::Output as_output(const at::Tensor& x) {
   return x.defined() ? kernel::Output{x.data_ptr<float>(), strides_of(x)} : kernel::Output{};
 }
 
-at::Tensor empty_normalizers(const Call& call) {
-  return at::empty({call.batch(), call.heads(), call.queries(), 2},
-                   call.q.options().dtype(at::kFloat));
-}
-
 kernel::Input KernelInputs::strided(const at::Tensor& x) {
   if (!x.defined()) {
     return {};

@@ -14,9 +14,6 @@ kernel::Strides strides_of(const at::Tensor& x);
 /// `x` is float32, or undefined.
 kernel::Output as_output(const at::Tensor& x);
 
-/// Room for a `kernel::Normalizer` for each query.
-at::Tensor empty_normalizers(const Call& call);
-
 template <class T>
 T* memory_of(const at::Tensor& x) {
   return x.defined() ? static_cast<T*>(x.data_ptr()) : nullptr;

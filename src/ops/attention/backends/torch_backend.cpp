@@ -3,7 +3,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "ops/attention/backends/backends.h"
-#include "ops/attention/backends/blocks.h"
+#include "ops/attention/backends/torch_blocks.h"
 #include "ops/attention/backends/torch_kernels.h"
 #include "ops/attention/heads.h"
 #include "ops/attention/terms.h"
@@ -77,8 +77,9 @@ Call lowered(const Call& call, const Plan& plan, const KernelMask& mask) {
     const bool takes_groups = plan.kernel != FusedKernel::Efficient;
     return padded_to(width, takes_groups ? real : repeat_kv_heads(call, real));
   };
-  Call plain{static_cast<const Settings&>(call), padded_to(plan.key_width, call.q),
-             keys_or_values(call.k, plan.key_width), keys_or_values(call.v, plan.value_width)};
+  Call plain{static_cast<const Settings&>(call),
+             {padded_to(plan.key_width, call.q), keys_or_values(call.k, plan.key_width),
+              keys_or_values(call.v, plan.value_width)}};
   plain.dropout = plan.dropout;
   if (mask.additive.defined()) {
     plain.bias = mask.additive.narrow(3, 0, call.keys())

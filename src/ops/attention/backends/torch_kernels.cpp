@@ -2,25 +2,23 @@
 
 #include <ATen/ATen.h>
 
-#include "ops/attention/gradients.h"
 #include "ops/attention/heads.h"
+#include "ops/attention/passes.h"
 
 namespace headwise::ops {
 namespace {
-
-using Results = std::vector<at::Tensor>;
 
 std::optional<at::Tensor> bias_of(const Call& call) {
   return call.bias.defined() ? std::optional(call.bias) : std::nullopt;
 }
 
-Results cpu_forward(const Call& call) {
+Tensors cpu_forward(const Call& call) {
   const auto [out, log_sum_exp] = at::_scaled_dot_product_flash_attention_for_cpu(
       call.q, call.k, call.v, /*dropout_p=*/0, call.hides_ahead(), bias_of(call), call.scale);
   return {out, log_sum_exp};
 }
 
-Trainables cpu_backward(const Call& call, const Results& results, const at::Tensor& grad_out,
+Trainables cpu_backward(const Call& call, const Tensors& results, const at::Tensor& grad_out,
                         const Wanted& /*wanted*/) {
   const auto [q, k, v] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
       with_kernel_rows(grad_out), call.q, call.k, call.v, results[0], results[1], /*dropout_p=*/0,
@@ -28,14 +26,14 @@ Trainables cpu_backward(const Call& call, const Results& results, const at::Tens
   return {q, k, v};
 }
 
-Results efficient_forward(const Call& call) {
+Tensors efficient_forward(const Call& call) {
   const auto [out, log_sum_exp, seed, offset] = at::_scaled_dot_product_efficient_attention(
       call.q, call.k, call.v, bias_of(call), /*compute_log_sumexp=*/true, call.dropout,
       call.hides_ahead(), call.scale);
   return {out, log_sum_exp, seed, offset};
 }
 
-Trainables efficient_backward(const Call& call, const Results& results, const at::Tensor& grad_out,
+Trainables efficient_backward(const Call& call, const Tensors& results, const at::Tensor& grad_out,
                               const Wanted& wanted) {
   const auto [q, k, v, bias] = at::_scaled_dot_product_efficient_attention_backward(
       with_kernel_rows(grad_out), call.q, call.k, call.v, call.bias, results[0], results[1],
@@ -49,14 +47,14 @@ Trainables efficient_backward(const Call& call, const Results& results, const at
 /// dropout rate of minus zero keeps our plans apart from those of other callers.
 constexpr double kNoDropoutUnderOurOwnKey = -0.0;
 
-Results cudnn_forward(const Call& call) {
+Tensors cudnn_forward(const Call& call) {
   const auto results = at::_scaled_dot_product_cudnn_attention(
       call.q, call.k, call.v, /*attn_bias=*/{}, /*compute_log_sumexp=*/true,
       kNoDropoutUnderOurOwnKey, call.hides_ahead(), /*return_debug_mask=*/false, call.scale);
   return {std::get<0>(results), std::get<1>(results), std::get<6>(results), std::get<7>(results)};
 }
 
-Trainables cudnn_backward(const Call& call, const Results& results, const at::Tensor& grad_out,
+Trainables cudnn_backward(const Call& call, const Tensors& results, const at::Tensor& grad_out,
                           const Wanted& /*wanted*/) {
   const at::Tensor& out = results[0];
   const bool fits = grad_out.strides() == out.strides() && has_kernel_rows(grad_out);
@@ -86,16 +84,16 @@ struct FlashWindow {
   std::int64_t right;
 };
 
-Results flash_attention_forward(const Call& call) {
+Tensors flash_attention_forward(const Call& call) {
   const FlashWindow window(call);
   const auto [out, log_sum_exp, random_state, unused, no_debug_mask] = at::_flash_attention_forward(
       swapped(call.q), swapped(call.k), swapped(call.v), /*cum_seq_q=*/{}, /*cum_seq_k=*/{},
       call.queries(), call.keys(), call.dropout, window.is_causal(), /*return_debug_mask=*/false,
       call.scale, window.left, window.right);
-  return {swapped(out).detach(), log_sum_exp, random_state, unused};
+  return {swapped(out), log_sum_exp, random_state, unused};
 }
 
-Trainables flash_attention_backward(const Call& call, const Results& results,
+Trainables flash_attention_backward(const Call& call, const Tensors& results,
                                     const at::Tensor& grad_out, const Wanted& /*wanted*/) {
   const FlashWindow window(call);
   const auto [q, k, v] = at::_flash_attention_backward(
@@ -123,7 +121,7 @@ Passes passes_of(FusedKernel kernel) {
 
 at::Tensor run_fused_kernel(FusedKernel kernel, const Call& call) {
   if (kernel == FusedKernel::Cpu || call.batch() <= kLongestGridSide) {
-    return run_with_gradients(call, passes_of(kernel));
+    return recorded_forward(passes_of(kernel), call)[0];
   }
   std::vector<at::Tensor> outputs;
   for (std::int64_t first = 0; first < call.batch(); first += kLongestGridSide) {

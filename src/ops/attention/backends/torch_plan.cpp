@@ -8,6 +8,7 @@
 #include <cmath>
 
 #include "gpu/runtime.h"
+#include "ops/node.h"
 
 namespace headwise::ops {
 namespace {
@@ -132,8 +133,10 @@ Plan make_plan(const Call& call) {
   if (plan.masked == Masked::Everything && varies_by_query) {
     plan.block_queries = formula.block_queries;
   }
-  // A kernel's own dropout could not be repeated when a block is computed again.
-  const bool unrepeatable = plan.block_queries > 0 && call.dropout > 0;
+  // A kernel's own dropout cannot be repeated for a tangent, or when a pass is computed again.
+  const bool unrepeatable =
+      call.dropout > 0 && (plan.block_queries > 0 || call.standalone ||
+                           std::ranges::any_of(call.trainables(), has_tangent));
   return plan.kernel == FusedKernel::None || unrepeatable ? formula : plan;
 }
 

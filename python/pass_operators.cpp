@@ -1,0 +1,212 @@
+// Each pass of attention is an opaque operator with three kernels: one computes it, one gives the
+// shapes of its results, and one differentiates it. headwise/_batching.py adds the rule for vmap.
+#include "pass_operators.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include "operators.h"
+#include "ops/attention/passes.h"
+#include "ops/attention/standalone.h"
+#include "ops/autocast.h"
+
+namespace headwise::python {
+namespace {
+
+using at::Tensor;
+using ops::Call;
+using ops::CallTensors;
+using ops::Tensors;
+using ops::Trainables;
+using ops::Wanted;
+
+/// What every pass takes first. The tensors have the shapes that they have in a `Call`.
+constexpr const char* kCallSchema =
+    "Tensor q, Tensor k, Tensor? v, Tensor? bias, Tensor? sinks, Tensor? mask, Tensor? key_mask, "
+    "Tensor? segments, Tensor? alibi, Tensor? seed, float? scale, bool causal, "
+    "SymInt? query_offset, SymInt? window, float? softcap, float dropout, str backend";
+
+std::optional<Tensor> or_none(const Tensor& x) {
+  return x.defined() ? std::optional(x) : std::nullopt;
+}
+
+/// The type of an operator that takes those arguments and then `More`.
+template <class Result, class... More>
+using Signature = Result(const Tensor&, const Tensor&, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe,
+                         Maybe, Maybe, std::optional<double>, bool, std::optional<c10::SymInt>,
+                         std::optional<c10::SymInt>, std::optional<double>, double,
+                         std::string_view, More...);
+
+/// Between an operator's list of arguments and the two structs that hold them here.
+template <class Result, class... More>
+struct Operator {
+  template <Result (*kBody)(const CallTensors&, const Scalars&, More...)>
+  static Result kernel(const Tensor& q, const Tensor& k, Maybe v, Maybe bias, Maybe sinks,
+                       Maybe mask, Maybe key_mask, Maybe segments, Maybe alibi, Maybe seed,
+                       std::optional<double> scale, bool causal,
+                       std::optional<c10::SymInt> query_offset, std::optional<c10::SymInt> window,
+                       std::optional<double> softcap, double dropout, std::string_view backend,
+                       More... more) {
+    return kBody({q, k, or_undefined(v), or_undefined(bias), or_undefined(sinks),
+                  or_undefined(mask), or_undefined(key_mask), or_undefined(segments),
+                  or_undefined(segments), or_undefined(alibi), or_undefined(seed)},
+                 {scale, causal, std::move(query_offset), std::move(window), softcap, dropout,
+                  std::string(backend)},
+                 more...);
+  }
+
+  static Result call(const char* name, const CallTensors& x, const Scalars& s, More... more) {
+    static const auto kHandle = c10::Dispatcher::singleton()
+                                    .findSchemaOrThrow(name, "")
+                                    .typed<Signature<Result, More...>>();
+    return kHandle.call(x.q, x.k, or_none(x.v), or_none(x.bias), or_none(x.sinks), or_none(x.mask),
+                        or_none(x.key_mask), or_none(x.key_segments), or_none(x.alibi),
+                        or_none(x.seed), s.scale, s.causal, s.query_offset, s.window, s.softcap,
+                        s.dropout, s.backend, more...);
+  }
+};
+
+Call settled(const CallTensors& x, const Scalars& scalars) {
+  const auto tensors = AttentionOptions()
+                           .bias(x.bias)
+                           .sinks(x.sinks)
+                           .mask(x.mask)
+                           .key_mask(x.key_mask)
+                           .segments(x.key_segments)
+                           .alibi(x.alibi);
+  Call call = ops::checked_call("attention", x.q, x.k, x.v, scalars.added_to(tensors));
+  TORCH_CHECK(call.dropout == 0 || x.seed.defined(), "headwise::attention: dropout needs a seed");
+  call.seed = x.seed;
+  return call;
+}
+
+ops::Passes operator_passes(const Scalars& scalars);
+
+/// The autocast of the caller has already chosen the types.
+ops::AutocastScope without_autocast(const CallTensors& x) {
+  return {x.q.device().type(), std::nullopt};
+}
+
+struct Forward : Operator<std::tuple<Tensor, Tensor>> {
+  using Results = std::tuple<Tensor, Tensor>;
+  static constexpr const char* kName = "headwise::_attention_forward";
+  static constexpr const char* kRest = ") -> (Tensor out, Tensor normalizers)";
+
+  static Results as_pair(const Tensors& results) { return {results[0], results[1]}; }
+
+  static Results compute(const CallTensors& x, const Scalars& s) {
+    const auto scope = without_autocast(x);
+    return as_pair(ops::standalone_forward(settled(x, s), parse_backend(s.backend)));
+  }
+  static Results shapes(const CallTensors& x, const Scalars& /*s*/) {
+    return as_pair(ops::empty_forward_results(x));
+  }
+  static Results record(const CallTensors& x, const Scalars& s) {
+    return as_pair(ops::recorded_forward(operator_passes(s), {{}, x}));
+  }
+};
+
+/// Gives only the gradients that are wanted, of q, k, v, bias and sinks.
+struct Backward : Operator<Tensors, const Tensor&, const Tensor&, const Tensor&, Wanted> {
+  static constexpr const char* kName = "headwise::_attention_backward";
+  static constexpr const char* kRest =
+      ", Tensor out, Tensor normalizers, Tensor grad_out, bool[5] wanted) -> Tensor[]";
+
+  static Tensors without_gaps(const Trainables& gradients) {
+    Tensors given;
+    std::ranges::copy_if(gradients, std::back_inserter(given), &Tensor::defined);
+    return given;
+  }
+
+  static Tensors compute(const CallTensors& x, const Scalars& s, const Tensor& out,
+                         const Tensor& normalizers, const Tensor& grad_out, Wanted wanted) {
+    const auto scope = without_autocast(x);
+    return without_gaps(ops::standalone_backward(settled(x, s), parse_backend(s.backend),
+                                                 {out, normalizers}, grad_out, wanted));
+  }
+  static Tensors shapes(const CallTensors& x, const Scalars& /*s*/, const Tensor& /*out*/,
+                        const Tensor& /*normalizers*/, const Tensor& /*grad_out*/, Wanted wanted) {
+    return without_gaps(ops::empty_backward_results(x, wanted));
+  }
+  static Tensors record(const CallTensors& x, const Scalars& s, const Tensor& out,
+                        const Tensor& normalizers, const Tensor& grad_out, Wanted wanted) {
+    return without_gaps(
+        ops::recorded_backward(operator_passes(s), {{}, x}, {out, normalizers}, grad_out, wanted));
+  }
+};
+
+struct Tangent : Operator<Tensor, Maybe, Maybe, Maybe, Maybe, Maybe> {
+  static constexpr const char* kName = "headwise::_attention_tangent";
+  static constexpr const char* kRest =
+      ", Tensor? q_dot, Tensor? k_dot, Tensor? v_dot, Tensor? bias_dot, Tensor? sinks_dot) -> "
+      "Tensor";
+
+  template <class... Five>
+  static Tensor compute(const CallTensors& x, const Scalars& s, Five... tangents) {
+    return ops::standalone_tangent(settled(x, s), {or_undefined(tangents)...});
+  }
+  template <class... Five>
+  static Tensor shapes(const CallTensors& x, const Scalars& /*s*/, Five... /*tangents*/) {
+    return ops::empty_forward_results(x)[0];
+  }
+  template <class... Five>
+  static Tensor record(const CallTensors& x, const Scalars& s, Five... tangents) {
+    return ops::recorded_tangent(operator_passes(s), {{}, x}, {or_undefined(tangents)...});
+  }
+};
+
+ops::Passes operator_passes(const Scalars& s) {
+  const auto forward = [s](const Call& call) {
+    const auto [out, normalizers] = Forward::call(Forward::kName, call, s);
+    return Tensors{out, normalizers};
+  };
+  const auto backward = [s](const Call& call, const Tensors& results, const Tensor& grad_out,
+                            const Wanted& wanted) {
+    const Tensors found =
+        Backward::call(Backward::kName, call, s, results[0], results[1], grad_out, wanted);
+    return ops::spread(found, wanted);
+  };
+  const auto tangent = [s](const Call& call, const Trainables& dot) {
+    return Tangent::call(Tangent::kName, call, s, or_none(dot[0]), or_none(dot[1]), or_none(dot[2]),
+                         or_none(dot[3]), or_none(dot[4]));
+  };
+  return {forward, backward, tangent, [s](const CallTensors& x) { return settled(x, s); }};
+}
+
+template <class Pass>
+void define(torch::Library& library) {
+  using Key = c10::DispatchKey;
+  library.def(c10::str(Pass::kName, "(", kCallSchema, Pass::kRest).c_str(),
+              {at::Tag::pt2_compliant_tag, at::Tag::needs_exact_strides});
+  library.impl(Pass::kName, Key::CompositeExplicitAutograd, &Pass::template kernel<&Pass::compute>);
+  library.impl(Pass::kName, Key::Meta, &Pass::template kernel<&Pass::shapes>);
+  library.impl(Pass::kName, Key::Autograd, &Pass::template kernel<&Pass::record>);
+}
+
+std::optional<std::int64_t> fixed(const std::optional<c10::SymInt>& number) {
+  return number ? std::optional(ops::fixed(*number)) : std::nullopt;
+}
+
+}  // namespace
+
+AttentionOptions Scalars::added_to(AttentionOptions tensors) const {
+  return std::move(tensors.scale(scale)
+                       .causal(causal)
+                       .query_offset(fixed(query_offset))
+                       .window(fixed(window))
+                       .softcap(softcap)
+                       .dropout(dropout)
+                       .backend(parse_backend(backend)));
+}
+
+Tensor attention_as_operators(const CallTensors& tensors, const Scalars& scalars) {
+  return std::get<0>(Forward::call(Forward::kName, tensors, scalars));
+}
+
+TORCH_LIBRARY_FRAGMENT(headwise, library) {
+  define<Forward>(library);
+  define<Backward>(library);
+  define<Tangent>(library);
+}
+
+}  // namespace headwise::python
