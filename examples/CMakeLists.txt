@@ -1,5 +1,6 @@
 # Each example checks its own result, so each is also a test.
-foreach(example cached_decoding own_model train_one_module tutorial why_scale)
+foreach(example cached_decoding cross_attention own_model train_one_module tutorial
+                vision_transformer why_scale)
   add_executable(${example} ${example}.cpp)
   headwise_configure_with_torch(${example})
   target_link_libraries(${example} PRIVATE headwise::headwise)

@@ -3,6 +3,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/randint.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/library.h>
 
 #include "nn/query_key.h"
@@ -21,9 +22,13 @@ bool is_transformed(std::initializer_list<at::Tensor> inputs) {
          });
 }
 
-/// The number that `random_` gives the C++ function, drawn in a way that heeds vmap's `randomness`.
+/// Drawn in a way that heeds vmap's `randomness`. It is the number that `random_` gives the C++
+/// function, except for a compiler, whose own generator overflows on so wide a range.
 at::Tensor draw_seed(const at::Tensor& q) {
-  return at::randint(INT64_MIN, INT64_MAX, {}, q.options().dtype(at::kLong)) & INT64_MAX;
+  const bool compiling =
+      c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE).has_value();
+  return at::randint(compiling ? 0 : INT64_MIN, INT64_MAX, {}, q.options().dtype(at::kLong)) &
+         INT64_MAX;
 }
 
 /// Without `v`, the result is the attention weights. `rotary` and `qk_norm` are a module's steps.

@@ -29,9 +29,9 @@ class BareWeights : public MultiHeadAttentionBase {
       : MultiHeadAttentionBase(module_options) {}
 
   void allocate(const at::TensorOptions& like) {
-    const auto add = [&](std::int64_t heads, std::int64_t out, std::int64_t in) {
+    const auto add = [&](std::int64_t heads, std::int64_t out, std::int64_t in, bool bias) {
       projections_.push_back({.weights = {at::empty({out, in}, like)}, .heads = heads});
-      if (options.bias()) {
+      if (bias) {
         projections_.back().biases = {at::empty({out}, like)};
       }
     };
@@ -39,10 +39,10 @@ class BareWeights : public MultiHeadAttentionBase {
     const std::int64_t kv_heads = nn::filled(options.num_kv_heads());
     const std::int64_t d_k = nn::filled(options.d_k());
     const std::int64_t d_v = nn::filled(options.d_v());
-    add(heads, heads * d_k, options.d_model());
-    add(kv_heads, kv_heads * d_k, nn::filled(options.kdim()));
-    add(kv_heads, kv_heads * d_v, nn::filled(options.vdim()));
-    add(heads, options.d_model(), heads * d_v);
+    add(heads, heads * d_k, options.d_model(), options.bias());
+    add(kv_heads, kv_heads * d_k, nn::filled(options.kdim()), options.bias());
+    add(kv_heads, kv_heads * d_v, nn::filled(options.vdim()), options.bias());
+    add(heads, options.d_model(), heads * d_v, nn::has_output_bias(options));
   }
 
  protected:
@@ -65,14 +65,15 @@ std::vector<std::int64_t> completed_sizes(const Sizes& sizes, double dropout,
 }
 
 /// A state dict of any layout in the `PerHead` or the `Separate` one, in its own widest type.
-Dictionary in_layout(const Dictionary& state, const Sizes& sizes, bool bias, bool per_head) {
+Dictionary in_layout(const Dictionary& state, const Sizes& sizes, bool bias, bool output_bias,
+                     bool per_head) {
   StateDict given;
   at::TensorOptions like = state.begin()->value().options();
   for (const auto& entry : state) {
     given[entry.key()] = entry.value();
     like = like.dtype(at::promote_types(like.dtype().toScalarType(), entry.value().scalar_type()));
   }
-  BareWeights weights(options_of(sizes).bias(bias));
+  BareWeights weights(options_of(sizes).bias(bias).output_bias(output_bias));
   weights.allocate(like);
   weights.load_state_dict(given);
   Dictionary converted;
@@ -89,7 +90,8 @@ TORCH_LIBRARY_FRAGMENT(headwise, library) {
   library.def("_completed_sizes(int?[] sizes, float dropout, str? rotary, float base) -> int[]",
               &completed_sizes);
   library.def(
-      "_in_layout(Dict(str, Tensor) state, int?[] sizes, bool bias, bool per_head) "
+      "_in_layout(Dict(str, Tensor) state, int?[] sizes, bool bias, bool output_bias, bool "
+      "per_head) "
       "-> Dict(str, Tensor)",
       &in_layout);
   define_composite(library, "_with_finite_padding(Tensor input, Tensor key_mask) -> Tensor",

@@ -39,8 +39,8 @@ else()
 endif()
 
 headwise_add_library(ops ops USES cuda gpu kernel)
-headwise_add_library(nn nn USES ops)
 headwise_add_library(io io)
+headwise_add_library(nn nn USES io ops)
 
 add_library(headwise INTERFACE)
 add_library(headwise::headwise ALIAS headwise)

@@ -18,6 +18,7 @@ _Form = TypeVar("_Form", bound=MultiHeadBase)
 def _converted(source: MultiHeadBase, form: type[_Form], state: dict[str, Tensor]) -> _Form:
     if isinstance(source, form):
         raise TypeError(f"the module is already a {form.__name__}")
+    bias, output_bias = source._biases()
     with torch.device("meta"):  # which draws no random weights
         module = form(
             source.d_model,
@@ -26,7 +27,8 @@ def _converted(source: MultiHeadBase, form: type[_Form], state: dict[str, Tensor
             d_v=source.d_v,
             kdim=source.kdim,
             vdim=source.vdim,
-            bias=source._has_bias(),
+            bias=bias,
+            output_bias=output_bias,
             dropout=source.dropout,
             **source._steps(),
         )

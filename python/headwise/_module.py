@@ -36,14 +36,14 @@ class MultiHeadAttention(MultiHeadBase):
 
     _PER_HEAD = False
 
-    def _add_layers(self, bias: bool) -> None:
+    def _add_layers(self, bias: bool, output_bias: bool) -> None:
         self.W_q = nn.Linear(self.d_model, self.num_heads * self.d_k, bias)
         self.W_k = nn.Linear(self.kdim, self.num_kv_heads * self.d_k, bias)
         self.W_v = nn.Linear(self.vdim, self.num_kv_heads * self.d_v, bias)
-        self.W_o = nn.Linear(self.num_heads * self.d_v, self.d_model, bias)
+        self.W_o = nn.Linear(self.num_heads * self.d_v, self.d_model, output_bias)
 
-    def _has_bias(self) -> bool:
-        return self.W_o.bias is not None
+    def _biases(self) -> tuple[bool, bool]:
+        return self.W_v.bias is not None, self.W_o.bias is not None
 
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor | None, options: AttentionOptions

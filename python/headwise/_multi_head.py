@@ -10,8 +10,11 @@ from headwise._operators import operators
 from headwise._projecting import ProjectingAttention
 
 # The name of W_Q's weight tells the layout of a state dict.
-_FIRST_NAMES = ("W_q.weight", "heads.0.linear_q.weight", "in_proj_weight", "q_proj_weight")
-_ANY_LAYOUT = re.compile(r"(W_[qkvo]|heads|linear_o|out_proj)\.|(in|[qkv])_proj_")
+_FIRST_NAMES = (
+    *("W_q.weight", "heads.0.linear_q.weight", "in_proj_weight", "q_proj_weight"),
+    *("linear_qkv.weight", "linear_q.weight"),
+)
+_ANY_LAYOUT = re.compile(r"(W_[qkvo]|heads|linear_(qkv|[qkvo])|out_proj)\.|(in|[qkv])_proj_")
 
 
 class MultiHeadBase(ProjectingAttention):
@@ -33,6 +36,7 @@ class MultiHeadBase(ProjectingAttention):
         rotary: Pairing | None = None,
         rotary_base: float | None = None,
         qk_norm: bool = False,
+        output_bias: bool | None = None,
     ) -> None:
         """Four sizes are in the textbook's order, `(n_heads, d_k, d_v, d_model)`.
 
@@ -58,7 +62,7 @@ class MultiHeadBase(ProjectingAttention):
         ) = completed_sizes(sizes, dropout, rotary, rotary_base)
         self.dropout, self.qk_norm = dropout, qk_norm
         self.rotary, self.rotary_base = rotary, rotary_base
-        self._add_layers(bias)
+        self._add_layers(bias, bias if output_bias is None else output_bias)
 
     def set_head_gate(self, gate: Tensor | None) -> None:
         """Multiplies each head's output by `gate[h]` before W_O, so 0 switches a head off.
@@ -75,10 +79,11 @@ class MultiHeadBase(ProjectingAttention):
         grouped = f"num_kv_heads={self.num_kv_heads}, " * (self.num_kv_heads != self.num_heads)
         return f"num_heads={self.num_heads}, {grouped}{super().extra_repr()}"
 
-    def _add_layers(self, bias: bool) -> None:
+    def _add_layers(self, bias: bool, output_bias: bool) -> None:
         raise NotImplementedError
 
-    def _has_bias(self) -> bool:
+    def _biases(self) -> tuple[bool, bool]:
+        """The options `bias` and `output_bias`."""
         raise NotImplementedError
 
     def _gated(self, concatenated: Tensor) -> Tensor:
@@ -95,6 +100,6 @@ class MultiHeadBase(ProjectingAttention):
             foreign = {n: state_dict.pop(prefix + n) for n in names if _ANY_LAYOUT.match(n)}
             heads = [self.num_heads, self.num_kv_heads]
             sizes = [self.d_model, *heads, self.d_k, self.d_v, self.kdim, self.vdim]
-            converted = operators._in_layout(foreign, sizes, self._has_bias(), self._PER_HEAD)
+            converted = operators._in_layout(foreign, sizes, *self._biases(), self._PER_HEAD)
             state_dict.update({prefix + name: tensor for name, tensor in converted.items()})
         super()._load_from_state_dict(state_dict, prefix, *rest)

@@ -19,7 +19,7 @@ class PerHeadMultiHeadAttention(MultiHeadBase):
 
     _PER_HEAD = True
 
-    def _add_layers(self, bias: bool) -> None:
+    def _add_layers(self, bias: bool, output_bias: bool) -> None:
         if self.num_kv_heads != self.num_heads:
             raise ValueError(
                 f"each head has its own keys and values, so num_kv_heads must be {self.num_heads}, "
@@ -38,10 +38,11 @@ class PerHeadMultiHeadAttention(MultiHeadBase):
             )
             for _ in range(self.num_heads)
         )
-        self.linear_o = nn.Linear(self.num_heads * self.d_v, self.d_model, bias)
+        self.linear_o = nn.Linear(self.num_heads * self.d_v, self.d_model, output_bias)
 
-    def _has_bias(self) -> bool:
-        return self.linear_o.bias is not None
+    def _biases(self) -> tuple[bool, bool]:
+        head = cast(AttentionHead, self.heads[0])
+        return head.linear_v.bias is not None, self.linear_o.bias is not None
 
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor | None, options: AttentionOptions

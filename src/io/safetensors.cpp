@@ -116,20 +116,10 @@ class Reader {
 
   void refuse_other_formats(std::string_view start) const {
     const std::string path = file_.path().string();
-    // A JSON string is also a Python string, whatever the path holds.
-    const auto quoted = [](const std::filesystem::path& text) {
-      return Json(text.string()).dump(-1, ' ', false, Json::error_handler_t::replace);
-    };
-    std::filesystem::path converted = file_.path();
-    converted.replace_extension(converted.extension() == ".safetensors" ? ".converted.safetensors"
-                                                                        : ".safetensors");
     const bool is_pickle = start[0] == '\x80' && start[1] >= 2 && start[1] <= 5;
     TORCH_CHECK(!start.starts_with("PK\3\4") && !is_pickle, path,
-                " is a PyTorch pickle, not safetensors. Convert it in Python:\n"
-                "  import torch, safetensors.torch as st; st.save_file({k: v.contiguous().clone() "
-                "for k, v in torch.load(",
-                quoted(file_.path()), ", map_location=\"cpu\", weights_only=True).items()}, ",
-                quoted(converted), ")");
+                " is from torch.save or torch::save, and is not safetensors; read it with "
+                "headwise::load_tensors");
     TORCH_CHECK(start != "version ", path,
                 " is a Git LFS pointer, not the weights; fetch them with git lfs pull");
   }

@@ -8,22 +8,6 @@
 namespace headwise::nn {
 namespace {
 
-void check_input(const char* module, const char* name, const at::Tensor& input,
-                 const at::Tensor& weight) {
-  TORCH_CHECK(input.defined(), module, ": ", name, " must be a defined tensor");
-  const std::int64_t width = weight.size(1);
-  TORCH_CHECK((input.dim() == 2 || input.dim() == 3) && input.size(-1) == width, module, ": ", name,
-              " must be [batch, length, ", width, "] or [length, ", width, "], but got ",
-              input.sizes());
-  TORCH_CHECK(input.device() == weight.device(), module, ": ", name,
-              " must be on the module's device, ", weight.device(), ", but is on ", input.device());
-  const bool autocast = ops::autocast_is_on(input.device().type()) && input.is_floating_point() &&
-                        input.scalar_type() != at::kDouble && weight.scalar_type() != at::kDouble;
-  TORCH_CHECK(autocast || input.scalar_type() == weight.scalar_type(), module, ": ", name,
-              " must have the module's type, ", weight.scalar_type(), ", but is ",
-              input.scalar_type());
-}
-
 void check_together(const char* module, const at::Tensor& query, const at::Tensor& key,
                     const at::Tensor& value) {
   const auto leading = [](const at::Tensor& x, std::int64_t without) {
@@ -36,6 +20,21 @@ void check_together(const char* module, const at::Tensor& query, const at::Tenso
 }
 
 }  // namespace
+
+void check_input(const char* module, const char* name, const at::Tensor& input, std::int64_t width,
+                 const at::Tensor& weight) {
+  TORCH_CHECK(input.defined(), module, ": ", name, " must be a defined tensor");
+  TORCH_CHECK((input.dim() == 2 || input.dim() == 3) && input.size(-1) == width, module, ": ", name,
+              " must be [batch, length, ", width, "] or [length, ", width, "], but got ",
+              input.sizes());
+  TORCH_CHECK(input.device() == weight.device(), module, ": ", name,
+              " must be on the module's device, ", weight.device(), ", but is on ", input.device());
+  const bool autocast = ops::autocast_is_on(input.device().type()) && input.is_floating_point() &&
+                        input.scalar_type() != at::kDouble && weight.scalar_type() != at::kDouble;
+  TORCH_CHECK(autocast || input.scalar_type() == weight.scalar_type(), module, ": ", name,
+              " must have the module's type, ", weight.scalar_type(), ", but is ",
+              input.scalar_type());
+}
 
 AttentionOptions with_dropout(AttentionOptions call, bool training, double module_dropout) {
   TORCH_CHECK(call.dropout() >= 0 && call.dropout() < 1,
@@ -82,10 +81,10 @@ at::Tensor for_one_head(std::string_view name, const at::Tensor& option, std::in
 Inputs checked_inputs(const char* module, const Inputs& given,
                       const std::array<torch::nn::Linear, 3>& layers) {
   const auto& [query, key, value, call] = given;
-  check_input(module, "query", query, layers[0]->weight);
-  check_input(module, "key", key, layers[1]->weight);
+  check_input(module, "query", query, layers[0]->weight.size(1), layers[0]->weight);
+  check_input(module, "key", key, layers[1]->weight.size(1), layers[1]->weight);
   if (value.defined()) {
-    check_input(module, "value", value, layers[2]->weight);
+    check_input(module, "value", value, layers[2]->weight.size(1), layers[2]->weight);
   }
   check_together(module, query, key, value.defined() ? value : key);
   const at::Tensor finite_key = with_finite_padding(key, call.key_mask());

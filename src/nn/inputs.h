@@ -38,6 +38,11 @@ AttentionOptions with_each_tensor(AttentionOptions call, const Change& change) {
   return call;
 }
 
+/// Throws unless `input` is [B,length,width] or [length,width], and suits the type and the device
+/// of a `weight` of the module.
+void check_input(const char* module, const char* name, const at::Tensor& input, std::int64_t width,
+                 const at::Tensor& weight);
+
 /// Each tensor is [B,length,width] or [length,width]. `value` may be undefined.
 struct Inputs {
   at::Tensor query;

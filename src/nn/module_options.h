@@ -8,7 +8,7 @@
 #include <optional>
 #include <ostream>
 
-#include "headwise/ops/rotary.h"
+#include "headwise/nn/multi_head_base.h"
 
 namespace headwise::nn {
 
@@ -16,6 +16,10 @@ namespace headwise::nn {
 inline std::int64_t filled(const std::optional<std::int64_t>& size) {
   TORCH_CHECK(size.has_value(), "headwise: a module's sizes must not be unset after it is built");
   return *size;
+}
+
+inline bool has_output_bias(const MultiHeadAttentionOptions& options) {
+  return options.output_bias().value_or(options.bias());
 }
 
 inline void check_positive(const char* owner, const char* name, std::int64_t size) {
@@ -52,6 +56,11 @@ void print_options(std::ostream& stream, const Options& options) {
   }
   if (!options.bias()) {
     stream << ", bias=false";
+  }
+  if constexpr (std::is_same_v<Options, MultiHeadAttentionOptions>) {
+    if (has_output_bias(options) != options.bias()) {
+      stream << ", output_bias=" << (options.bias() ? "false" : "true");
+    }
   }
   if (options.dropout() > 0) {
     stream << ", dropout=" << options.dropout();

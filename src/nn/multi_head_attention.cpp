@@ -19,32 +19,58 @@ std::array<std::int64_t, 3> projected_widths(const MultiHeadAttentionOptions& op
   return {options.num_heads() * d_k, kv_heads * d_k, kv_heads * nn::filled(options.d_v())};
 }
 
-/// The inputs, checked, with the options as `attention` takes them beside 4-D tensors.
-nn::Inputs checked(const MultiHeadAttentionImpl& module, nn::Inputs given) {
-  given.call = nn::with_each_tensor(
-      nn::with_dropout(given.call, module.is_training(), module.options.dropout()),
+/// The options as `attention` takes them beside 4-D tensors.
+AttentionOptions for_heads(const MultiHeadAttentionImpl& module, const at::Tensor& query,
+                           const AttentionOptions& call) {
+  return nn::with_each_tensor(
+      nn::with_dropout(call, module.is_training(), module.options.dropout()),
       [&](const char* name, const at::Tensor& option) {
-        return nn::for_all_heads(name, option, /*batched=*/given.query.dim() != 2);
+        return nn::for_all_heads(name, option, /*batched=*/query.dim() != 2);
       });
+}
+
+/// The layers that hold W_Q, W_K and W_V.
+std::array<torch::nn::Linear, 3> input_layers(const MultiHeadAttentionImpl& module) {
   const torch::nn::Linear& all = module.linear_qkv;
-  return nn::checked_inputs(kFusedName, given,
-                            all ? std::array{all, all, all}
-                                : std::array{module.linear_q, module.linear_k, module.linear_v});
+  return all ? std::array{all, all, all}
+             : std::array{module.linear_q, module.linear_k, module.linear_v};
+}
+
+nn::Inputs checked(const MultiHeadAttentionImpl& module, nn::Inputs given) {
+  given.call = for_heads(module, given.query, given.call);
+  return nn::checked_inputs(kFusedName, given, input_layers(module));
+}
+
+at::Tensor batched(const at::Tensor& x) { return x.dim() == 2 ? x.unsqueeze(0) : x; }
+
+at::Tensor project_alone(const MultiHeadAttentionImpl& module, Projection projection,
+                         const at::Tensor& input) {
+  const auto [weights, biases, heads] = nn::Storage::of(module, projection);
+  return ops::linear(batched(input), weights[0], biases.empty() ? at::Tensor() : biases[0]);
 }
 
 /// query W_Q, key W_K and value W_V, with a batch dimension. Self-attention takes one product.
 ops::Qkv project(const MultiHeadAttentionImpl& module, const nn::Inputs& x) {
-  const auto batched = [](const at::Tensor& y) { return y.dim() == 2 ? y.unsqueeze(0) : y; };
   if (module.linear_qkv && x.query.is_same(x.key) && x.key.is_same(x.value)) {
     return ops::split_projection(nn::project(module.linear_qkv, batched(x.query)),
                                  projected_widths(module.options));
   }
-  const auto apart = [&](Projection projection, const at::Tensor& input) {
-    const auto [weights, biases, heads] = nn::Storage::of(module, projection);
-    return ops::linear(batched(input), weights[0], biases.empty() ? at::Tensor() : biases[0]);
-  };
-  return {apart(Projection::Query, x.query), apart(Projection::Key, x.key),
-          x.value.defined() ? apart(Projection::Value, x.value) : x.value};
+  return {project_alone(module, Projection::Query, x.query),
+          project_alone(module, Projection::Key, x.key),
+          x.value.defined() ? project_alone(module, Projection::Value, x.value) : x.value};
+}
+
+/// One input's projection as [B,heads,L,width], for attention over a projected memory.
+at::Tensor heads_of(const MultiHeadAttentionImpl& module, Projection projection, const char* name,
+                    const at::Tensor& input) {
+  const MultiHeadAttentionOptions& options = module.options;
+  TORCH_CHECK(!options.rotary(), kFusedName,
+              ": rotary positions are for self-attention, so it takes no projected memory");
+  const at::Tensor& weight = input_layers(module).at(static_cast<int>(projection))->weight;
+  nn::check_input(kFusedName, name, input, weight.size(1), weight);
+  const at::Tensor heads = ops::split_heads(project_alone(module, projection, input),
+                                            nn::Storage::of(module, projection).heads);
+  return options.qk_norm() && projection != Projection::Value ? nn::rms_normed(heads) : heads;
 }
 
 /// [B,L,heads * width] -> [B,heads,L,width], with each head's q and k normed and rotated.
@@ -81,7 +107,9 @@ void MultiHeadAttentionImpl::reset() {
     linear_k = add("linear_k", nn::filled(options.kdim()), k);
     linear_v = add("linear_v", nn::filled(options.vdim()), v);
   }
-  linear_o = add("linear_o", options.num_heads() * nn::filled(options.d_v()), options.d_model());
+  linear_o =
+      register_module("linear_o", nn::make_linear(options.num_heads() * nn::filled(options.d_v()),
+                                                  options.d_model(), nn::has_output_bias(options)));
 }
 
 void MultiHeadAttentionImpl::reset_parameters() {
@@ -117,6 +145,20 @@ at::Tensor MultiHeadAttentionImpl::forward(const at::Tensor& x, KeyValueCache& c
 KeyValueCache MultiHeadAttentionImpl::make_cache(const KeyValueCacheOptions& cache_options) const {
   return {cache_options, nn::filled(options.num_kv_heads()), nn::filled(options.d_k()),
           nn::filled(options.d_v()), linear_o->weight.options()};
+}
+
+ProjectedMemory MultiHeadAttentionImpl::project_memory(const at::Tensor& key,
+                                                       const at::Tensor& value) const {
+  // Each head's rows are made dense, since every step of decoding reads them.
+  return {heads_of(*this, Projection::Key, "key", key).contiguous(),
+          heads_of(*this, Projection::Value, "value", value).contiguous()};
+}
+
+at::Tensor MultiHeadAttentionImpl::forward(const at::Tensor& query, const ProjectedMemory& memory,
+                                           const AttentionOptions& call) const {
+  const at::Tensor heads = attention(heads_of(*this, Projection::Query, "query", query),
+                                     memory.keys, memory.values, for_heads(*this, query, call));
+  return batched_like(query, nn::project(linear_o, gated(ops::concatenate_heads(heads))));
 }
 
 at::Tensor MultiHeadAttentionImpl::weights(const at::Tensor& query, const at::Tensor& key,

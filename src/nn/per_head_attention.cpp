@@ -45,7 +45,7 @@ void PerHeadMultiHeadAttentionImpl::reset() {
   }
   linear_o =
       register_module("linear_o", nn::make_linear(options.num_heads() * nn::filled(options.d_v()),
-                                                  options.d_model(), options.bias()));
+                                                  options.d_model(), nn::has_output_bias(options)));
 }
 
 void PerHeadMultiHeadAttentionImpl::reset_parameters() {

@@ -60,11 +60,6 @@ at::Tensor key_rotations(const ops::Call& call, const KeyValueCache* cache,
                          : ops::rotations_at(call.k, positions, options);
 }
 
-at::Tensor rms_normed(const at::Tensor& x) {
-  const ops::AutocastScope keep_type(x.device().type(), std::nullopt);
-  return at::rms_norm_symint(x, {x.sym_size(-1)}, std::nullopt, kQkNormEpsilon);
-}
-
 /// The options that positions depend on.
 AttentionOptions placing(const AttentionOptions& call) {
   return AttentionOptions()
@@ -74,6 +69,11 @@ AttentionOptions placing(const AttentionOptions& call) {
 }
 
 }  // namespace
+
+at::Tensor rms_normed(const at::Tensor& x) {
+  const ops::AutocastScope keep_type(x.device().type(), std::nullopt);
+  return at::rms_norm_symint(x, {x.sym_size(-1)}, std::nullopt, kQkNormEpsilon);
+}
 
 std::pair<at::Tensor, at::Tensor> normed_and_rotated(at::Tensor q, at::Tensor k, bool qk_norm,
                                                      const std::optional<RotaryOptions>& rotary,

@@ -7,6 +7,9 @@
 
 namespace headwise::nn {
 
+/// What `qk_norm` does to a query or a key.
+at::Tensor rms_normed(const at::Tensor& x);
+
 /// `q` and `k` after their RMS norm and their rotary positions, where those are asked for.
 /// `cache` holds the tokens that these continue, or is null.
 std::pair<at::Tensor, at::Tensor> normed_and_rotated(at::Tensor q, at::Tensor k, bool qk_norm,

@@ -26,6 +26,12 @@ class CompareCommand {
         ->check(CLI::IsMember({"heads", "length"}));
     add_count(parser, "--train", steps_, "Also trains each contender for N steps")
         ->excludes("--sweep");
+    CLI::Option* layer =
+        parser.add_flag("--layer", problem_.layer, "Compares whole encoder layers instead")
+            ->excludes("--train");
+    add_count(parser, "--feedforward", problem_.feedforward, "The width of a layer's MLP")
+        ->needs(layer);
+    add_amount(parser, "--dropout", problem_.dropout, "A layer's dropout")->needs(layer);
     add_amount(parser, "--tolerance", tolerance_, "The difference allowed; by default, the type's");
     add_amount(parser, "--seconds", seconds_, "How long to time each shape");
     parser.add_flag("--json", json_, "Prints JSON instead of tables");
@@ -34,6 +40,7 @@ class CompareCommand {
 
   void run() {
     problem_.device = machine_.apply();
+    TORCH_CHECK(problem_.dropout < 1, "--dropout must be below 1, but is ", problem_.dropout);
     problem_.type = parse_type(type_);
     report_.tolerance = tolerance_ >= 0 ? tolerance_ : bench::rounding_tolerance(problem_.type);
     for (const bench::ModuleCase& problem : problems()) {

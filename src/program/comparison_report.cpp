@@ -20,13 +20,15 @@ std::int64_t swept_size(const std::string& sweep, const Point& point) {
 }
 
 std::string shape_of(const bench::ModuleCase& c, const std::string& sweep) {
-  return c10::str(c.causal ? "Causal self" : "Self", "-attention, batch ", c.batch,
-                  sweep == "length" ? "" : c10::str(", length ", c.length), ", width ", c.width,
-                  sweep == "heads" ? "" : c10::str(", ", c.heads, " heads"), ", ",
-                  type_name(c.type));
+  return c10::str(c.causal ? "Causal self" : "Self", "-attention",
+                  c.layer ? c10::str(" layer, MLP ", c.feedforward, ", dropout ", c.dropout) : "",
+                  ", batch ", c.batch, sweep == "length" ? "" : c10::str(", length ", c.length),
+                  ", width ", c.width, sweep == "heads" ? "" : c10::str(", ", c.heads, " heads"),
+                  ", ", type_name(c.type));
 }
 
-void print_point(const std::vector<ContenderResult>& results) {
+void print_point(const Point& point) {
+  const std::vector<ContenderResult>& results = point.results;
   const auto with_spread = [](const bench::Timing& timing) {
     return rounded(timing.median) + " ±" + fixed(100 * timing.spread / timing.median, 0) + "%";
   };
@@ -39,7 +41,6 @@ void print_point(const std::vector<ContenderResult>& results) {
         ->milliseconds();
   };
   const double fused_fast = time_of("fused", /*reference=*/false);
-  const double fused_reference = time_of("fused", /*reference=*/true);
   const auto ratio = [](double slow, double fast) { return fixed(slow / fast, 2) + "x"; };
   Rows rows{{"", "parameters", "output diff", "gradient diff", "forward ms", "backward ms",
              "time ratio", "peak MB"}};
@@ -50,7 +51,12 @@ void print_point(const std::vector<ContenderResult>& results) {
                     ratio(result.milliseconds(), fused_fast), fixed(result.peak_bytes / 1e6, 1)});
   }
   print_table(std::cout, rows);
-  std::cout << "\nFusing gains " << ratio(time_of("per-head", true), fused_reference)
+  std::cout << '\n';
+  if (point.problem.layer) {
+    return;
+  }
+  const double fused_reference = time_of("fused", /*reference=*/true);
+  std::cout << "Fusing gains " << ratio(time_of("per-head", true), fused_reference)
             << " on the reference backend and " << ratio(time_of("per-head", false), fused_fast)
             << " on the fast one; the fast backend gains " << ratio(fused_reference, fused_fast)
             << " when fused.\n";
@@ -89,7 +95,7 @@ void ComparisonReport::print_tables() const {
   std::cout << shape_of(first.problem, sweep) << ", on " << describe(first.problem.device)
             << "\n\n";
   if (sweep.empty()) {
-    print_point(first.results);
+    print_point(first);
   } else {
     std::vector<std::string> headings{"forward + backward ms, by " + sweep};
     for (const Point& point : points) {
@@ -132,6 +138,9 @@ std::string ComparisonReport::json() const {
                 {"causal", first.causal},
                 {"tolerance", tolerance},
                 {"agree", disagreeing().empty()}};
+  if (first.layer) {
+    json["layer"] = {{"feedforward", first.feedforward}, {"dropout", first.dropout}};
+  }
   for (const auto& [problem, results] : points) {
     io::Json point{{"batch", problem.batch},
                    {"length", problem.length},

@@ -25,6 +25,7 @@ int run(int argc, char** argv) {
   headwise::program::add_train_command(app);
   headwise::program::add_generate_command(app);
   headwise::program::add_inspect_command(app);
+  headwise::program::add_export_command(app);
   headwise::program::add_attend_command(app);
   headwise::program::add_compare_command(app);
   headwise::program::add_bench_command(app);

@@ -1,7 +1,9 @@
 // A model's directory; docs/training.md gives the format.
+#include "tasks/model_files.h"
+
 #include "headwise/io/safetensors.h"
-#include "headwise/train/language_model.h"
-#include "tasks/hugging_face.h"
+#include "tasks/hugging_face/folder.h"
+#include "tasks/hugging_face/import.h"
 #include "tasks/recipe.h"
 #include "text/bpe.h"
 #include "text/decoder.h"
@@ -13,16 +15,33 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kTokenizerFile = "tokenizer.json";
-constexpr const char* kHuggingFaceFile = "config.json";
 constexpr std::uint64_t kLargestDescription = 64 << 20;
 
-io::Json read_description(const fs::path& file) {
+LanguageModel described_by_headwise(const fs::path& directory) {
+  const std::string source = (directory / train::kModelFile).string();
+  const io::Json json = tasks::read_description(source);
+  train::check_format_version(json, source);
+  return io::reading(source, [&] {
+    LanguageModel model{tasks::recipe_from_json(json.at("recipe"), source)};
+    const io::Json& vocabulary = json.at("vocabulary");
+    model.tokenizer =
+        vocabulary.contains("characters")
+            ? std::make_shared<CharacterTokenizer>(vocabulary["characters"].get<std::string>())
+            : load_tokenizer(directory / tasks::kTokenizerFile);
+    model.recipe.model.vocab_size = vocabulary.at("size");
+    tasks::read_special_tokens(model, io::field(vocabulary, "start_token"),
+                               io::field(vocabulary, "end_tokens"));
+    return model;
+  });
+}
+
+}  // namespace
+
+io::Json tasks::read_description(const fs::path& file) {
   return io::parse_json(text::read_text_file(file, kLargestDescription), file.string());
 }
 
-/// `start` is a token or null; `end` may also be a list.
-void read_special_tokens(LanguageModel& model, const io::Json& start, const io::Json& end) {
+void tasks::read_special_tokens(LanguageModel& model, const io::Json& start, const io::Json& end) {
   const auto known = [&](const io::Json& token) {
     return token.is_number_unsigned() && token < model.recipe.model.vocab_size;
   };
@@ -36,40 +55,6 @@ void read_special_tokens(LanguageModel& model, const io::Json& start, const io::
   }
 }
 
-LanguageModel described_by_headwise(const fs::path& directory) {
-  const std::string source = (directory / train::kModelFile).string();
-  const io::Json json = read_description(source);
-  train::check_format_version(json, source);
-  return io::reading(source, [&] {
-    LanguageModel model{tasks::recipe_from_json(json.at("recipe"), source)};
-    const io::Json& vocabulary = json.at("vocabulary");
-    model.tokenizer =
-        vocabulary.contains("characters")
-            ? std::make_shared<CharacterTokenizer>(vocabulary["characters"].get<std::string>())
-            : load_tokenizer(directory / kTokenizerFile);
-    model.recipe.model.vocab_size = vocabulary.at("size");
-    read_special_tokens(model, io::field(vocabulary, "start_token"),
-                        io::field(vocabulary, "end_tokens"));
-    return model;
-  });
-}
-
-LanguageModel described_by_hugging_face(const fs::path& directory) {
-  const io::Json config = read_description(directory / kHuggingFaceFile);
-  LanguageModel model{
-      {.model = tasks::hugging_face_options(config, (directory / kHuggingFaceFile).string())}};
-  for (const char* other : {"model.safetensors.index.json", "pytorch_model.bin"}) {
-    TORCH_CHECK(fs::exists(directory / train::kWeightsFile) || !fs::exists(directory / other),
-                directory.string(), " has ", other, ", which is not supported; it needs one ",
-                train::kWeightsFile);
-  }
-  model.tokenizer = load_tokenizer(directory / kTokenizerFile);
-  read_special_tokens(model, io::field(config, "bos_token_id"), io::field(config, "eos_token_id"));
-  return model;
-}
-
-}  // namespace
-
 void save_language_model(const LanguageModel& model, const fs::path& directory) {
   io::Json vocabulary{{"size", model.recipe.model.vocab_size}, {"end_tokens", model.end_tokens}};
   if (model.start_token) {
@@ -80,7 +65,7 @@ void save_language_model(const LanguageModel& model, const fs::path& directory) 
   } else {
     const auto* bpe = dynamic_cast<const text::BpeTokenizer*>(model.tokenizer.get());
     TORCH_CHECK(bpe != nullptr, "only headwise's own tokenizers can be saved");
-    io::write_atomically(directory / kTokenizerFile, bpe->json());
+    io::write_atomically(directory / tasks::kTokenizerFile, bpe->json());
   }
   const io::Json json{{"format_version", train::kFormatVersion},
                       {"recipe", tasks::to_json(model.recipe)},
@@ -91,12 +76,12 @@ void save_language_model(const LanguageModel& model, const fs::path& directory) 
 
 LanguageModel load_language_model(const fs::path& directory) {
   const bool is_ours = fs::exists(directory / train::kModelFile);
-  TORCH_CHECK(is_ours || fs::exists(directory / kHuggingFaceFile), directory.string(),
+  TORCH_CHECK(is_ours || fs::exists(directory / tasks::kConfigFile), directory.string(),
               " is not a model's directory: it has neither ", train::kModelFile, " nor ",
-              kHuggingFaceFile);
+              tasks::kConfigFile);
   LanguageModel model =
-      is_ours ? described_by_headwise(directory) : described_by_hugging_face(directory);
-  const TransformerOptions& options = model.recipe.model;
+      is_ours ? described_by_headwise(directory) : tasks::described_by_hugging_face(directory);
+  TransformerOptions& options = model.recipe.model;
   options.check();
   TORCH_CHECK(model.tokenizer->size() <= options.vocab_size, "the tokenizer in ",
               directory.string(), " has ", model.tokenizer->size(), " tokens, but the model only ",
@@ -104,9 +89,11 @@ LanguageModel load_language_model(const fs::path& directory) {
   constexpr double kCopies = 2;  // the file's and the model's
   train::check_fits_in_memory(kCopies * options.parameter_count() * sizeof(float),
                               "loading " + directory.string(), "");
-  const StateDict state = load_safetensors(directory / train::kWeightsFile);
-  model.transformer =
-      Transformer(options, is_ours ? state : tasks::from_hugging_face(state, options));
+  const StateDict state =
+      is_ours ? load_safetensors(directory / train::kWeightsFile)
+              : tasks::from_hugging_face(tasks::hugging_face_weights(directory), options);
+  options.tied = options.tied && (is_ours || !state.contains("head"));
+  model.transformer = Transformer(options, state);
   model.transformer->eval();
   return model;
 }

@@ -1,6 +1,7 @@
 // Byte-level byte-pair encoding.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <optional>
 #include <string>
@@ -45,6 +46,10 @@ class BpeTokenizer : public Tokenizer {
   std::vector<std::int64_t> encode(std::string_view text) const override;
   std::string decode(std::int64_t token) const override;
 
+  bool is_added(std::int64_t token) const {
+    return std::ranges::any_of(tables_.added,
+                               [&](const auto& entry) { return entry.second == token; });
+  }
   const std::string& json() const { return json_; }
 
  private:

@@ -1,5 +1,6 @@
 // libFuzzer's entry for each parser, chosen by HEADWISE_FUZZ. A parser may return or throw
 // c10::Error; anything else is a finding. scripts/fuzz runs them.
+#include <ATen/ops/ones.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -10,6 +11,7 @@
 #include "headwise/io/safetensors.h"
 #include "headwise/text/corpus.h"
 #include "headwise/train/recipe.h"
+#include "io/pickled_tensors.h"
 #include "program/arrays/read_array.h"
 #include "text/decoder.h"
 
@@ -38,8 +40,23 @@ void decode_text(std::string_view bytes) {
   headwise::read_corpus({as_file(bytes)}, kEncodings.at(bytes.size() % kEncodings.size()));
 }
 
+/// The zip archive around a pickle is LibTorch's to parse. Each tensor must lie within its storage.
+void read_pickle(std::string_view bytes) {
+  const auto storage = [](const std::string& /*key*/) { return at::ones({100}, at::kByte); };
+  for (const auto& [name, tensor] : headwise::io::pickled_tensors(bytes, storage, "")) {
+    std::int64_t last = 0;
+    for (std::int64_t dim = 0; tensor.numel() > 0 && dim < tensor.dim(); ++dim) {
+      last += (tensor.size(dim) - 1) * tensor.stride(dim);
+    }
+    if (tensor.numel() > 0 && (tensor.storage_offset() + last + 1) * tensor.element_size() > 100) {
+      std::abort();
+    }
+  }
+}
+
 const std::map<std::string, std::function<void(std::string_view)>> kParsers{
     {"safetensors", [](auto bytes) { headwise::load_safetensors(as_file(bytes)); }},
+    {"pickle", read_pickle},
     {"npy", [](auto bytes) { headwise::arrays::parse_npy(bytes, ""); }},
     {"table", [](auto bytes) { headwise::arrays::read_array(as_file(bytes), "q"); }},
     {"recipe", [](auto bytes) { headwise::read_recipe(as_file(bytes)); }},

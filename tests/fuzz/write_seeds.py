@@ -1,15 +1,19 @@
 """Writes a few valid files for each fuzzer to start from, under the folder given."""
 
+import argparse
+import io
 import json
 import shutil
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
+import torch
 from safetensors.numpy import save_file
 
 corpus = Path(sys.argv[1])
-for name in ("safetensors", "npy", "table", "recipe", "tokenizer", "text"):
+for name in ("safetensors", "pickle", "npy", "table", "recipe", "tokenizer", "text"):
     (corpus / name).mkdir(parents=True, exist_ok=True)
 
 tensors = {"a": np.eye(2, dtype="f4"), "b": np.zeros((0, 3), "i8"), "c": np.ones(3, bool)}
@@ -17,6 +21,18 @@ save_file(tensors, corpus / "safetensors/seed", {"note": "x"})
 np.save(corpus / "npy/plain", np.eye(2))
 np.save(corpus / "npy/fortran", np.ones((2, 3), ">i2", order="F"))
 shutil.copytree(Path(__file__).parents[2] / "models", corpus / "recipe", dirs_exist_ok=True)
+
+layer, x = torch.nn.Linear(2, 2), torch.ones(2, 3)
+checkpoints = [
+    {"model": layer.state_dict(), "step": 2**40, "args": argparse.Namespace(rate=0.1, x=x)},
+    [x.T[1:], x > 0, x.to(torch.uint16), (1j * x).conj(), layer.weight, torch.nn.Buffer(x)],
+    {3: layer, "set": {b"a"}},
+]
+for number, checkpoint in enumerate(checkpoints):
+    for protocol in (2, 5):
+        torch.save(checkpoint, file := io.BytesIO(), pickle_protocol=protocol)
+        pickle = zipfile.ZipFile(file).read("archive/data.pkl")
+        (corpus / f"pickle/{number}-{protocol}").write_bytes(pickle)
 
 tables = [
     "1,0\n0,1",

@@ -64,8 +64,8 @@ TEST(Safetensors, TrustsNothingInAFile) {
       {one("[1000000000000]", "[0,4000000000000]", 8), "cut short"},
       {file_with(first + entry("b", "[2]", "[4,12]") + '}', 12), "starts at byte 4"},
       {file_with(first + entry("a", "[2]", "[0,8]") + '}', 8), "twice"},
-      {"PK\3\4 and the rest of a zip file", "torch.load("},
-      {"\x80\2 and the rest of a pickle", "torch.load("},
+      {"PK\3\4 and the rest of a zip file", "load_tensors"},
+      {"\x80\2 and the rest of a pickle", "load_tensors"},
       {"version https://example.com/spec/v1", "Git LFS"}};
   const ScratchFolder folder;
   for (const auto& [bytes, words] : cases) {

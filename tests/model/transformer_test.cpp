@@ -44,6 +44,40 @@ TEST_P(Transformers, CountTheirParametersAndClone) {
   }
 }
 
+TEST_P(Transformers, IgnorePaddingOnEitherSide) {
+  const torch::NoGradGuard no_grad;
+  const at::Tensor real = (at::arange(9, device()) >= 2) & (at::arange(9, device()) < 7);
+  const at::Tensor key_mask = at::stack({real, at::ones_like(real)});
+  const at::Tensor tokens =
+      at::randint(11, {2, 9}, at::kLong).to(device()).masked_fill(~key_mask, -1);
+  const at::Tensor alone = tokens.slice(0, 0, 1).slice(1, 2, 7);
+  for (TransformerOptions architecture : architectures()) {
+    for (const bool causal : {false, true}) {
+      architecture.causal = causal;
+      Transformer model(architecture);
+      model->to(device());
+      EXPECT_TRUE(close(model(tokens, key_mask)[0].slice(0, 2, 7), model(alone)[0]));
+      if (causal) {
+        TransformerImpl::Cache cache = model->make_cache(2);
+        model->next_logits(tokens.slice(1, 0, 6), cache, key_mask.slice(1, 0, 6));
+        EXPECT_TRUE(close(model->next_logits(tokens.slice(1, 6, 7), cache)[0], model(alone)[0][4]));
+      }
+      EXPECT_TRUE(refuses([&] { model(tokens, key_mask.to(at::kLong)); }, {"key_mask", "bool"}));
+    }
+  }
+}
+
+TEST_P(Transformers, GiveTheHiddenStatesBehindTheirLogits) {
+  Transformer model(architectures()[2]);
+  model->to(device());
+  const at::Tensor tokens = at::randint(11, {2, 9}, at::kLong).to(device());
+  const at::Tensor embedding = model->named_parameters()["token_embedding"];
+  const std::vector<at::Tensor> states = model->hidden_states(tokens);
+  ASSERT_EQ(states.size(), 3);
+  EXPECT_TRUE(close(states.front(), at::embedding(embedding, tokens), 0));
+  EXPECT_TRUE(close(states.back().matmul(embedding.t()), model(tokens)));
+}
+
 TEST_P(Transformers, DecodeThroughTheCacheAsInOnePass) {
   const torch::NoGradGuard no_grad;
   for (const TransformerOptions& architecture : architectures()) {

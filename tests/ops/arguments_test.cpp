@@ -52,12 +52,13 @@ TEST(Arguments, BadOptionsAreNamed) {
     return refuses([&] { attention(q, k, k, with); }, words);
   };
   using Options = AttentionOptions;
-  EXPECT_TRUE(refused(Options().mask(at::ones({3, 5})), {"bool", "bias"}));
+  EXPECT_TRUE(refused(Options().mask(at::ones({3, 5})), {"convert it to bool", "-inf", "bias"}));
   EXPECT_TRUE(refused(Options().mask(at::ones({2, 3, 5}, at::kBool)), {"ambiguous"}));
   EXPECT_TRUE(refused(Options().mask(at::ones({5, 3}, at::kBool)), {"[2, 2, 3, 5]", "[5, 3]"}));
   EXPECT_TRUE(refused(Options().bias(at::ones({3, 5}, at::kBool)), {"float", "mask"}));
   EXPECT_TRUE(refused(Options().bias(at::ones({3, 5}, at::kDouble)), {"float64 bias"}));
-  EXPECT_TRUE(refused(Options().key_mask(at::ones({2, 5}, at::kLong)), {"key_mask", "Long"}));
+  EXPECT_TRUE(refused(Options().key_mask(at::ones({2, 5}, at::kLong)),
+                      {"key_mask", "Long", "convert it to bool"}));
   EXPECT_TRUE(refused(Options().key_mask(at::ones({2, 3}, at::kBool)), {"[2, 5]", "[2, 3]"}));
   EXPECT_TRUE(refused(Options().segments(at::ones({2, 5}, at::kLong)), {"as many queries"}));
   EXPECT_TRUE(refused(Options().alibi(at::ones({3})), {"alibi", "[2]", "[3]"}));

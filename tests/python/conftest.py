@@ -59,3 +59,10 @@ def story_model(tmp_path_factory, story):
     directory = tmp_path_factory.mktemp("model")
     headwise("train", "char-fast", "--text", story, "--out", directory, "--steps", 80)
     return directory
+
+
+@pytest.fixture(scope="session")
+def small_llama(tmp_path_factory):
+    from test_pretrained import save_small_llama
+
+    return save_small_llama(tmp_path_factory.mktemp("llama"))

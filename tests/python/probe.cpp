@@ -2,6 +2,10 @@
 //
 //   probe fused|per-head INPUTS WEIGHTS RESULTS SAVED
 //       a multi-head module, described in INPUTS' metadata
+//   probe tensors FILE RESULTS
+//       what `load_tensors` gives
+//   probe load INPUTS CHECKPOINT RESULTS
+//       the module that INPUTS' metadata describes, with the weights in CHECKPOINT
 //   probe train RECIPE DIR
 //       a run, with its first weights and all its batches
 //   probe tokenize TOKENIZER TEXTS RESULTS
@@ -40,6 +44,62 @@ void probe_module(const Paths& paths) {
                                         {"query_gradient", query.grad()},
                                         {"w_o_gradient", module->linear_o->weight.grad()}});
   headwise::save_safetensors(paths[3], module->state_dict(headwise::WeightLayout::PyTorch));
+}
+
+/// `call(module, x, memory)` gives its output.
+template <class Module, class Call>
+void probe_loaded(Module module, const Paths& paths, const Call& call) {
+  headwise::StateDict results = headwise::load_safetensors(paths[0]);
+  const at::Tensor x = results["x"].requires_grad_();
+  const at::Tensor memory = results["memory"].requires_grad_();
+  headwise::load_module(*module, paths[1], "model");
+  module->eval();
+  results["output"] = call(module, x, memory);
+  results["output"].sin().sum().backward();
+  results["x"] = x.grad();
+  results["memory"] = memory.grad();
+
+  // PyTorch's gradients are put into this module's order by loading them as weights.
+  std::vector<at::Tensor> gradients;
+  std::vector<at::Tensor> expected;
+  headwise::load_module(*module, paths[1], "gradients");
+  for (const at::Tensor& parameter : module->parameters()) {
+    gradients.push_back(parameter.grad().flatten());
+    expected.push_back(parameter.flatten());
+  }
+  results["gradients"] = at::cat(gradients);
+  results["expected_gradients"] = at::cat(expected);
+  headwise::save_safetensors(paths[2], results);
+}
+
+void probe_loading(const Paths& paths) {
+  using namespace headwise;
+  auto settings = load_safetensors_metadata(paths[0]);
+  const bool fused = settings["form"] == "fused";
+  const auto layer = TransformerLayerOptions(16, 4)
+                         .dim_feedforward(24)
+                         .norm_first(settings["norm_first"] == "True")
+                         .attention(fused ? AttentionForm::Fused : AttentionForm::PerHead);
+  const auto causal = AttentionOptions().causal(true);
+  const auto padded = AttentionOptions().key_mask(at::arange(7) < at::tensor({7, 3}).unsqueeze(1));
+  const auto cross = [](const AttentionOptions& call) {
+    return [=](auto& module, auto& x, auto& memory) { return module(x, memory, memory, call); };
+  };
+  if (settings["kind"] == "head") {
+    probe_loaded(AttentionHead(16, 4), paths, cross({}));
+  } else if (settings["kind"] == "encoder") {
+    probe_loaded(TransformerEncoderLayer(layer), paths, [&](auto& module, auto& x, auto& memory) {
+      return module(x, causal) + module(memory, padded).slice(1, 0, 1);
+    });
+  } else if (settings["kind"] == "decoder") {
+    probe_loaded(TransformerDecoderLayer(layer), paths, [&](auto& module, auto& x, auto& memory) {
+      return module(x, memory, causal, padded);
+    });
+  } else if (fused) {
+    probe_loaded(MultiHeadAttention(16, 4), paths, cross(padded));
+  } else {
+    probe_loaded(PerHeadMultiHeadAttention(16, 4), paths, cross(padded));
+  }
 }
 
 void probe_training(const Paths& paths) {
@@ -106,6 +166,10 @@ int main(int argc, char** argv) try {
     probe_module<headwise::MultiHeadAttention>(paths);
   } else if (mode == "per-head" && paths.size() == 4) {
     probe_module<headwise::PerHeadMultiHeadAttention>(paths);
+  } else if (mode == "tensors" && paths.size() == 2) {
+    headwise::save_safetensors(paths[1], headwise::load_tensors(paths[0]));
+  } else if (mode == "load" && paths.size() == 3) {
+    probe_loading(paths);
   } else if (mode == "tokenize" && paths.size() == 3) {
     probe_tokenizer(paths);
   } else if (mode == "model" && paths.size() == 3) {

@@ -84,17 +84,6 @@ def test_textbook_state_dicts_load(layout, tmp_path):
     assert_close(results["output"], expected)
 
 
-def test_a_pickle_is_refused_with_a_line_that_converts_it(tmp_path):
-    inputs, pickle = tmp_path / "inputs.safetensors", tmp_path / 'it\'s "mine".pt'
-    save_file({"query": torch.randn(1, 2, 4)}, inputs, {"heads": "2", "bias": "True"})
-    torch.save(torch.nn.MultiheadAttention(4, 2).state_dict(), pickle)
-    outputs = tmp_path / "results", tmp_path / "saved"
-
-    exec(probe("fused", inputs, pickle, *outputs, ok=False).splitlines()[-1].strip(), {})
-    probe("fused", inputs, pickle.with_suffix(".safetensors"), *outputs)
-    assert_close(load_file(outputs[1]), dict(torch.load(pickle)), 0)
-
-
 @pytest.mark.parametrize(
     ("model", "train"),
     [

@@ -25,6 +25,16 @@ def test_bench_reports_a_shape_given_by_flags(tmp_path):
     assert "custom" in ElementTree.parse(tmp_path / "b.svg").getroot().itertext()
 
 
+def test_compare_takes_whole_layers():
+    flags = ["compare", *SMALL, "--heads", 3, "--layer", "--feedforward", 10]
+    report = json.loads(headwise(*flags, "--json"))
+    contenders = report["shapes"][0]["contenders"]
+    assert report["agree"] and report["layer"] == {"feedforward": 10, "dropout": 0.1}
+    assert [each["parameters"] for each in contenders] == [4 * 24 * 25 + 250 + 264 + 96] * 3
+    assert "torch::nn::TransformerEncoderLayer" in headwise(*flags)
+    assert "--layer" in refusal("compare", "--dropout", 0.2)
+
+
 def test_compare_agrees_and_trains_alike(tmp_path):
     report = json.loads(
         headwise("compare", *SMALL, "--heads", 3, "--train", 20, "--json", "--svg", tmp_path / "c")

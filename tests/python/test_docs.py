@@ -41,7 +41,7 @@ def test_commands_run(tmp_path):
     # A small model stands in for the download.
     headwise(
         "train",
-        "char-fast",
+        "char-small",
         "--text",
         "book.txt",
         "--out",
@@ -56,6 +56,8 @@ def test_commands_run(tmp_path):
         assert headwise(*command, *quickly.get(command[0], []), *one_row, cwd=tmp_path)
 
 
-@pytest.mark.parametrize("command", ["train", "generate", "inspect", "attend", "compare", "bench"])
+@pytest.mark.parametrize(
+    "command", ["train", "generate", "export", "inspect", "attend", "compare", "bench"]
+)
 def test_help_has_an_example(command):
     assert f"Examples:\n  headwise {command}" in headwise(command, "--help")

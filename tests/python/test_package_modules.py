@@ -110,6 +110,18 @@ def test_either_form_loads_every_layout_inside_a_model(form, options):
         state = model.state_dict()
 
 
+@both_forms
+def test_either_form_loads_the_parameters_of_the_fused_cpp_module(form):
+    theirs, x = torch.nn.MultiheadAttention(8, 2, batch_first=True), torch.randn(2, 5, 8)
+    state = {
+        name.replace("in_proj_", "linear_qkv.").replace("out_proj", "linear_o"): tensor
+        for name, tensor in theirs.state_dict().items()
+    }
+    module = form(8, 2)
+    module.load_state_dict(state)
+    assert_close(module(x), theirs(x, x, x)[0])
+
+
 def test_weights_that_do_not_fit_are_named():
     with pytest.raises(RuntimeError, match=r"in_proj_weight must be \[36, 12\]"):
         Fused(12, 3).load_state_dict(torch.nn.MultiheadAttention(8, 2).state_dict())
@@ -122,6 +134,7 @@ def test_weights_that_do_not_fit_are_named():
 @pytest.mark.parametrize("batch", [(2,), ()])
 def test_the_forms_convert_exactly(batch):
     options = {"num_kv_heads": 2, "d_v": 5, "rotary": "adjacent", "qk_norm": True, "dropout": 0.5}
+    options.update(bias=False, output_bias=True)
     fused = Fused(16, 4, **options).double().eval()
     fused.set_head_gate(torch.nn.Parameter(torch.tensor([1.0, 0.0, 2.0, 0.5])))
     random_state = torch.get_rng_state()

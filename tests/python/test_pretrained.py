@@ -69,10 +69,8 @@ def assert_same_model(folder, tmp_path, new_tokens):
     assert headwise("generate", folder, *flags) == tokenizer.decode(greedy) + "\n"
 
 
-@pytest.fixture(scope="module")
-def small_llama(tmp_path_factory):
+def save_small_llama(folder):
     """Random weights, with what SmolLM2 lacks: biases, an untied head, and Llama 3's tokenizer."""
-    folder = tmp_path_factory.mktemp("llama")
     steps = tokenizers.pre_tokenizers
     words = r"(?i:'s|'t)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s+(?!\S)"
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ignore_merges=True))
@@ -138,7 +136,7 @@ def test_fine_tuning_starts_from_the_base_and_stands_alone(small_llama, story, t
         ("config.json", {"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
         ("config.json", {"rope_scaling": {"type": "linear", "factor": 2}}, "linear"),
         ("config.json", {"head_dim": 64}, "head_dim"),
-        ("config.json", {"num_hidden_layers": 1}, "blocks.1.mlp_in.weight is not expected"),
+        ("config.json", {"num_hidden_layers": 1}, "blocks.1.attention.W_k.bias is not expected"),
         ("tokenizer.json", {"normalizer": {"type": "NFKC"}}, "NFKC"),
         ("tokenizer.json", {"pre_tokenizer": {"type": "Metaspace"}}, "Metaspace"),
         ("tokenizer.json", {"model": {"type": "Unigram"}}, "Unigram"),

@@ -9,12 +9,17 @@
 #include "headwise/model/transformer_options.h"
 #include "headwise/nn/key_value_cache.h"
 #include "headwise/nn/multi_head_base.h"
+#include "headwise/nn/overloaded_forward.h"
 
 namespace headwise {
 
-/// A pre-norm transformer over tokens, built from headwise's attention modules.
+/// A pre-norm transformer over tokens, built from `TransformerEncoderLayer`s.
+///
+/// A `key_mask` is bool [B,L], true for a real token. Padding on either side changes no result at
+/// the real tokens, and may hold any number.
 /// Every function throws c10::Error on an argument that does not fit.
-class TransformerImpl : public torch::nn::Cloneable<TransformerImpl> {
+class TransformerImpl : public torch::nn::Cloneable<TransformerImpl>,
+                        public detail::OverloadedForward {
  public:
   /// One cache for each layer.
   using Cache = std::vector<KeyValueCache>;
@@ -24,15 +29,22 @@ class TransformerImpl : public torch::nn::Cloneable<TransformerImpl> {
   TransformerImpl(const TransformerOptions& model_options, const StateDict& state);
 
   /// Integer tokens [B,L], with L at most the context -> logits [B,L,vocab_size].
-  at::Tensor forward(const at::Tensor& tokens);
+  at::Tensor forward(const at::Tensor& tokens, const at::Tensor& key_mask) const;
+  at::Tensor forward(const at::Tensor& tokens) { return forward(tokens, at::Tensor()); }
+
+  /// The embeddings and then each layer's output, all [B,L,width]. The last has been through the
+  /// final norm, and is what the logits are computed from.
+  std::vector<at::Tensor> hidden_states(const at::Tensor& tokens,
+                                        const at::Tensor& key_mask = {}) const;
 
   /// The logits [B,vocab_size] for what follows `tokens`, which continue those in `cache`.
-  /// Needs a causal model in the fused form, and no gradients.
-  at::Tensor next_logits(const at::Tensor& tokens, Cache& cache);
+  /// Needs a causal model in the fused form, and no gradients. Any padding goes on the left.
+  at::Tensor next_logits(const at::Tensor& tokens, Cache& cache, const at::Tensor& key_mask = {});
   Cache make_cache(std::int64_t batch) const;
 
   /// For each layer, the attention weights [B,H,L,L].
-  std::vector<at::Tensor> attention_weights(const at::Tensor& tokens);
+  std::vector<at::Tensor> attention_weights(const at::Tensor& tokens,
+                                            const at::Tensor& key_mask = {});
   /// A layer's attention module, in either form.
   MultiHeadAttentionBase& attention(std::int64_t layer) const;
 
@@ -55,9 +67,11 @@ class TransformerImpl : public torch::nn::Cloneable<TransformerImpl> {
   TransformerOptions options;
 
  private:
-  at::Tensor embed(const at::Tensor& tokens, std::int64_t first_position) const;
-  at::Tensor logits(const at::Tensor& x) const;
-  AttentionOptions attention_call(const at::Tensor& x) const;
+  at::Tensor embed(const at::Tensor& tokens, const at::Tensor& key_mask,
+                   const KeyValueCache* cache = nullptr) const;
+  at::Tensor normed(const at::Tensor& x) const;
+  at::Tensor logits(const at::Tensor& hidden) const;
+  AttentionOptions attention_call(const at::Tensor& key_mask) const;
 
   at::Tensor token_embedding_;     // [vocab_size, E]
   at::Tensor position_embedding_;  // [context, E], if learned

@@ -2,14 +2,13 @@
 
 #include <cstdint>
 
+#include "headwise/nn/layer_choices.h"
 #include "headwise/ops/rotary.h"
 
 namespace headwise {
 
 enum class Positions : std::uint8_t { Learned, Sinusoidal, Rotary, Alibi };
-enum class Norm : std::uint8_t { Layer, Rms };
 enum class Mlp : std::uint8_t { Gelu, SquaredRelu, SwiGlu, None, GeluTanh };
-enum class AttentionForm : std::uint8_t { Fused, PerHead };
 
 /// The `model` part of a recipe; docs/recipes.md describes each field.
 struct TransformerOptions {

@@ -11,6 +11,12 @@
 
 namespace headwise {
 
+/// The keys and values of a sequence that many calls attend to, such as an encoder's output.
+struct ProjectedMemory {
+  at::Tensor keys;    ///< [B,G,S,d_k]
+  at::Tensor values;  ///< [B,G,S,d_v]
+};
+
 /// Fused multi-head attention: all heads in one projection and one attention call, then W_O.
 ///
 /// Inputs are batch-first, [B,L,E], or [L,E] without a batch. A 3-D mask or bias is [B,L,S].
@@ -41,6 +47,12 @@ class MultiHeadAttentionImpl : public torch::nn::Cloneable<MultiHeadAttentionImp
                      const AttentionOptions& call = {}) const;
   /// An empty cache with this module's heads, widths, type and device.
   KeyValueCache make_cache(const KeyValueCacheOptions& cache_options) const;
+
+  /// Cross-attention in two steps, so that decoding projects its memory once. Both throw if the
+  /// module has rotary positions.
+  ProjectedMemory project_memory(const at::Tensor& key, const at::Tensor& value) const;
+  at::Tensor forward(const at::Tensor& query, const ProjectedMemory& memory,
+                     const AttentionOptions& call = {}) const;
 
   /// Each head's attention weights, [B,H,L,S].
   at::Tensor weights(const at::Tensor& query, const at::Tensor& key,

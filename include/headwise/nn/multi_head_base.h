@@ -32,6 +32,8 @@ struct MultiHeadAttentionOptions {
   TORCH_ARG(std::optional<RotaryOptions>, rotary);
   /// Divides each head's queries and keys by their root mean square, before any rotation.
   TORCH_ARG(bool, qk_norm) = false;
+  /// Whether W_O has a bias. If this is set, `bias` is for the other three alone.
+  TORCH_ARG(std::optional<bool>, output_bias);
 };
 
 /// The names that a state dict gives to the weights, each with a `bias` beside it.
@@ -39,6 +41,7 @@ enum class WeightLayout : std::uint8_t {
   Separate,  ///< `W_q.weight`, `W_k.weight`, `W_v.weight`, `W_o.weight`.
   PerHead,   ///< `heads.0.linear_q.weight`, ..., `linear_o.weight`.
   PyTorch,   ///< `nn.MultiheadAttention`'s: `in_proj_weight`, ..., `out_proj.weight`.
+  Fused,     ///< The fused module's parameters: `linear_qkv.weight`, `linear_o.weight`.
 };
 
 class MultiHeadAttentionBase : public Projections {

@@ -57,4 +57,8 @@ void save_language_model(const LanguageModel& model, const std::filesystem::path
 /// damaged or of a newer format, or names the feature that is not supported.
 LanguageModel load_language_model(const std::filesystem::path& directory);
 
+/// Writes a Hugging Face folder, which `from_pretrained` opens as a GPT-2 or a Llama. Throws
+/// c10::Error, naming the field, for a model of any other shape, and if `folder` holds a model.
+void export_language_model(const LanguageModel& model, const std::filesystem::path& folder);
+
 }  // namespace headwise

@@ -11,8 +11,10 @@ constexpr std::array kInputProjections{Projection::Query, Projection::Key, Proje
 
 void check_layout_fits(WeightLayout layout, const MultiHeadAttentionOptions& options) {
   const std::int64_t heads = options.num_heads();
-  TORCH_CHECK(layout == WeightLayout::Separate || options.num_kv_heads() == heads,
-              "headwise: only the Separate layout (W_q.weight, ...) holds grouped heads, but this "
+  TORCH_CHECK(layout == WeightLayout::Separate || layout == WeightLayout::Fused ||
+                  options.num_kv_heads() == heads,
+              "headwise: only the Separate (W_q.weight, ...) and Fused layouts hold grouped heads, "
+              "but this "
               "module has ",
               heads, " query heads over ", nn::filled(options.num_kv_heads()));
   const std::int64_t d_k = nn::filled(options.d_k());
@@ -23,20 +25,23 @@ void check_layout_fits(WeightLayout layout, const MultiHeadAttentionOptions& opt
               d_k, ", d_v ", d_v, ", d_model ", options.d_model(), " and num_heads ", heads);
 }
 
-/// The layout that most of the names belong to.
-WeightLayout likeliest_layout(const StateDict& state) {
-  std::array<int, 3> votes{};
-  for (const auto& [name, tensor] : state) {
-    votes[static_cast<int>(WeightLayout::Separate)] += name.starts_with("W_") ? 1 : 0;
-    votes[static_cast<int>(WeightLayout::PerHead)] +=
-        name.starts_with("heads.") || name.starts_with("linear_o.") ? 1 : 0;
-    votes[static_cast<int>(WeightLayout::PyTorch)] +=
-        name.find("_proj") != std::string::npos ? 1 : 0;
+}  // namespace
+
+WeightLayout nn::likeliest_layout(const StateDict& state, const std::string& prefix) {
+  std::array<int, 4> votes{};
+  const auto vote = [&](WeightLayout layout, bool belongs) {
+    votes.at(static_cast<int>(layout)) += belongs ? 1 : 0;
+  };
+  for (auto entry = state.lower_bound(prefix);
+       entry != state.end() && entry->first.starts_with(prefix); ++entry) {
+    const std::string_view name = std::string_view(entry->first).substr(prefix.size());
+    vote(WeightLayout::Separate, name.starts_with("W_"));
+    vote(WeightLayout::PerHead, name.starts_with("heads.") || name.starts_with("linear_o."));
+    vote(WeightLayout::PyTorch, name.find("_proj") != std::string::npos);
+    vote(WeightLayout::Fused, name.starts_with("linear_"));
   }
   return static_cast<WeightLayout>(std::ranges::max_element(votes) - votes.begin());
 }
-
-}  // namespace
 
 nn::NamedParts nn::parts_of(const MultiHeadAttentionBase& module, WeightLayout layout) {
   const MultiHeadAttentionOptions& options = module.options;
@@ -49,7 +54,7 @@ nn::NamedParts nn::parts_of(const MultiHeadAttentionBase& module, WeightLayout l
                         std::back_inserter(weights[name]));
     };
     append(weight_prefix + "weight", Term::Weight);
-    if (options.bias()) {
+    if (projection == Projection::Output ? has_output_bias(options) : options.bias()) {
       append(bias_prefix + "bias", Term::Bias);
     }
   };
@@ -60,6 +65,9 @@ nn::NamedParts nn::parts_of(const MultiHeadAttentionBase& module, WeightLayout l
       add(c10::str("W_", letter, "."), c10::str("W_", letter, "."), projection);
     } else if (layout == WeightLayout::PyTorch) {
       add(one_width ? "in_proj_" : c10::str(letter, "_proj_"), "in_proj_", projection);
+    } else if (layout == WeightLayout::Fused) {
+      const std::string prefix = one_width ? "linear_qkv." : c10::str("linear_", letter, ".");
+      add(prefix, prefix, projection);
     }
     for (std::int64_t head = 0; layout == WeightLayout::PerHead && head < options.num_heads();
          ++head) {
@@ -67,7 +75,8 @@ nn::NamedParts nn::parts_of(const MultiHeadAttentionBase& module, WeightLayout l
       add(prefix, prefix, projection, head);
     }
   }
-  const char* output = std::array{"W_o.", "linear_o.", "out_proj."}.at(static_cast<int>(layout));
+  const char* output =
+      std::array{"W_o.", "linear_o.", "out_proj.", "linear_o."}.at(static_cast<int>(layout));
   add(output, output, Projection::Output);
   return weights;
 }
@@ -77,7 +86,7 @@ StateDict MultiHeadAttentionBase::state_dict(WeightLayout layout) const {
 }
 
 void MultiHeadAttentionBase::load_state_dict(const StateDict& state) {
-  nn::load_parts("headwise", nn::parts_of(*this, likeliest_layout(state)), state);
+  nn::load_parts("headwise", nn::parts_of(*this, nn::likeliest_layout(state)), state);
 }
 
 }  // namespace headwise

@@ -6,27 +6,24 @@
 
 namespace headwise::nn {
 
-NamedParts parts_of(const torch::nn::Module& module, const std::string& prefix) {
-  NamedParts weights;
-  if (const auto* attention = dynamic_cast<const MultiHeadAttentionBase*>(&module)) {
-    for (const auto& [name, parts] : parts_of(*attention, WeightLayout::Separate)) {
-      weights[prefix + name] = parts;
-    }
-    return weights;
+namespace {
+
+/// Adds `faults` to `all`; of many, only the first few and a count of the rest.
+void add_briefly(std::vector<std::string>& all, std::vector<std::string> faults, const char* kind) {
+  constexpr std::size_t kMostNamed = 3;
+  if (const std::size_t count = faults.size(); count > 2 * kMostNamed) {
+    faults.resize(kMostNamed);
+    faults.push_back(c10::str(count - kMostNamed, " more are ", kind));
   }
-  for (const auto& parameter : module.named_parameters(/*recurse=*/false)) {
-    weights[prefix + parameter.key()] = {parameter.value()};
-  }
-  for (const auto& child : module.named_children()) {
-    weights.merge(parts_of(*child.value(), prefix + child.key() + "."));
-  }
-  return weights;
+  all.insert(all.end(), faults.begin(), faults.end());
 }
 
-at::DimVector stacked_sizes(const Parts& parts) {
-  at::DimVector sizes(parts.front().sizes());
-  if (parts.size() > 1) {
-    sizes[0] *= std::ssize(parts);
+}  // namespace
+
+std::vector<std::int64_t> stacked_sizes(const Parts& parts) {
+  std::vector<std::int64_t> sizes = parts.front().sizes().vec();
+  for (std::size_t i = 1; i < parts.size(); ++i) {
+    sizes[0] += parts[i].size(0);
   }
   return sizes;
 }
@@ -40,33 +37,50 @@ StateDict copies_of(const NamedParts& weights) {
   return state;
 }
 
-void load_parts(const std::string& owner, const NamedParts& weights, const StateDict& given) {
-  std::vector<std::string> faults;
+std::string faults_in(const NamedParts& weights, const StateDict& given) {
+  std::vector<std::string> unsuitable;
+  std::vector<std::string> missing;
+  std::vector<std::string> extra;
   for (const auto& [name, parts] : weights) {
-    const at::DimVector sizes = stacked_sizes(parts);
+    const std::vector<std::int64_t> sizes = stacked_sizes(parts);
     const auto found = given.find(name);
     if (found == given.end() || !found->second.defined()) {
-      faults.push_back(name + " is missing");
+      missing.push_back(name + " is missing");
     } else if (const at::Tensor& tensor = found->second; tensor.sizes() != at::IntArrayRef(sizes)) {
-      faults.push_back(
+      unsuitable.push_back(
           c10::str(name, " must be ", at::IntArrayRef(sizes), ", but is ", tensor.sizes()));
-    } else if (!tensor.is_floating_point()) {
-      faults.push_back(c10::str(name, " must be a float tensor, but is ", tensor.scalar_type()));
-    } else if (tensor.is_meta() || tensor.layout() != at::kStrided) {
-      faults.push_back(name + " must be a dense tensor that holds data");
+    } else if (parts[0].is_floating_point()
+                   ? !tensor.is_floating_point()
+                   : !at::canCast(tensor.scalar_type(), parts[0].scalar_type())) {
+      unsuitable.push_back(c10::str(
+          name, " must be ",
+          parts[0].is_floating_point() ? "a float tensor" : toString(parts[0].scalar_type()),
+          ", but is ", tensor.scalar_type()));
+    } else if (!holds_data(tensor)) {
+      unsuitable.push_back(name + " must be a dense tensor that holds data");
     }
   }
   for (const auto& entry : given) {
     if (!weights.contains(entry.first)) {
-      faults.push_back(entry.first + " is not expected");
+      extra.push_back(entry.first.substr(0, 200) + " is not expected");
     }
   }
-  TORCH_CHECK(faults.empty(), owner, ": cannot load the weights: ", c10::Join("; ", faults));
+  std::vector<std::string> faults;
+  add_briefly(faults, unsuitable, "unsuitable");
+  add_briefly(faults, missing, "missing");
+  add_briefly(faults, extra, "not expected");
+  return c10::Join("; ", faults);
+}
+
+void load_parts(const std::string& owner, const NamedParts& weights, const StateDict& given) {
+  const std::string faults = faults_in(weights, given);
+  TORCH_CHECK(faults.empty(), owner, ": cannot load the weights: ", faults);
   for (const auto& [name, parts] : weights) {
     const at::Tensor whole = given.at(name).detach();
-    const Parts values = parts.size() == 1 ? Parts{whole} : whole.chunk(std::ssize(parts));
-    for (std::size_t i = 0; i < parts.size(); ++i) {
-      parts[i].detach().copy_(values[i]);
+    std::int64_t row = 0;
+    for (const at::Tensor& part : parts) {
+      part.detach().copy_(parts.size() == 1 ? whole : whole.narrow(0, row, part.size(0)));
+      row += part.dim() > 0 ? part.size(0) : 0;
     }
   }
 }

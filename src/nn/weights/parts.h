@@ -8,7 +8,7 @@
 
 namespace headwise::nn {
 
-/// Tensors of one shape which, stacked along dimension 0, are one matrix or vector.
+/// Tensors which, stacked along dimension 0, are one matrix or vector.
 using Parts = std::vector<at::Tensor>;
 using NamedParts = std::map<std::string, Parts>;
 
@@ -28,14 +28,23 @@ Parts parts_of(const Projections& module, Projection projection, Term term,
 /// Throws if `layout` cannot hold the module's sizes.
 NamedParts parts_of(const MultiHeadAttentionBase& module, WeightLayout layout);
 
-/// Every parameter under its own name, but in the `Separate` layout for a multi-head module.
-NamedParts parts_of(const torch::nn::Module& module, const std::string& prefix = "");
+/// The layout that most of the names below `prefix` belong to.
+WeightLayout likeliest_layout(const StateDict& state, const std::string& prefix = "");
 
-at::DimVector stacked_sizes(const Parts& parts);
+/// Every parameter and buffer under its own name, with multi-head modules in the `Separate` layout.
+NamedParts parts_of(const torch::nn::Module& module);
+
+std::vector<std::int64_t> stacked_sizes(const Parts& parts);
 StateDict copies_of(const NamedParts& weights);
 
-/// Copies `given` into the weights. Throws first, naming each tensor that is missing, extra,
-/// misshapen or not floating-point.
+inline bool holds_data(const at::Tensor& x) {
+  return x.defined() && !x.is_meta() && x.layout() == at::kStrided;
+}
+
+/// Names the first few tensors of `given` that are misshapen, missing or extra. Empty if none is.
+std::string faults_in(const NamedParts& weights, const StateDict& given);
+
+/// Copies `given` into the weights, or throws those faults and changes nothing.
 void load_parts(const std::string& owner, const NamedParts& weights, const StateDict& given);
 
 }  // namespace headwise::nn

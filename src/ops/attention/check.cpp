@@ -11,6 +11,7 @@ namespace headwise::ops {
 namespace {
 
 constexpr std::int64_t kLargestOffset = std::int64_t{1} << 48;
+constexpr const char* kAdviceForFlags = "; if it holds 1 and 0, convert it to bool, as with x != 0";
 
 bool is_supported_float(at::ScalarType type) {
   return type == at::kFloat || type == at::kDouble || type == at::kBFloat16 || type == at::kHalf;
@@ -118,12 +119,14 @@ class Checker {
   void check_masks(const AttentionOptions& options) {
     if (const at::Tensor& mask = options.mask(); given("mask", mask)) {
       require(mask.scalar_type() == at::kBool, "mask must be bool (true = may attend), but is ",
-              mask.scalar_type(), "; numbers to add to the scores go in bias");
+              mask.scalar_type(), kAdviceForFlags,
+              mask.is_floating_point() ? "; if it holds 0 and -inf, give it as bias" : "");
       call_.mask = shaped_like_scores("mask", mask);
     }
     if (const at::Tensor& key_mask = options.key_mask(); given("key_mask", key_mask)) {
       require(key_mask.scalar_type() == at::kBool,
-              "key_mask must be bool (true = a real token), but is ", key_mask.scalar_type());
+              "key_mask must be bool (true = a real token), but is ", key_mask.scalar_type(),
+              kAdviceForFlags);
       call_.key_mask = one_for_each_key("key_mask", key_mask);
     }
     if (const at::Tensor& segments = options.segments(); given("segments", segments)) {
@@ -139,7 +142,7 @@ class Checker {
   void check_score_terms(const AttentionOptions& options) {
     if (const at::Tensor& bias = options.bias(); given("bias", bias)) {
       require(is_supported_float(bias.scalar_type()), "bias must be a float tensor, but is ",
-              bias.scalar_type(), "; a bool tensor goes in mask");
+              bias.scalar_type(), "; to hide keys, give a bool tensor as mask");
       require(bias.scalar_type() != at::kDouble || q_.scalar_type() == at::kDouble,
               "a float64 bias needs float64 inputs, but q is ", q_.scalar_type());
       call_.bias = shaped_like_scores("bias", bias);

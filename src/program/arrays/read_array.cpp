@@ -3,7 +3,7 @@
 #include <ATen/ops/tensor.h>
 #include <fcntl.h>
 
-#include "headwise/io/safetensors.h"
+#include "headwise/io/tensors.h"
 #include "io/files.h"
 #include "io/json.h"
 #include "program/arrays/number.h"
@@ -13,6 +13,9 @@ namespace headwise::arrays {
 namespace {
 
 namespace fs = std::filesystem;
+
+/// A saved view can have far more elements than its file has bytes.
+constexpr std::int64_t kLargestTensor = std::int64_t{1} << 28;
 
 template <class Named>
 const auto& choose_array(const Named& arrays, const std::string& name, const std::string& role,
@@ -90,20 +93,23 @@ std::string decode_table(const std::string& bytes, const std::string& source) {
 
 at::Tensor from_file(const fs::path& path, const std::string& name, const std::string& role) {
   const std::string source = path.string();
-  const auto from_safetensors = [&] {
-    const at::Tensor tensor = choose_array(load_safetensors(path), name, role, source);
+  const auto from_tensors = [&] {
+    const at::Tensor tensor = choose_array(load_tensors(path), name, role, source);
     TORCH_CHECK(!tensor.is_complex(), source, " holds complex numbers");
+    TORCH_CHECK(tensor.numel() <= kLargestTensor, source, " holds ", tensor.numel(),
+                " numbers, but the limit is ", kLargestTensor);
     return tensor.to(at::kDouble);
   };
   if (path.extension() == ".safetensors" || path.extension() == ".pt" ||
-      path.extension() == ".pth") {
-    return from_safetensors();
+      path.extension() == ".pth" || path.extension() == ".ckpt") {
+    return from_tensors();
   }
   const std::string bytes = io::File(path, O_RDONLY).read_all(kLargestArrayFile);
-  TORCH_CHECK(!bytes.starts_with("PK\3\4"), source,
+  const bool is_zip = bytes.starts_with("PK\3\4");
+  TORCH_CHECK(!is_zip || bytes.find("/data.pkl") != std::string::npos, source,
               " is a zip archive, such as .npz or .xlsx; save the matrix as .npy or CSV");
-  if (bytes.size() > 8 && bytes.compare(4, 5, std::string_view("\0\0\0\0{", 5)) == 0) {
-    return from_safetensors();
+  if (is_zip || (bytes.size() > 8 && bytes.compare(4, 5, std::string_view("\0\0\0\0{", 5)) == 0)) {
+    return from_tensors();
   }
   const bool is_npy = bytes.starts_with("\x93NUMPY");
   const std::string text = is_npy ? "" : decode_table(bytes, source);

@@ -16,6 +16,20 @@ MultiHeadAttention new_module(const ModuleCase& c) {
   return module;
 }
 
+std::vector<Contender> new_contenders(const ModuleCase& c) {
+  torch::manual_seed(0);
+  return c.layer ? layer_contenders(c) : all_contenders(new_module(c), c.length, c.causal);
+}
+
+/// The contenders' weights in float64.
+Contender new_oracle(const ModuleCase& c) {
+  torch::manual_seed(0);
+  Contender oracle = c.layer ? layer_contenders(c).front()
+                             : fused_contender(new_module(c), AttentionOptions().causal(c.causal));
+  oracle.module->to(at::kDouble);
+  return oracle;
+}
+
 at::Tensor new_input(const ModuleCase& c) {
   return at::randn({c.batch, c.length, c.width}, at::device(c.device).dtype(c.type));
 }
@@ -36,7 +50,8 @@ void check_modules_fit(const ModuleCase& c) {
   const auto size = [](std::int64_t n) { return static_cast<double>(n); };
   const double tokens = size(c.batch) * size(c.length);
   const double doubles = 4 * tokens * size(c.length) * size(c.heads) + 16 * tokens * size(c.width) +
-                         32 * size(c.width) * size(c.width);
+                         32 * size(c.width) * size(c.width) +
+                         (c.layer ? 4 * size(c.feedforward) * (tokens + 4 * size(c.width)) : 0);
   train::check_fits_in_memory(doubles * sizeof(double),
                               "this comparison, whose reference builds the whole score matrix,",
                               "; lower --batch, --length or --width");
@@ -48,14 +63,12 @@ std::vector<ContenderResult> compare_modules(const ModuleCase& problem, double s
   if (problem.device.is_cpu()) {
     check_modules_fit(problem);
   }
-  torch::manual_seed(0);
-  const MultiHeadAttention source = new_module(problem);
-  const std::vector<Contender> contenders = all_contenders(source, problem.length, problem.causal);
+  const std::vector<Contender> contenders = new_contenders(problem);
   const at::Tensor x = new_input(problem);
   const at::Tensor grad_out = new_input(problem);
 
-  const Contender oracle = fused_contender(source, AttentionOptions().causal(problem.causal));
-  oracle.module->to(at::kDouble);
+  const Contender oracle = new_oracle(problem);
+  oracle.module->eval();  // agreement is without dropout, and time and memory with it
   const auto exact = results_of(oracle, x.to(at::kDouble), grad_out.to(at::kDouble));
 
   std::vector<ContenderResult> results;
@@ -67,10 +80,16 @@ std::vector<ContenderResult> compare_modules(const ModuleCase& problem, double s
     for (const at::Tensor& parameter : contender.module->parameters()) {
       result.parameters += parameter.numel();
     }
+    contender.module->eval();
     const std::vector<at::Tensor> found = results_of(contender, x, grad_out);
+    contender.module->train();
     for (std::size_t i = 0; i < exact.size(); ++i) {
       double& worst = i == 0 ? result.output_difference : result.gradient_difference;
-      worst = std::max(worst, difference(found[i], exact[i]).largest);
+      const Difference all = difference(found[i], exact[i]);
+      // Rounding can move an input of ReLU across 0, which changes that one token's gradient.
+      const bool has_jumps = problem.layer && i > 0;
+      worst =
+          std::max(worst, has_jumps ? all.rms / exact[i].abs().max().item<double>() : all.largest);
     }
     result.peak_bytes = peak_memory(problem.device, [&] { results_of(contender, x, grad_out); });
 

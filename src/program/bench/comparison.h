@@ -16,12 +16,17 @@ struct ModuleCase {
   bool causal = true;
   at::ScalarType type = at::kFloat;
   at::Device device = at::kCPU;
+  /// Compares whole encoder layers, with these two options.
+  bool layer = false;
+  std::int64_t feedforward = 2048;
+  double dropout = 0.1;
 };
 
 struct ContenderResult {
   std::string name;
   std::int64_t parameters = 0;
-  /// The largest difference from float64, as a share of the largest value.
+  /// The largest difference from float64, as a share of the largest value. For a layer's gradient
+  /// it is the RMS difference.
   double output_difference = 0;
   double gradient_difference = 0;
   Timing forward;
@@ -34,7 +39,7 @@ struct ContenderResult {
   }
 };
 
-/// One result for each of `all_contenders`, timed for about `seconds` in all.
+/// One result for each of `all_contenders` or `layer_contenders`, timed for about `seconds` in all.
 std::vector<ContenderResult> compare_modules(const ModuleCase& problem, double seconds);
 
 /// Each contender's loss at each step of learning to imitate another module, on the same batches.

@@ -2,8 +2,11 @@
 
 #include <ATen/ATen.h>
 #include <torch/nn/modules/activation.h>
+#include <torch/nn/modules/transformerlayer.h>
 
 #include "headwise/nn/convert.h"
+#include "headwise/nn/module_weights.h"
+#include "headwise/nn/transformer_layers.h"
 #include "nn/weights/parts.h"
 #include "ops/attention/heads.h"
 #include "ops/attention/terms.h"
@@ -38,16 +41,18 @@ Contender per_head_contender(const MultiHeadAttention& source, const AttentionOp
           [=](const at::Tensor& x) { return module->forward(x, call); }, gradients};
 }
 
+/// A float mask, because LibTorch's modules add a bool one to the scores as 0 and 1.
+at::Tensor libtorch_mask(std::int64_t length, bool causal, const at::Tensor& like) {
+  return causal ? at::full({length, length}, ops::kMinusInfinity, like.options()).triu(1)
+                : at::Tensor();
+}
+
 Contender libtorch_module(const MultiHeadAttention& source, std::int64_t length, bool causal) {
   const at::Tensor& like = source->linear_o->weight;
   torch::nn::MultiheadAttention module(source->options.d_model(), source->options.num_heads());
   module->to(like.device(), like.scalar_type());
-  nn::load_parts("torch::nn::MultiheadAttention", nn::parts_of(*module),
-                 source->state_dict(WeightLayout::PyTorch));
-  // A float mask, because this module adds a bool one to the scores as 0 and 1.
-  const at::Tensor mask =
-      causal ? at::full({length, length}, ops::kMinusInfinity, like.options()).triu(1)
-             : at::Tensor();
+  load_module(*module, source->state_dict(WeightLayout::PyTorch));
+  const at::Tensor mask = libtorch_mask(length, causal, like);
   const auto forward = [=](const at::Tensor& x) mutable {
     const at::Tensor y = x.transpose(0, 1);  // it is sequence-first
     return std::get<0>(module->forward(y, y, y, {}, /*need_weights=*/false, mask)).transpose(0, 1);
@@ -86,6 +91,36 @@ std::vector<Contender> all_contenders(const MultiHeadAttention& source, std::int
   return {per_head_contender(source, reference),   per_head_contender(source, fast),
           fused_contender(source, reference),      fused_contender(source, fast),
           libtorch_module(source, length, causal), libtorch_parts(source, causal)};
+}
+
+std::vector<Contender> layer_contenders(const ModuleCase& problem) {
+  const auto no_gradients = [] { return std::vector<at::Tensor>(); };
+  torch::nn::TransformerEncoderLayer theirs(
+      torch::nn::TransformerEncoderLayerOptions(problem.width, problem.heads)
+          .dim_feedforward(problem.feedforward)
+          .dropout(problem.dropout));
+  theirs->to(problem.device, problem.type);
+
+  std::vector<Contender> contenders;
+  for (const auto& [name, form] : {std::pair{"fused layer", AttentionForm::Fused},
+                                   {"per-head layer", AttentionForm::PerHead}}) {
+    TransformerEncoderLayer ours(TransformerLayerOptions(problem.width, problem.heads)
+                                     .dim_feedforward(problem.feedforward)
+                                     .dropout(problem.dropout)
+                                     .attention(form));
+    ours->to(problem.device, problem.type);
+    load_module(*ours, nn::copies_of(nn::parts_of(*theirs)));
+    const auto call = AttentionOptions().causal(problem.causal);
+    contenders.push_back({name, ours.ptr(),
+                          [=](const at::Tensor& x) { return ours->forward(x, call); },
+                          no_gradients});
+  }
+  const at::Tensor mask = libtorch_mask(problem.length, problem.causal, theirs->linear1->weight);
+  const auto forward = [=](const at::Tensor& x) mutable {
+    return theirs(x.transpose(0, 1), mask).transpose(0, 1);
+  };
+  contenders.push_back({"torch::nn::TransformerEncoderLayer", theirs.ptr(), forward, no_gradients});
+  return contenders;
 }
 
 }  // namespace headwise::bench

@@ -1,4 +1,5 @@
-// Six ways to compute the same multi-head self-attention, from the same weights.
+// Ways to compute the same multi-head self-attention, or the same encoder layer, from the same
+// weights.
 #pragma once
 
 #include <torch/nn/module.h>
@@ -9,6 +10,7 @@
 #include <vector>
 
 #include "headwise/nn/multi_head_attention.h"
+#include "program/bench/comparison.h"
 
 namespace headwise::bench {
 
@@ -17,7 +19,8 @@ struct Contender {
   std::shared_ptr<torch::nn::Module> module;
   /// [B,L,E] -> [B,L,E]
   std::function<at::Tensor(const at::Tensor&)> forward;
-  /// After a backward pass: the gradients of W_QKV, its bias, W_O and its bias.
+  /// After a backward pass: the gradients of W_QKV, its bias, W_O and its bias, if it is
+  /// attention alone.
   std::function<std::vector<at::Tensor>()> gradients;
 };
 
@@ -28,5 +31,8 @@ Contender fused_contender(const MultiHeadAttention& source, const AttentionOptio
 /// LibTorch's two. The first four are named by form and backend, such as "fused, flash".
 std::vector<Contender> all_contenders(const MultiHeadAttention& source, std::int64_t length,
                                       bool causal);
+
+/// A new encoder layer in each form of attention, the fused one first, and then LibTorch's.
+std::vector<Contender> layer_contenders(const ModuleCase& problem);
 
 }  // namespace headwise::bench

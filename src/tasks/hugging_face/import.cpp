@@ -1,4 +1,4 @@
-#include "tasks/hugging_face.h"
+#include "tasks/hugging_face/import.h"
 
 #include <ATen/ops/cat.h>
 
@@ -28,9 +28,12 @@ class Config {
     for (const char* feature : {"scale_attn_by_inverse_layer_idx", "add_cross_attention"}) {
       require(!get(feature, false), feature);
     }
+    const std::map<std::string, Mlp> activations{{"gelu", Mlp::Gelu},
+                                                 {"gelu_new", Mlp::GeluTanh},
+                                                 {"gelu_pytorch_tanh", Mlp::GeluTanh},
+                                                 {"relu2", Mlp::SquaredRelu}};
     const auto activation = get<std::string>("activation_function", "gelu_new");
-    require(activation == "gelu" || activation == "gelu_new" || activation == "gelu_pytorch_tanh",
-            "activation_function");
+    require(activations.contains(activation), "activation_function");
     return {.vocab_size = size("vocab_size", 50257),
             .context = size("n_positions", 1024),
             .layers = size("n_layer", 12),
@@ -38,7 +41,7 @@ class Config {
             .width = size("n_embd", 768),
             .mlp_width = size("n_inner", 0),
             .norm_epsilon = get("layer_norm_epsilon", 1e-5),
-            .mlp = activation == "gelu" ? Mlp::Gelu : Mlp::GeluTanh,
+            .mlp = activations.at(activation),
             .scaled = get("scale_attn_weights", true),
             .bias = true,
             .tied = get("tie_word_embeddings", true)};
@@ -157,7 +160,7 @@ StateDict from_hugging_face(const StateDict& state, const TransformerOptions& op
   }
   if (options.tied && renamed.contains("head")) {  // either name may be the one that was saved
     renamed.try_emplace("token_embedding", renamed["head"]);
-    if (renamed["head"].equal(renamed["token_embedding"])) {
+    if (renamed["head"].to(at::kFloat).equal(renamed["token_embedding"].to(at::kFloat))) {
       renamed.erase("head");
     }
   }

@@ -13,7 +13,8 @@ namespace headwise::tasks {
 TransformerOptions hugging_face_options(const io::Json& config, const std::string& source);
 
 /// The same tensors under the transformer's names. One that is not known keeps its name, and so
-/// is reported when the result is loaded.
+/// is reported when the result is loaded. A head that should be tied is kept only if it differs
+/// from the embedding, which `transformers` then takes to mean that it is not tied.
 StateDict from_hugging_face(const StateDict& state, const TransformerOptions& options);
 
 }  // namespace headwise::tasks

@@ -1,0 +1,36 @@
+#include <iostream>
+
+#include "headwise/train/language_model.h"
+#include "program/commands.h"
+#include "program/flags.h"
+
+namespace headwise::program {
+namespace {
+
+class ExportCommand {
+ public:
+  void declare(CLI::App& parser) {
+    parser.add_option("model_dir", directory_, "A directory from train, or from Hugging Face")
+        ->required();
+    parser.add_option("--out", folder_, "The new folder")->type_name("FOLDER")->required();
+  }
+
+  void run() {
+    export_language_model(load_language_model(directory_), folder_);
+    std::cout << "Wrote " << folder_ << ", which from_pretrained opens.\n";
+  }
+
+ private:
+  std::string directory_;
+  std::string folder_;
+};
+
+}  // namespace
+
+void add_export_command(CLI::App& app) {
+  add_command<ExportCommand>(app, "export",
+                             "Writes a model of the GPT-2 or Llama shape for transformers",
+                             "  headwise export runs/tuned --out tuned");
+}
+
+}  // namespace headwise::program
