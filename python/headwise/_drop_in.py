@@ -112,7 +112,7 @@ def _attend(
         if is_causal:
             raise ValueError("a CausalBias cannot be given together with is_causal")
         attn_mask, is_causal, offset = None, True, _causal_offset(attn_mask, query, key)
-    if not _suits_headwise(inputs, attn_mask, scale):
+    if not (_suits_headwise(inputs, attn_mask, scale) and 0 <= dropout_p <= 1):
         if offset != 0:
             everything = torch.ones(query.shape[-2], key.shape[-2], device=query.device)
             attn_mask, is_causal = everything.bool().tril(offset), False

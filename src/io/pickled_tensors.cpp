@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "io/json.h"
 #include "io/pickle.h"
@@ -158,7 +159,7 @@ class TensorFinder {
     if (std::ranges::count(sizes, 0) > 0) {
       return elements.new_empty(sizes);
     }
-    require(last < static_cast<std::uint64_t>(elements.numel()), place);
+    require(std::cmp_less(last, elements.numel()), place);
     at::Tensor view = elements.as_strided(sizes, strides, offset);
     const std::size_t flags = has_type ? 7 : 6;
     if (arguments.items.size() > flags) {  // it was a lazy conjugate or negation

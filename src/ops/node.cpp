@@ -28,7 +28,8 @@ class RuleNode : public torch::autograd::Node {
   }
 
  protected:
-  Tensors apply(Tensors&& grads) override {
+  Tensors apply(Tensors&& given) override {
+    const Tensors grads = std::move(given);
     if (std::ranges::none_of(grads, &at::Tensor::defined)) {
       return Tensors(num_outputs());
     }
@@ -36,7 +37,7 @@ class RuleNode : public torch::autograd::Node {
     for (std::size_t i = 0; i < needed.size(); ++i) {
       needed[i] = task_should_compute_output(i);
     }
-    return rule_(unpacked(), std::move(grads), needed);
+    return rule_(unpacked(), grads, needed);
   }
 
  private:

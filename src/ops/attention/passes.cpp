@@ -44,7 +44,7 @@ Trainables only(const Wanted& wanted, Trainables tensors) {
 /// `kept`, and gives them to `rule(call, kept, grads, needed)`.
 template <class Rule>
 Tensors attach(const char* name, const Call& call, at::TensorList more_inputs, Tensors outputs,
-               Tensors kept, Rule rule) {
+               Tensors kept, const Rule& rule) {
   const std::size_t count = kept.size();
   for (const auto member : kCallTensors) {
     kept.push_back(call.*member);
