@@ -1,7 +1,7 @@
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
-set(layers kernel cuda gpu ops nn io)
+set(layers kernel cuda gpu ops nn io page)
 if(HEADWISE_BUILD_TRAINER)
   list(APPEND layers text model train tasks)
 endif()

@@ -17,14 +17,15 @@ set(layers
   "nn: io ops ops/attention ops/layers"
   "io:"
   "charts:"
+  "page: io"
   "text: io"
   "model: nn ops/layers"
   "train: charts gpu io nn ops ops/layers"
   "tasks: io model nn text train"
-  "inspect: io nn tasks"
-  "program: charts gpu inspect io kernel kernel/cpu model nn ops ops/attention tasks text train"
-  "python: nn ops ops/attention"
-  "headwise.h: io nn ops/attention ops/layers")
+  "inspect: io nn page tasks"
+  "program: charts gpu inspect io kernel kernel/cpu model nn ops ops/attention page tasks text train"
+  "python: nn ops ops/attention page"
+  "headwise.h: io nn ops/attention ops/layers page")
 
 # Sets `layer`, and the layers that it `uses`, for a path as an #include gives it.
 function(headwise_layer_of path)

@@ -1,8 +1,9 @@
 # The package is also laid out in the build folder, where the tests import it.
 set(package ${PROJECT_BINARY_DIR}/python/headwise)
-add_library(headwise_python MODULE attention_operator.cpp module_operators.cpp pass_operators.cpp)
+add_library(headwise_python MODULE attention_operator.cpp module_operators.cpp page_operator.cpp
+                                   pass_operators.cpp)
 headwise_configure_with_torch(headwise_python)
-target_link_libraries(headwise_python PRIVATE headwise_nn)
+target_link_libraries(headwise_python PRIVATE headwise::headwise)
 set_target_properties(headwise_python PROPERTIES OUTPUT_NAME operators LIBRARY_OUTPUT_DIRECTORY ${package})
 
 # Only Python's torch says whether it is a nightly or container build, as in 2.11.0a0+abc.

@@ -16,3 +16,4 @@
 #include "headwise/nn/transformer_layers.h"
 #include "headwise/ops/attention.h"
 #include "headwise/ops/rotary.h"
+#include "headwise/page/attention_page.h"

@@ -6,17 +6,20 @@ from headwise._drop_in import scaled_dot_product_attention
 from headwise._functions import AttentionOptions, attention, attention_weights
 from headwise._head import AttentionHead
 from headwise._module import MultiHeadAttention
+from headwise._page import AttentionPage, attention_page
 from headwise._per_head import PerHeadMultiHeadAttention
 from headwise._transformers import register_with_transformers
 
 __all__ = [
     "AttentionHead",
     "AttentionOptions",
+    "AttentionPage",
     "DotProductAttention",
     "MultiHeadAttention",
     "PerHeadMultiHeadAttention",
     "ScaledDotProductAttention",
     "attention",
+    "attention_page",
     "attention_weights",
     "register_with_transformers",
     "scaled_dot_product_attention",

@@ -9,10 +9,13 @@
 namespace headwise::charts {
 namespace {
 
-constexpr double kChartWidth = 860;
+constexpr double kLeastWidth = 860;
 constexpr double kPlotTop = 46;
 constexpr double kPlotRight = 620;  // the legend is beyond it
 constexpr double kRoomBelow = 54;
+constexpr double kLegendText = kPlotRight + 76;
+constexpr double kLegendRow = 22;
+constexpr double kLetterWidth = 8;  // generous for the text's size, and scaled for the title's
 
 /// Okabe and Ito's colours, which stay distinct for colour-blind readers.
 const char* colour_of(std::size_t series) {
@@ -29,13 +32,25 @@ std::string short_number(double value) {
 
 class Canvas {
  public:
-  Canvas(double height, const std::string& title) {
+  /// It is wide and high enough for the title, and for a legend of these names.
+  Canvas(double plot_bottom, const std::string& title, const std::vector<std::string>& names) {
+    const auto width_of = [](const std::string& words) {
+      return kLetterWidth * static_cast<double>(words.size() + 2);
+    };
+    double width = std::max(kLeastWidth, width_of(title) * 16 / 13);
+    for (const std::string& name : names) {
+      width = std::max(width, kLegendText + width_of(name));
+    }
+    const double height = std::max(plot_bottom + kRoomBelow, legend_top(names.size()));
     svg_.imbue(std::locale::classic());
     svg_.precision(5);
-    svg_ << R"(<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 )" << kChartWidth << ' '
-         << height << R"(" font-family="sans-serif" font-size="13" fill="#222">)" << '\n';
-    box(0, 0, kChartWidth, height, "#fff");
-    text(kChartWidth / 2, 24, title, R"(text-anchor="middle" font-size="16")");
+    svg_ << R"(<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 )" << width << ' ' << height
+         << R"(" font-family="sans-serif" font-size="13" fill="#222">)" << '\n';
+    box(0, 0, width, height, "#fff");
+    text(width / 2, 24, title, R"(text-anchor="middle" font-size="16")");
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      text(kLegendText, legend_top(i) + 11, names[i]);
+    }
   }
 
   void text(double x, double y, const std::string& words, const char* attributes = "") {
@@ -51,23 +66,46 @@ class Canvas {
          << height << R"(" fill=")" << colour << "\"/>\n";
   }
 
-  void line(const std::vector<std::pair<double, double>>& points, const char* colour) {
-    svg_ << R"(<polyline fill="none" stroke-width="1.5" stroke=")" << colour << R"(" points=")";
+  /// Each of `count` curves has shorter dashes and smaller markers than the one before, so that
+  /// where they coincide, none hides another.
+  void curve(const std::vector<std::pair<double, double>>& points, std::size_t series,
+             std::size_t count) {
+    constexpr std::size_t kMostMarkers = 40;
+    constexpr double kDashPeriod = 18;
+    const double size = 1 - 0.7 * static_cast<double>(series) /
+                                static_cast<double>(std::max<std::size_t>(count - 1, 2));
+    const auto start_stroke = [&](const char* element) {
+      svg_ << '<' << element << R"( fill="none" stroke-width="2" stroke=")" << colour_of(series)
+           << R"(" stroke-dasharray=")" << kDashPeriod * size << ' ' << kDashPeriod * (1 - size)
+           << '"';
+    };
+    start_stroke("polyline");
+    svg_ << R"( points=")";
     for (const auto& [x, y] : points) {
       svg_ << x << ',' << y << ' ';
     }
     svg_ << "\"/>\n";
+    start_stroke("path");
+    svg_ << R"( d="M)" << kPlotRight + 30 << ' ' << legend_top(series) + 6 << 'h' << 2 * kDashPeriod
+         << "\"/>\n";
+    const double marker = 9 * size;
+    for (std::size_t i = 0; points.size() <= kMostMarkers && i < points.size(); ++i) {
+      box(points[i].first - marker / 2, points[i].second - marker / 2, marker, marker,
+          colour_of(series));
+    }
   }
 
-  void legend(std::size_t series, const std::string& name) {
-    const double y = kPlotTop + 22 * static_cast<double>(series);
-    box(kPlotRight + 30, y, 12, 12, colour_of(series));
-    text(kPlotRight + 48, y + 11, name);
+  void swatch(std::size_t series) {
+    box(kLegendText - 18, legend_top(series), 12, 12, colour_of(series));
   }
 
   std::string finish() { return svg_.str() + "</svg>\n"; }
 
  private:
+  static double legend_top(std::size_t series) {
+    return kPlotTop + kLegendRow * static_cast<double>(series);
+  }
+
   std::ostringstream svg_;
 };
 
@@ -129,11 +167,12 @@ void draw_horizontal_axis(Canvas& canvas, const Axis& axis, double left, double 
 std::string to_svg(const LineChart& chart) {
   constexpr double kLeft = 80;
   constexpr double kBottom = 390;
-  constexpr std::size_t kMostMarkers = 40;
   Axis across(kLeft, kPlotRight, chart.log_x);
   Axis up(kBottom, kPlotTop, chart.log_y);
   std::vector<Series> shown = chart.series;
+  std::vector<std::string> names;
   for (Series& series : shown) {
+    names.push_back(series.name);
     std::erase_if(series.points, [&](const auto& point) {
       return !across.shows(point.first) || !up.shows(point.second);
     });
@@ -143,7 +182,7 @@ std::string to_svg(const LineChart& chart) {
     }
   }
 
-  Canvas canvas(kBottom + kRoomBelow, chart.title);
+  Canvas canvas(kBottom, chart.title, names);
   draw_horizontal_axis(canvas, across, kLeft, kBottom, chart.x_label);
   for (const double tick : up.ticks()) {
     canvas.box(kLeft, up.pixel(tick), kPlotRight - kLeft, 1, "#ddd");
@@ -155,12 +194,8 @@ std::string to_svg(const LineChart& chart) {
     for (auto& [x, y] : shown[i].points) {
       x = across.pixel(x);
       y = up.pixel(y);
-      if (shown[i].points.size() <= kMostMarkers) {
-        canvas.box(x - 2.5, y - 2.5, 5, 5, colour_of(i));
-      }
     }
-    canvas.line(shown[i].points, colour_of(i));
-    canvas.legend(i, shown[i].name);
+    canvas.curve(shown[i].points, i, shown.size());
   }
   return canvas.finish();
 }
@@ -178,7 +213,7 @@ std::string to_svg(const BarChart& chart) {
     }
   }
 
-  Canvas canvas(bottom + kRoomBelow, chart.title);
+  Canvas canvas(bottom, chart.title, chart.series);
   draw_horizontal_axis(canvas, across, kLeft, bottom, chart.value_label);
   double top = kPlotTop;
   for (const auto& [label, values] : chart.rows) {
@@ -192,7 +227,7 @@ std::string to_svg(const BarChart& chart) {
     top += row_height;
   }
   for (std::size_t i = 0; i < chart.series.size(); ++i) {
-    canvas.legend(i, chart.series[i]);
+    canvas.swatch(i);
   }
   return canvas.finish();
 }

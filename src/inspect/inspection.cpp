@@ -8,6 +8,9 @@
 namespace headwise::inspect {
 namespace {
 
+using page::kMostTokens;
+using page::kMostWeights;
+
 Batch text_example(const LanguageModel& model, const std::string& prompt) {
   const at::Tensor tokens = at::tensor(model.tokenizer->encode(prompt)).unsqueeze(0);
   TORCH_CHECK(tokens.numel() >= 2,
@@ -50,7 +53,7 @@ void check_limits(const TransformerOptions& options, const Batch& batch) {
 
 }  // namespace
 
-Inspection inspect_prompt(const LanguageModel& model, const std::string& prompt) {
+page::Heads inspect_prompt(const LanguageModel& model, const std::string& prompt) {
   Transformer transformer = model.transformer;
   const TransformerOptions& options = transformer->options;
   const Batch batch = model.recipe.data.task == Task::Text ? text_example(model, prompt)
@@ -64,24 +67,17 @@ Inspection inspect_prompt(const LanguageModel& model, const std::string& prompt)
     return at::cross_entropy_loss(transformer(inputs)[0], batch.targets[0].to(device))
         .item<double>();
   };
-  Inspection result{.weights = at::cat(transformer->attention_weights(inputs), 1)[0].cpu(),
-                    .heads_per_layer = options.heads,
-                    .loss = loss()};
-  Utf8Stream stream;
+  page::Heads result{.weights = at::cat(transformer->attention_weights(inputs)).cpu(),
+                     .loss = loss(),
+                     .loss_changes = at::empty({options.layers, options.heads}, at::kDouble)};
   for (const at::Tensor& token : batch.inputs[0].unbind()) {
-    result.tokens.push_back(stream.add(model.tokenizer->decode(token.item<std::int64_t>())));
+    result.queries.push_back(model.tokenizer->decode(token.item<std::int64_t>()));
   }
-
-  const at::Tensor places = at::arange(inputs.numel());
-  const at::Tensor distances = (places.unsqueeze(1) - places).abs();
   for (std::int64_t layer = 0; layer < options.layers; ++layer) {
     MultiHeadAttentionBase& attention = transformer->attention(layer);
     for (std::int64_t head = 0; head < options.heads; ++head) {
-      const at::Tensor weights = result.weights[layer * options.heads + head];
       attention.set_head_gate(at::arange(options.heads) != head);
-      result.heads.push_back({layer, head, at::special_entr(weights).sum(1).mean().item<double>(),
-                              (weights * distances).sum(1).mean().item<double>(),
-                              loss() - result.loss});
+      result.loss_changes[layer][head] = loss() - result.loss;
     }
     attention.set_head_gate({});
   }

@@ -35,6 +35,8 @@ TransformerLayerOptions block_options(const TransformerOptions& model) {
                      .bias(model.bias)
                      .attention(model.attention)
                      .num_kv_heads(model.key_value_heads())
+                     .d_k(model.width_of_a_head())
+                     .d_v(model.width_of_a_head())
                      .qk_norm(model.qk_norm);
   if (model.mlp != Mlp::None) {
     options.dim_feedforward(model.hidden_width()).activation(kActivations.at(model.mlp));

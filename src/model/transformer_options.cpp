@@ -19,15 +19,18 @@ void TransformerOptions::check() const {
   check_size("kv_heads", kv_heads, 0);
   check_size("mlp_width", mlp_width, 0);
   check_size("window", window, 0);
-  TORCH_CHECK(width % heads == 0, "model.heads must divide model.width, but they are ", heads,
-              " and ", width);
+  check_size("head_width", head_width, 0);
+  TORCH_CHECK(head_width > 0 || width % heads == 0,
+              "model.heads must divide model.width unless model.head_width is set, but they are ",
+              heads, " and ", width);
   TORCH_CHECK(heads % key_value_heads() == 0,
               "model.kv_heads must divide model.heads, but they are ", kv_heads, " and ", heads);
   TORCH_CHECK(attention == AttentionForm::Fused || key_value_heads() == heads,
               "model.kv_heads below model.heads needs fused attention, not per-head");
-  TORCH_CHECK(positions != Positions::Rotary || width / heads % 2 == 0,
-              "rotary positions need an even model.width / model.heads, but that is ",
-              width / heads);
+  TORCH_CHECK(positions != Positions::Rotary || width_of_a_head() % 2 == 0,
+              "rotary positions need an even ",
+              head_width > 0 ? "model.head_width" : "model.width / model.heads", ", but that is ",
+              width_of_a_head());
   const TransformerOptions defaults;
   TORCH_CHECK(positions == Positions::Rotary || (rotary_base == defaults.rotary_base &&
                                                  rotary_pairing == defaults.rotary_pairing),
@@ -49,9 +52,10 @@ double TransformerOptions::parameter_count() const {
   const auto hidden = static_cast<double>(hidden_width());
   const auto linear = [&](double in, double out) { return (in + (bias ? 1 : 0)) * out; };
   const double norm_size = bias && norm == Norm::Layer ? 2 * e : e;
-  const double kv_width = e / static_cast<double>(heads) * static_cast<double>(key_value_heads());
+  const auto query_width = static_cast<double>(width_of_a_head() * heads);
+  const auto kv_width = static_cast<double>(width_of_a_head() * key_value_heads());
 
-  double layer = norm_size + linear(e, e + 2 * kv_width) + linear(e, e);
+  double layer = norm_size + linear(e, query_width + 2 * kv_width) + linear(query_width, e);
   if (mlp != Mlp::None) {
     layer += norm_size + linear(e, mlp == Mlp::SwiGlu ? 2 * hidden : hidden) + linear(hidden, e);
   }
@@ -61,9 +65,9 @@ double TransformerOptions::parameter_count() const {
 }
 
 double TransformerOptions::activations_per_token() const {
-  const std::int64_t layer = 8 * width + (mlp == Mlp::None ? 0 : 2 * hidden_width());
-  return static_cast<double>(layers) * static_cast<double>(layer) +
-         3 * static_cast<double>(vocab_size);
+  const double layer = 4 * static_cast<double>(width + width_of_a_head() * heads) +
+                       (mlp == Mlp::None ? 0 : 2 * static_cast<double>(hidden_width()));
+  return static_cast<double>(layers) * layer + 3 * static_cast<double>(vocab_size);
 }
 
 }  // namespace headwise

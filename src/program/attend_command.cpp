@@ -24,9 +24,16 @@ class AttendCommand {
                                          const char* help) {
       parser.add_option_function<T>(name, [&into](T value) { into = value; }, help);
     };
-    add_array("q", "Queries: a file, FILE:NAME, or rows such as \"1,0;0,1\"")->required();
-    add_array("k", "Keys; by default the queries");
-    add_array("v", "Values; by default the keys");
+    CLI::Option* x = add_array("x", "Tokens, for multi-head attention over them in place of --q");
+    add_array("q", "Queries: a file, FILE:NAME, or rows such as \"1,0;0,1\"")->excludes(x);
+    add_array("k", "Keys; by default the queries")->excludes(x);
+    add_array("v", "Values; by default the keys")->excludes(x);
+    for (const char* name : {"wq", "wk", "wv"}) {
+      x->needs(add_array(name, "As in X W: the heads' columns side by side, or a matrix for each")
+                   ->needs(x));
+    }
+    add_array("wo", "Multiplies the concatenated heads")->needs(x);
+    add_count(parser, "--heads", heads_, "By default 1, or as many as the matrices have")->needs(x);
     add_number("--scale", options_.scale(),
                "By default 1/sqrt(D); 1 is plain dot-product attention");
     parser.add_flag("--causal", options_.causal(), "Hides later keys");
@@ -47,7 +54,7 @@ class AttendCommand {
     parser
         .add_option("--vary", changes_,
                     "Replaces a row, counted from 0, and shows before and after")
-        ->type_name("q|k|v:ROW=NUMBERS");
+        ->type_name("q|k|v|x:ROW=NUMBERS");
     add_count(parser, "--decimals", decimals_, "Digits after the point", 0, 17);
     parser.add_flag("--json", json_, "Prints every step as JSON, in full precision")
         ->excludes("--decimals");
@@ -56,21 +63,28 @@ class AttendCommand {
 
   void run() {
     options_.backend(parse_backend(backend_));
-    StateDict inputs{{"q", at::atleast_2d(array("q"))}};
-    inputs["k"] = arguments_.contains("k") ? at::atleast_2d(array("k")) : inputs["q"];
-    inputs["v"] = arguments_.contains("v") ? at::atleast_2d(array("v")) : inputs["k"];
+    const bool has_heads = arguments_.contains("x");
+    TORCH_CHECK(has_heads || arguments_.contains("q"),
+                "give the queries with --q, or tokens with --x");
+    const StateDict inputs =
+        has_heads ? read_tokens_and_matrices() : read_queries_keys_and_values();
+    const at::Tensor& q = inputs.at(has_heads ? "x" : "q");
     constexpr std::int64_t kBytesPerScore = 100;  // several steps, as tensors and as text
     const std::int64_t queries =
-        inputs["q"].numel() / std::max<std::int64_t>(inputs["q"].size(-1), 1);
+        q.numel() / std::max<std::int64_t>(q.size(-1), 1) * (has_heads ? heads_ : 1);
     train::check_fits_in_memory(
-        static_cast<double>(kBytesPerScore * queries * inputs["k"].size(-2)), "showing every score",
-        "");
-    read_tensor_options(inputs["q"].dim() == 2);
+        static_cast<double>(kBytesPerScore * queries * (has_heads ? q : inputs.at("k")).size(-2)),
+        "showing every score", "");
+    read_tensor_options(q.dim() == 2);
 
-    const AttentionSteps before(inputs, options_, seed_);
+    const auto steps_for = [&](const StateDict& given) {
+      return has_heads ? AttentionSteps::of_heads(given, options_, seed_)
+                       : AttentionSteps(given, options_, seed_);
+    };
+    const AttentionSteps before = steps_for(inputs);
     std::optional<AttentionSteps> after;
     if (!changes_.empty()) {
-      after.emplace(varied(inputs), options_, seed_);
+      after = steps_for(varied(inputs));
     }
     if (!out_.empty()) {
       StateDict tensors = before.tensors();
@@ -80,25 +94,68 @@ class AttendCommand {
       save_safetensors(out_, tensors);
     }
     if (!json_) {
-      before.print(after, static_cast<int>(decimals_));
+      before.print(after, labels_, static_cast<int>(decimals_));
       return;
     }
     io::Json json = before.json();
     if (after) {
       json["after"] = after->json();
     }
+    for (const auto& [name, list] :
+         {std::pair{"query_labels", &labels_.queries}, {"key_labels", &labels_.keys}}) {
+      if (!list->empty()) {
+        json[name] = *list;
+      }
+    }
     std::cout << json.dump() << '\n';
   }
 
  private:
+  StateDict read_queries_keys_and_values() {
+    StateDict inputs{{"q", at::atleast_2d(array("q", &labels_.queries))}};
+    const bool has_keys = arguments_.contains("k");
+    labels_.keys = has_keys ? arrays::Labels() : labels_.queries;
+    inputs["k"] = has_keys ? at::atleast_2d(array("k", &labels_.keys)) : inputs["q"];
+    arrays::Labels of_values;
+    inputs["v"] = arguments_.contains("v") ? at::atleast_2d(array("v", &of_values)) : inputs["k"];
+    labels_.keys = labels_.keys.empty() ? of_values : labels_.keys;
+    return inputs;
+  }
+
+  /// W_Q, W_K and W_V become [H,E,width].
+  StateDict read_tokens_and_matrices() {
+    const at::Tensor x = at::atleast_2d(array("x", &labels_.queries));
+    TORCH_CHECK(x.dim() == 2, "--x must have a row for each token, but is ", x.sizes());
+    labels_.keys = labels_.queries;
+    StateDict inputs{{"x", x}};
+    for (const char* name : {"wq", "wk", "wv"}) {
+      const at::Tensor w = at::atleast_2d(array(name));
+      const std::int64_t own_heads = w.dim() == 3 ? std::max<std::int64_t>(w.size(0), 1) : 1;
+      heads_ = heads_ > 0 ? heads_ : own_heads;
+      const bool divides =
+          w.dim() == 2 ? w.size(1) % heads_ == 0 : w.dim() == 3 && w.size(0) == heads_;
+      TORCH_CHECK(divides && w.size(-2) == x.size(1), "--", name, " must be [", x.size(1),
+                  ", a multiple of ", heads_, "] or [", heads_, ", ", x.size(1),
+                  ", any], for this --x and --heads, but is ", w.sizes());
+      inputs[name] = w.dim() == 3 ? w : w.unflatten(1, {heads_, -1}).transpose(0, 1);
+    }
+    if (arguments_.contains("wo")) {
+      const at::Tensor w = inputs["wo"] = at::atleast_2d(array("wo"));
+      const std::int64_t rows = heads_ * inputs["wv"].size(2);
+      TORCH_CHECK(w.dim() == 2 && w.size(0) == rows, "--wo must have ", rows,
+                  " rows, one for each column of the concatenated heads, but is ", w.sizes());
+    }
+    return inputs;
+  }
+
   /// Undefined if the flag was not given.
-  at::Tensor array(const std::string& flag) const {
+  at::Tensor array(const std::string& flag, arrays::Labels* labels = nullptr) const {
     const auto argument = arguments_.find(flag);
     if (argument == arguments_.end()) {
       return {};
     }
     const at::Tensor values =
-        arrays::read_array(argument->second, flag == "key-mask" ? "key_mask" : flag);
+        arrays::read_array(argument->second, flag == "key-mask" ? "key_mask" : flag, labels);
     return options_.backend() == Backend::Flash && flag != "segments" ? values.to(at::kFloat)
                                                                       : values;
   }
@@ -132,9 +189,11 @@ class AttendCommand {
     for (const std::string& change : changes_) {
       const std::string target = change.substr(0, std::min<std::size_t>(change.find('='), 20));
       std::smatch parts;
-      TORCH_CHECK(
-          std::regex_match(target, parts, std::regex(R"(([qkv]):(\d{1,9}))")) && target != change,
-          "--vary takes q, k or v, a row and its numbers, as in q:0=0,1, but got '", change, "'");
+      TORCH_CHECK(std::regex_match(target, parts, std::regex(R"(([qkvx]):(\d{1,9}))")) &&
+                      target != change && inputs.contains(parts[1]),
+                  "--vary takes q, k or v, or x if that is given, then a row and its numbers, as "
+                  "in q:0=0,1, but got '",
+                  change, "'");
       const at::Tensor matrix = inputs[parts[1]] = inputs[parts[1]].clone();
       const std::int64_t row = std::stoi(parts[2]);
       const at::Tensor numbers = arrays::parse_inline(change.substr(target.size() + 1), "--vary");
@@ -147,6 +206,8 @@ class AttendCommand {
   }
 
   std::map<std::string, std::string> arguments_;
+  AttentionSteps::Labels labels_;
+  std::int64_t heads_ = 0;
   AttentionOptions options_;
   std::string backend_ = "auto";
   std::int64_t seed_ = 0;

@@ -5,46 +5,55 @@
 
 #include <iostream>
 
+#include "nn/inputs.h"
 #include "ops/attention/reference.h"
+#include "program/nested_lists.h"
 #include "program/table.h"
 
 namespace headwise::program {
 namespace {
 
-io::Json nested_lists(const at::Tensor& values) {
-  if (values.dim() == 0) {
-    return values.item<double>();
-  }
-  io::Json list = io::Json::array();
-  for (const at::Tensor& part : values.unbind()) {
-    list.push_back(nested_lists(part));
-  }
-  return list;
-}
+struct Format {
+  std::vector<std::string> row_labels;
+  std::vector<std::string> column_labels;
+  int decimals;
+};
 
 /// The matrices side by side, one set for each index of their leading dimensions.
-void print_matrices(const std::vector<at::Tensor>& sides, const std::string& place, int decimals) {
+void print_matrices(const std::vector<at::Tensor>& sides, const std::string& place,
+                    const Format& format) {
   const at::Tensor& first = sides.front();
+  const bool has_labels = !format.row_labels.empty();
   std::vector<std::vector<std::string>> rows;
+  if (first.dim() == 2 && !format.column_labels.empty()) {
+    rows.emplace_back(has_labels ? 1 : 0);
+    for (std::size_t side = 0; side < sides.size(); ++side) {
+      rows[0].emplace_back();
+      std::ranges::transform(format.column_labels, std::back_inserter(rows[0]), printable);
+    }
+  }
   for (std::int64_t i = 0; i < first.size(0); ++i) {
     if (first.dim() > 2) {
       std::vector<at::Tensor> parts = sides;
       std::ranges::transform(parts, parts.begin(), [&](const at::Tensor& x) { return x[i]; });
-      print_matrices(parts, c10::str(place, "[", i, "]"), decimals);
+      print_matrices(parts, c10::str(place, "[", i, "]"), format);
       continue;
     }
     rows.push_back({i == 0 ? place : ""});
+    if (has_labels) {
+      rows.back().push_back(printable(format.row_labels.at(i)));
+    }
     for (const at::Tensor& side : sides) {
       if (&side != &first) {
         rows.back().emplace_back(side[i].allclose(first[i], 0, 0, /*equal_nan=*/true) ? "  "
                                                                                       : "->");
       }
       for (const at::Tensor& value : side[i].unbind()) {
-        rows.back().push_back(fixed(value.item<double>() + 0.0, decimals));  // no "-0"
+        rows.back().push_back(fixed(value.item<double>() + 0.0, format.decimals));  // no "-0"
       }
     }
   }
-  print_table(std::cout, rows);
+  print_table(std::cout, rows, has_labels ? 2 : 1);
 }
 
 }  // namespace
@@ -83,7 +92,36 @@ AttentionSteps::AttentionSteps(const StateDict& inputs, const AttentionOptions& 
       {"output", call.dropout > 0 ? "output = dropout(weights) V" : "output = weights V", output});
 }
 
-void AttentionSteps::print(const std::optional<AttentionSteps>& after, int decimals) const {
+AttentionSteps AttentionSteps::of_heads(const StateDict& inputs, AttentionOptions options,
+                                        std::int64_t seed) {
+  const at::Tensor& x = inputs.at("x");
+  const auto projected = [&](const char* matrix) {
+    return x.matmul(inputs.at(matrix)).unsqueeze(0);
+  };
+  options = nn::with_each_tensor(options, [](const char* name, const at::Tensor& option) {
+    return option.dim() == 3 ? option.unsqueeze(0)
+                             : nn::for_all_heads(name, option, /*batched=*/false);
+  });
+  AttentionSteps all({{"q", projected("wq")}, {"k", projected("wk")}, {"v", projected("wv")}},
+                     options, seed);
+  std::vector<Step>& steps = all.steps_;
+  for (Step& step : steps) {
+    step.values = step.values.squeeze(0);  // [H,L,*]
+    step.title += step.title.size() == 1 ? " = X W_" + step.title + ", for each head" : "";
+  }
+  const at::Tensor concatenated = steps.back().values.transpose(0, 1).flatten(1);
+  steps.back().key = "heads";
+  steps.back().title = "each head's " + steps.back().title;
+  steps.insert(steps.begin(), {"x", "X", x});
+  steps.push_back({"concatenated", "concatenated = the heads side by side", concatenated});
+  if (inputs.contains("wo")) {
+    steps.push_back({"output", "output = concatenated W_O", concatenated.matmul(inputs.at("wo"))});
+  }
+  return all;
+}
+
+void AttentionSteps::print(const std::optional<AttentionSteps>& after, const Labels& labels,
+                           int decimals) const {
   for (std::size_t i = 0; i < steps_.size(); ++i) {
     std::vector sides{steps_[i].values};
     const bool changed =
@@ -93,7 +131,11 @@ void AttentionSteps::print(const std::optional<AttentionSteps>& after, int decim
     }
     const char* note = changed ? "  (before -> after)" : "  (unchanged)";
     std::cout << (i > 0 ? "\n" : "") << steps_[i].title << (after ? note : "") << '\n';
-    print_matrices(sides, "", decimals);
+    const std::string& key = steps_[i].key;
+    const bool has_key_columns = key == "weights" || key.ends_with("scores");
+    print_matrices(sides, "",
+                   {key == "k" || key == "v" ? labels.keys : labels.queries,
+                    has_key_columns ? labels.keys : std::vector<std::string>(), decimals});
   }
 }
 

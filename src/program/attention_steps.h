@@ -15,9 +15,18 @@ class AttentionSteps {
  public:
   /// `inputs` holds q, k and v. The `seed` fixes any dropout.
   AttentionSteps(const StateDict& inputs, const AttentionOptions& options, std::int64_t seed);
+  /// Multi-head self-attention. `inputs` holds x [L,E], wq, wk and wv [H,E,width], and perhaps wo.
+  static AttentionSteps of_heads(const StateDict& inputs, AttentionOptions options,
+                                 std::int64_t seed);
+
+  /// The labels of the queries' rows and of the keys'. Either list may be empty.
+  struct Labels {
+    std::vector<std::string> queries;
+    std::vector<std::string> keys;
+  };
 
   /// Prints each step; with `after`, the two side by side.
-  void print(const std::optional<AttentionSteps>& after, int decimals) const;
+  void print(const std::optional<AttentionSteps>& after, const Labels& labels, int decimals) const;
   StateDict tensors() const;
   /// A value that JSON cannot hold, such as a hidden key's score, is null.
   io::Json json() const;

@@ -6,6 +6,8 @@
 namespace headwise::program {
 
 void add_train_command(CLI::App& app);
+void add_sweep_command(CLI::App& app);
+void add_eval_command(CLI::App& app);
 void add_generate_command(CLI::App& app);
 void add_export_command(CLI::App& app);
 void add_attend_command(CLI::App& app);

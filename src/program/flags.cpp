@@ -54,7 +54,7 @@ Backend use_backend(Transformer model, Backend backend, c10::ScalarType type) {
   model->set_backend(backend);
   const TransformerOptions& options = model->options;
   const at::Tensor like = model->parameters().front();
-  const at::Tensor x = like.new_empty({1, 1, options.width / options.heads}, type);
+  const at::Tensor x = like.new_empty({1, 1, options.width_of_a_head()}, type);
   return choose_backend(x, x, x, AttentionOptions().backend(backend)).backend;
 }
 

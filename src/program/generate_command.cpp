@@ -15,6 +15,8 @@ class GenerateCommand {
         ->required();
     parser.add_option("--prompt", prompt_, "The text to continue");
     add_count(parser, "--tokens", tokens_, "The most tokens to add", 0);
+    parser.add_option("--stop", stop_, "Ends just before the model writes this text")
+        ->check([](const std::string& text) { return text.empty() ? "it must not be empty" : ""; });
     add_amount(parser, "--temperature", sampling_.temperature, "0 takes the likeliest token");
     add_count(parser, "--top-k", sampling_.top_k, "Draws from the N likeliest; 0 for all", 0);
     add_amount(parser, "--top-p", sampling_.top_p, "Draws from the likeliest that add up to X");
@@ -34,15 +36,31 @@ class GenerateCommand {
     use_backend(model.transformer, backend_);
     model.encode_prompt(prompt_);  // so that a refused prompt is not printed first
     std::cout << prompt_ << std::flush;
-    model.continue_text(prompt_, tokens_, sampling_, [](const std::string& text) {
-      return static_cast<bool>(std::cout << text << std::flush);
+    std::string waiting;  // not yet printed, since it may be the start of the stop text
+    model.continue_text(prompt_, tokens_, sampling_, [&](const std::string& text) {
+      waiting += text;
+      const std::size_t stop = stop_.empty() ? std::string::npos : waiting.find(stop_);
+      const bool stops = stop != std::string::npos;
+      const std::size_t ready = stops ? stop : start_of_partial_stop(waiting);
+      std::cout << waiting.substr(0, ready) << std::flush;
+      waiting.erase(0, stops ? std::string::npos : ready);
+      return !stops && std::cout;
     });
-    std::cout << '\n';
+    std::cout << waiting << '\n';
   }
 
  private:
+  std::size_t start_of_partial_stop(std::string_view text) const {
+    std::size_t start = 0;
+    while (!stop_.starts_with(text.substr(start))) {
+      ++start;
+    }
+    return start;
+  }
+
   std::string directory_;
   std::string prompt_;
+  std::string stop_;
   std::int64_t tokens_ = 200;
   std::int64_t seed_ = -1;
   SamplingOptions sampling_;

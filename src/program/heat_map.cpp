@@ -5,6 +5,7 @@
 #include <array>
 #include <iostream>
 
+#include "program/table.h"
 #include "program/terminal.h"
 #include "text/decoder.h"
 
@@ -13,16 +14,10 @@ namespace {
 
 constexpr std::size_t kLabelCharacters = 10;
 
-/// A token as it can be shown: blanks visible, and no control code left to act on the terminal.
+/// A token as it can be shown, with its blanks visible.
 std::u32string label_of(const std::string& token) {
-  std::u32string label = text::from_utf8(token.empty() ? "…" : token, "a token");
-  for (char32_t& c : label) {
-    if (c == ' ' || c == '\n') {
-      c = c == ' ' ? U'·' : U'↵';
-    } else if (c < ' ' || (c >= 0x7f && c <= 0x9f)) {
-      c = U'\uFFFD';
-    }
-  }
+  std::u32string label = text::from_utf8(printable(token.empty() ? "…" : token), "a token");
+  std::ranges::replace(label, U' ', U'·');
   return label.substr(0, kLabelCharacters);
 }
 

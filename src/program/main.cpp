@@ -23,6 +23,8 @@ int run(int argc, char** argv) {
   app.footer("Example:\n  headwise train reverse --out runs/reverse");
   app.require_subcommand(1);
   headwise::program::add_train_command(app);
+  headwise::program::add_sweep_command(app);
+  headwise::program::add_eval_command(app);
   headwise::program::add_generate_command(app);
   headwise::program::add_inspect_command(app);
   headwise::program::add_export_command(app);

@@ -6,6 +6,9 @@
 #include <cmath>
 #include <iomanip>
 
+#include "headwise/text/tokenizer.h"
+#include "text/decoder.h"
+
 namespace headwise::program {
 namespace {
 
@@ -26,6 +29,19 @@ std::string rounded(double value) {
 
 std::string scientific(double value) {
   return c10::str(std::scientific, std::setprecision(1), value);
+}
+
+std::string printable(std::string_view bytes) {
+  Utf8Stream stream;
+  std::string valid = stream.add(bytes);
+  valid += stream.finish();
+  std::u32string characters = text::from_utf8(valid, "a label");
+  for (char32_t& c : characters) {
+    if (c < ' ' || (c >= 0x7f && c <= 0x9f)) {
+      c = c == '\n' ? U'↵' : U'\uFFFD';
+    }
+  }
+  return text::to_utf8(characters);
 }
 
 void print_table(std::ostream& stream, const std::vector<std::vector<std::string>>& rows,

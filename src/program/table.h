@@ -13,6 +13,9 @@ std::string rounded(double value);
 /// Such as "1.2e-07".
 std::string scientific(double value);
 
+/// Any bytes as valid UTF-8, with no control code left to act on the terminal.
+std::string printable(std::string_view bytes);
+
 /// Rows of UTF-8 cells. The first `text_columns` are aligned left, and the others right.
 void print_table(std::ostream& stream, const std::vector<std::vector<std::string>>& rows,
                  std::size_t text_columns = 1);

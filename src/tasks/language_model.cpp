@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <torch/utils.h>
 
+#include "tasks/evaluation.h"
 #include "tasks/recipe.h"
 #include "train/memory.h"
 
@@ -14,28 +15,6 @@ std::pair<at::Tensor, at::Tensor> summed_loss(const at::Tensor& logits, const Ba
   return {at::cross_entropy_loss(logits.flatten(0, 1), batch.targets.flatten(), {},
                                  at::Reduction::Sum, Batch::kNoTarget),
           (batch.targets != Batch::kNoTarget).sum()};
-}
-
-/// Scores `wanted` held-out sequences, spread evenly over all of them.
-Evaluation score(Transformer transformer, const Dataset& data, std::int64_t wanted,
-                 std::int64_t batch_size) {
-  const std::int64_t count = std::min(wanted, data.held_out_sequences());
-  const at::Device device = transformer->parameters().front().device();
-  const at::Tensor numbers =
-      (at::arange(count, device) * data.held_out_sequences()).floor_divide(count);
-  at::Tensor totals = at::zeros({3}, at::device(device).dtype(at::kDouble));
-  for (const at::Tensor& part : numbers.split(batch_size)) {
-    const Batch batch = data.held_out(part);
-    const at::Tensor logits = transformer(batch.inputs);
-    const auto [loss, targets] = summed_loss(logits, batch);
-    const at::Tensor right =
-        (logits.argmax(-1) == batch.targets) | (batch.targets == Batch::kNoTarget);
-    totals[0] += loss;
-    totals[1] += targets;
-    totals[2] += right.all(1).sum();
-  }
-  return {(totals[0] / totals[1]).item<double>(),
-          data.has_answers() ? std::optional((totals[2] / count).item<double>()) : std::nullopt};
 }
 
 bool same_tokens(const Tokenizer& a, const Tokenizer& b) {
@@ -65,6 +44,32 @@ void check_trainable(const Recipe& recipe, const Dataset& data, at::Device devic
 }
 
 }  // namespace
+
+Evaluation tasks::score(Transformer transformer, const Dataset& data, std::int64_t wanted,
+                        std::int64_t batch_size, const std::function<void(double)>& on_progress) {
+  const std::int64_t count = std::min(wanted, data.held_out_sequences());
+  const at::Device device = transformer->parameters().front().device();
+  const at::Tensor numbers =
+      (at::arange(count, device) * data.held_out_sequences()).floor_divide(count);
+  at::Tensor totals = at::zeros({3}, at::device(device).dtype(at::kDouble));
+  std::int64_t done = 0;
+  for (const at::Tensor& part : numbers.split(batch_size)) {
+    const Batch batch = data.held_out(part);
+    const at::Tensor logits = transformer(batch.inputs);
+    const auto [loss, targets] = summed_loss(logits, batch);
+    const at::Tensor right =
+        (logits.argmax(-1) == batch.targets) | (batch.targets == Batch::kNoTarget);
+    totals[0] += loss;
+    totals[1] += targets;
+    totals[2] += right.all(1).sum();
+    done += part.numel();
+    if (on_progress) {
+      on_progress(static_cast<double>(done) / static_cast<double>(count));
+    }
+  }
+  return {(totals[0] / totals[1]).item<double>(),
+          data.has_answers() ? std::optional((totals[2] / count).item<double>()) : std::nullopt};
+}
 
 std::vector<std::int64_t> LanguageModel::encode_prompt(std::string_view prompt) const {
   std::vector<std::int64_t> tokens = tokenizer->encode(prompt);
@@ -128,7 +133,8 @@ Objective language_objective(const LanguageModel& model,
     return loss / targets.clamp_min(1);
   };
   objective.evaluate = [=, transformer = model.transformer](bool whole) {
-    return score(transformer, *data, whole ? INT64_MAX : options.eval_sequences, options.batch);
+    return tasks::score(transformer, *data, whole ? INT64_MAX : options.eval_sequences,
+                        options.batch);
   };
   objective.export_model = [model](const std::filesystem::path& directory) {
     save_language_model(model, directory);

@@ -66,12 +66,20 @@ class Fields {
 
   /// The field with that full key; or with that name, where `allow_name` is set.
   const Field& find(const std::string& key, bool allow_name, const std::string& source) const {
+    // The modules' names for the same sizes.
+    static const std::map<std::string, std::string> kOtherNames{{"d_model", "width"},
+                                                                {"num_heads", "heads"},
+                                                                {"num_kv_heads", "kv_heads"},
+                                                                {"d_k", "head_width"},
+                                                                {"dim_feedforward", "mlp_width"}};
+    const auto other = kOtherNames.find(key.starts_with("model.") ? key.substr(6) : key);
+    const std::string& wanted = other == kOtherNames.end() ? key : other->second;
     for (const Field& field : fields_) {
-      if (field.key() == key || (allow_name && field.name == key)) {
+      if (field.key() == key || (allow_name && field.name == wanted)) {
         return field;
       }
     }
-    const std::string name = key.substr(key.rfind('.') + 1, 100);
+    const std::string name = wanted.substr(wanted.rfind('.') + 1, 100);
     const auto distance = [&](const Field& field) {
       return name == initials(field.name) ? 0
                                           : torch::jit::ComputeEditDistance(
@@ -115,6 +123,7 @@ class Fields {
     add("heads", model.heads);
     add("kv_heads", model.kv_heads);
     add("width", model.width);
+    add("head_width", model.head_width);
     add("mlp_width", model.mlp_width);
     add("window", model.window);
     add("causal", model.causal);
@@ -171,7 +180,15 @@ Json to_json(Recipe recipe) {
   for (const Field& field : fields.all()) {
     json[field.section][field.name] = field.get();
   }
+  if (recipe.model.head_width == 0) {  // so that releases without this field still read the rest
+    json["model"].erase("head_width");
+  }
   return json;
+}
+
+std::string field_name(const std::string& key) {
+  Recipe any;
+  return Fields(any).find(key, /*allow_name=*/true, "").name;
 }
 
 Recipe recipe_from_json(const Json& json, const std::string& source, Recipe recipe) {

@@ -17,6 +17,9 @@ Recipe read_recipe_over(const Recipe& defaults, const std::filesystem::path& pat
 /// For fine-tuning: the model is `base`, but for the recipe's own `dropout` and `attention`.
 Recipe with_architecture(Recipe recipe, TransformerOptions base);
 
+/// The own name of the field that `Recipe::set` takes `key` for. Throws as that does.
+std::string field_name(const std::string& key);
+
 /// Each field that `section` has, such as "model.layers", with its value as text.
 std::map<std::string, std::string> fields_in(const std::string& section, const Recipe& recipe);
 

@@ -1,6 +1,7 @@
 #include <ATen/ATen.h>
 
 #include "headwise/train/dataset.h"
+#include "tasks/evaluation.h"
 
 namespace headwise {
 namespace {
@@ -45,6 +46,16 @@ class TextDataset : public Dataset {
 };
 
 }  // namespace
+
+std::shared_ptr<Dataset> tasks::held_out_text(Corpus corpus, std::int64_t length,
+                                              at::Device device) {
+  const std::int64_t size = corpus.tokens.numel();
+  TORCH_CHECK(size >= 2,
+              "the text needs 2 tokens that the model knows, so that one can be "
+              "predicted, but has ",
+              size);
+  return std::make_shared<TextDataset>(std::move(corpus), 0, std::min(length, size - 1), device);
+}
 
 std::shared_ptr<Dataset> text_dataset(Corpus corpus, const DataOptions& data,
                                       const TransformerOptions& model, at::Device device) {

@@ -9,7 +9,9 @@
 #include "headwise/io/safetensors.h"
 #include "nn/evaluation_mode.h"
 #include "ops/autocast.h"
+#include "train/best_model.h"
 #include "train/checkpoint.h"
+#include "train/divergence.h"
 #include "train/fields.h"
 #include "train/metrics.h"
 #include "train/step.h"
@@ -25,6 +27,8 @@ Objective completed(Objective objective, TrainOptions options, const RunOptions&
   TORCH_CHECK(objective.model && objective.loss,
               "headwise::Trainer: the objective needs a model and a loss");
   TORCH_CHECK(run.save_every >= 0, "save_every must be 0 or more, but is ", run.save_every);
+  TORCH_CHECK(objective.evaluate || !run.keep_best,
+              "headwise::Trainer: keep_best needs the objective's evaluate");
   options.check();
   train::for_each_field(options, [&](const char* name, auto value, const auto&... words) {
     io::Json json = value;
@@ -55,7 +59,11 @@ class Trainer::Loop {
         saved_(restore()),
         progress_{saved_.step, options.steps, saved_.seconds},
         earlier_steps_(saved_.planned_steps),
-        metrics_(directory_.path() / train::kMetricsFile, saved_.step) {}
+        metrics_(directory_.path() / train::kMetricsFile, saved_.step) {
+    if (run.keep_best) {
+      best_.emplace(directory_.path(), /*resumes=*/saved_.step > 0);
+    }
+  }
 
   bool run(const std::function<bool(const StepReport&)>& on_step) {
     const c10::DeviceGuard on_device(step_.device());
@@ -65,7 +73,12 @@ class Trainer::Loop {
     while (go_on && !finished()) {
       std::vector<StepReport> reports = run_steps(steps_until_a_pause());
       if (objective_.evaluate && (finished() || is_due(options_.eval_every))) {
-        reports.back().evaluation = evaluate();
+        const Evaluation evaluation = evaluate(/*whole=*/finished());
+        reports.back().evaluation = evaluation;
+        if (best_) {  // only losses of the same sample can be compared
+          best_->consider(objective_, progress_.step,
+                          (finished() ? evaluate(/*whole=*/false) : evaluation).loss);
+        }
       }
       for (const StepReport& report : reports) {
         metrics_.add(report);
@@ -128,10 +141,10 @@ class Trainer::Loop {
     return reports;
   }
 
-  Evaluation evaluate() const {
+  Evaluation evaluate(bool whole) const {
     const nn::EvaluationMode evaluating(*objective_.model);
     const ops::AutocastScope autocast(step_.device().type(), step_.autocast_type());
-    const Evaluation evaluation = objective_.evaluate(/*whole=*/finished());
+    const Evaluation evaluation = objective_.evaluate(whole);
     require_finite(std::isfinite(evaluation.loss), "the held-out loss");
     return evaluation;
   }
@@ -147,10 +160,14 @@ class Trainer::Loop {
   }
 
   void require_finite(bool finite, const std::string& what) const {
-    TORCH_CHECK(finite, what, " is not finite at step ", progress_.step,
-                "; try a lower learning rate. ",
-                saved_.step > 0 ? c10::str("The checkpoint of step ", saved_.step, " is kept.")
-                                : "No checkpoint had been saved yet.");
+    if (finite) {
+      return;
+    }
+    throw train::Divergence(
+        {__func__, __FILE__, __LINE__},
+        c10::str(what, " is not finite at step ", progress_.step, "; try a lower learning rate. ",
+                 saved_.step > 0 ? c10::str("The checkpoint of step ", saved_.step, " is kept.")
+                                 : "No checkpoint had been saved yet."));
   }
 
   Objective objective_;
@@ -162,6 +179,7 @@ class Trainer::Loop {
   train::Progress progress_;
   std::int64_t earlier_steps_;
   train::Metrics metrics_;
+  std::optional<train::BestModel> best_;
 };
 
 Trainer::Trainer(Objective objective, const TrainOptions& options, const RunOptions& run)

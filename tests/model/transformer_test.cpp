@@ -18,6 +18,8 @@ std::vector<TransformerOptions> architectures() {
   all[3].positions = Positions::Alibi;
   all[3].mlp = Mlp::None;
   all[3].tied = false;
+  all[3].heads = 5;
+  all[3].head_width = 7;
   return all;
 }
 

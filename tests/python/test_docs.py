@@ -38,6 +38,7 @@ def test_commands_run(tmp_path):
     ]
     (tmp_path / "book.txt").write_text("The cat sat on the mat because it was tired.\n" * 99)
     quickly = {"train": ["--steps", 2], "bench": ["--seconds", 0], "compare": ["--seconds", 0]}
+    quickly["sweep"] = quickly["train"]
     # A small model stands in for the download.
     headwise(
         "train",
@@ -57,7 +58,8 @@ def test_commands_run(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "command", ["train", "generate", "export", "inspect", "attend", "compare", "bench"]
+    "command",
+    ["train", "sweep", "eval", "generate", "export", "inspect", "attend", "compare", "bench"],
 )
 def test_help_has_an_example(command):
     assert f"Examples:\n  headwise {command}" in headwise(command, "--help")

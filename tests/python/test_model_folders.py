@@ -115,6 +115,7 @@ def test_our_own_models_are_exported(settings, story, tmp_path):
         (["qk_norm=on", "window=4"], ["model.qk_norm is true", "model.window is 4"]),
         (["positions=alibi", "kv_heads=2"], ['model.positions is "alibi"', "model.kv_heads is 2"]),
         (["positions=rotary", "scaled=off"], ["Llama", "model.norm", "model.mlp", "model.scaled"]),
+        (["d_k=5"], ["model.head_width is 5"]),
         (["causal=off"], ["model.causal is false"]),
     ],
 )

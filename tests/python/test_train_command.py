@@ -166,3 +166,11 @@ def test_init_follows_the_recipes_attention_and_else_the_bases(tmp_path, story, 
     assert attention_after(story_model, {"attention": "per-head"}, "split") == "per-head"
     assert attention_after(tmp_path / "split", {}, "kept") == "per-head"
     assert attention_after(tmp_path / "split", {"attention": "fused"}, "joined") == "fused"
+
+
+def test_generation_ends_before_the_stop_text(story_model):
+    flags = ["generate", story_model, "--prompt", "17 匹の猫", "--temperature", 0, "--tokens", 30]
+    whole = headwise(*flags)
+    assert headwise(*flags, "--stop", "😺 sat") == whole[: whole.index("😺 sat")] + "\n"
+    assert headwise(*flags, "--stop", whole[-3:-1] + "never") == whole
+    assert "empty" in refusal(*flags, "--stop", "")

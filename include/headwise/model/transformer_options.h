@@ -36,6 +36,7 @@ struct TransformerOptions {
   double init_std = 0.02;
   double embedding_std = 0.02;
   bool zero_init = false;
+  std::int64_t head_width = 0;  ///< 0: `width / heads`.
 
   /// Throws c10::Error, naming the field, unless these describe a model that can be built.
   void check() const;
@@ -46,6 +47,7 @@ struct TransformerOptions {
   double activations_per_token() const;
 
   std::int64_t key_value_heads() const { return kv_heads > 0 ? kv_heads : heads; }
+  std::int64_t width_of_a_head() const { return head_width > 0 ? head_width : width / heads; }
   std::int64_t hidden_width() const { return mlp_width > 0 ? mlp_width : 4 * width; }
 };
 

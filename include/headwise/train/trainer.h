@@ -51,6 +51,8 @@ struct RunOptions {
   /// Captures the step as a CUDA graph. `loss` then runs only for the first few steps, so it
   /// must draw its batch on the GPU, and cannot depend on its argument.
   bool cuda_graph = false;
+  /// Also exports the model to `directory`/best whenever the held-out sample has its lowest loss.
+  bool keep_best = false;
 };
 
 /// One line of `metrics.jsonl`.

@@ -91,7 +91,8 @@ std::string decode_table(const std::string& bytes, const std::string& source) {
   }
 }
 
-at::Tensor from_file(const fs::path& path, const std::string& name, const std::string& role) {
+at::Tensor from_file(const fs::path& path, const std::string& name, const std::string& role,
+                     Labels* labels) {
   const std::string source = path.string();
   const auto from_tensors = [&] {
     const at::Tensor tensor = choose_array(load_tensors(path), name, role, source);
@@ -125,19 +126,19 @@ at::Tensor from_file(const fs::path& path, const std::string& name, const std::s
     return from_json(json, source);
   }
   TORCH_CHECK(name.empty(), source, " holds one array, which has no name");
-  return is_npy ? parse_npy(bytes, source) : parse_table(text, source);
+  return is_npy ? parse_npy(bytes, source) : parse_table(text, source, labels);
 }
 
 }  // namespace
 
-at::Tensor read_array(const std::string& argument, const std::string& role) {
+at::Tensor read_array(const std::string& argument, const std::string& role, Labels* labels) {
   std::error_code too_long;  // numbers may be longer than any file name
   if (fs::exists(argument, too_long)) {
-    return from_file(argument, "", role);
+    return from_file(argument, "", role, labels);
   }
   const std::size_t colon = argument.rfind(':');
   if (colon != std::string::npos && fs::exists(argument.substr(0, colon), too_long)) {
-    return from_file(argument.substr(0, colon), argument.substr(colon + 1), role);
+    return from_file(argument.substr(0, colon), argument.substr(colon + 1), role, labels);
   }
   if (argument.starts_with("[[")) {
     return from_json(parse_python_json(argument, role), role);

@@ -50,7 +50,8 @@ class Table {
   }
 
   /// Takes away empty first columns, titles, a line of headings, and row labels on either side.
-  void strip_margins() {
+  /// Gives those labels: the ones on the left, or else the ones next to the numbers on the right.
+  Labels strip_margins() {
     while (std::ranges::all_of(lines_, [&](const Line& line) {
       return line.cells.size() == 1 ? !is_number(line.cells[0]) && &line != &lines_.back()
                                     : cell(line, 0).empty() && line.cells.size() > first_column_;
@@ -63,15 +64,24 @@ class Table {
       headings = *line;
     }
     lines_.erase(lines_.begin(), line);
+    Labels left;
+    Labels right;
     if (has_labels(headings)) {
       refuse_row_of_totals();
+      std::ranges::transform(lines_, std::back_inserter(left),
+                             [&](const Line& each) { return cell(each, 0); });
       ++first_column_;
     }
     while (lines_.size() > 1 && std::ranges::all_of(lines_, [&](const Line& each) {
              return each.cells.size() > first_column_ + 1 && is_words(each.cells.back());
            })) {
-      std::ranges::for_each(lines_, [](Line& each) { each.cells.pop_back(); });
+      right.clear();
+      for (Line& each : lines_) {
+        right.push_back(each.cells.back());
+        each.cells.pop_back();
+      }
     }
+    return left.empty() ? right : left;
   }
 
   at::Tensor numbers() const {
@@ -194,10 +204,13 @@ class Table {
 
 }  // namespace
 
-at::Tensor parse_table(std::string_view text, const std::string& source) {
+at::Tensor parse_table(std::string_view text, const std::string& source, Labels* labels) {
   const char delimiter = delimiter_of(text);
   Table table(split_into_cells(text, delimiter), delimiter, source, "line");
-  table.strip_margins();
+  const Labels found = table.strip_margins();
+  if (labels != nullptr) {
+    *labels = found;
+  }
   return table.numbers();
 }
 

@@ -20,6 +20,10 @@ void require_shape(const Recipe& recipe, const char* family,
                    const std::map<std::string, Json>& allowed) {
   const Json model = tasks::to_json(recipe).at("model");
   std::vector<std::string> faults;
+  if (recipe.model.width_of_a_head() * recipe.model.heads != recipe.model.width) {
+    faults.push_back(
+        c10::str("model.head_width is ", recipe.model.head_width, ", not width / heads"));
+  }
   for (const auto& [field, values] : allowed) {
     if (std::ranges::find(values, model.at(field)) == values.end()) {
       std::vector<std::string> words;
@@ -121,7 +125,7 @@ Exported as_llama(const Recipe& recipe, StateDict ours) {
         const at::Tensor& rows = ours.at(c10::str(from, "attention.W_", letter, term));
         theirs[c10::str(to, "self_attn.", letter, "_proj", term)] =
             adjacent && (letter == 'q' || letter == 'k')
-                ? in_split_halves(rows, model.width / model.heads)
+                ? in_split_halves(rows, model.width_of_a_head())
                 : rows;
       }
       const std::vector<at::Tensor> halves = ours.at(from + "mlp_in" + term).chunk(2);

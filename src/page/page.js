@@ -1,10 +1,14 @@
 "use strict";
 
 const byId = (id) => document.getElementById(id);
-const { title, tokens, heads, headsPerLayer, loss } = JSON.parse(byId("data").textContent);
+const data = JSON.parse(byId("data").textContent);
+const { title, tokens, keyTokens, heads, headsPerLayer, loss } = data;
+const keys = keyTokens ?? tokens; // they differ in cross-attention
 const size = tokens.length;
 const dark = matchMedia("(prefers-color-scheme: dark)");
 const THUMBNAIL_PIXELS = 48;
+const MOST_AXIS_LABELS = 36;
+const LABEL_CHARACTERS = 12;
 
 let chosen = heads.reduce((best, head) => (head.lossChange > best.lossChange ? head : best));
 let query = size - 1;
@@ -17,7 +21,7 @@ function add(parent, tag, textContent = "") {
 
 const nameOf = (head) => `Layer ${head.layer}, head ${head.head}`;
 const weightOf = (level) => (level / 255) ** 2;
-const labelOf = (index) => JSON.stringify(tokens[index] || "…");
+const labelOf = (list, index) => `${JSON.stringify(list[index])} (${index})`;
 
 // One hue, from the page's colour to the farthest from it: lightness alone carries the weight.
 function makePalette() {
@@ -40,35 +44,39 @@ function paint(canvas, levels, width, height) {
 }
 
 // A thumbnail's pixel shows the largest weight under it, so that thin lines survive.
-function drawHead(canvas, head, pixels) {
-  const levels = new Uint8Array(pixels * pixels);
-  const pixelOf = tokens.map((_, i) => Math.floor((i * pixels) / size));
+function drawHead(canvas, head, mostPixels) {
+  const [width, height] = [keys.length, size].map((count) => Math.min(count, mostPixels));
+  const levels = new Uint8Array(width * height);
+  const columnOf = keys.map((_, j) => Math.floor((j * width) / keys.length));
   for (let i = 0; i < size; i++) {
-    for (let j = 0; j < size; j++) {
-      const at = pixelOf[i] * pixels + pixelOf[j];
-      levels[at] = Math.max(levels[at], head.levels.charCodeAt(i * size + j));
+    const start = Math.floor((i * height) / size) * width;
+    for (let j = 0; j < keys.length; j++) {
+      const at = start + columnOf[j];
+      levels[at] = Math.max(levels[at], head.levels.charCodeAt(i * keys.length + j));
     }
   }
-  paint(canvas, levels, pixels, pixels);
+  paint(canvas, levels, width, height);
 }
 
 function showQuery(index) {
   query = Math.max(0, Math.min(size - 1, index));
-  const row = tokens.map((_, key) => chosen.levels.charCodeAt(query * size + key));
-  spans.forEach((span, key) => {
+  const row = keys.map((_, key) => chosen.levels.charCodeAt(query * keys.length + key));
+  keySpans.forEach((span, key) => {
     const [red, green, blue] = palette[row[key]];
     span.style.backgroundColor = `rgb(${red} ${green} ${blue})`;
     span.style.color = 0.2126 * red + 0.7152 * green + 0.0722 * blue > 118 ? "#000" : "#fff";
-    span.classList.toggle("query", key === query);
-    span.tabIndex = key === query ? 0 : -1;
+  });
+  spans.forEach((span, i) => {
+    span.classList.toggle("query", i === query);
+    span.tabIndex = i === query ? 0 : -1;
   });
   const strongest = [...row.keys()]
     .filter((key) => weightOf(row[key]) >= 0.005)
     .sort((a, b) => row[b] - row[a])
     .slice(0, 4)
-    .map((key) => `${labelOf(key)} (${key}) ${weightOf(row[key]).toFixed(2)}`);
+    .map((key) => `${labelOf(keys, key)} ${weightOf(row[key]).toFixed(2)}`);
   byId("reading").textContent =
-    `${labelOf(query)} (${query}) attends to ${strongest.join(", ") || "every token a little"}`;
+    `${labelOf(tokens, query)} attends to ${strongest.join(", ") || "every token a little"}`;
   Object.assign(byId("row").style, { top: `${(100 * query) / size}%`, height: `${100 / size}%` });
 }
 
@@ -79,7 +87,7 @@ function choose(head) {
     each.button.setAttribute("aria-pressed", each === head);
     each.row.classList.toggle("chosen", each === head);
   }
-  drawHead(byId("heat"), head, size);
+  drawHead(byId("heat"), head, Infinity);
   showQuery(query);
 }
 
@@ -87,7 +95,7 @@ function drawAll() {
   palette = makePalette();
   paint(byId("scale"), [...palette.keys()], 256, 1);
   for (const head of heads) {
-    drawHead(head.button.firstChild, head, Math.min(size, THUMBNAIL_PIXELS));
+    drawHead(head.button.firstChild, head, THUMBNAIL_PIXELS);
   }
   choose(chosen);
 }
@@ -117,10 +125,28 @@ function buildText() {
   };
   byId("heat").onpointermove = (event) =>
     showQuery(Math.floor((event.offsetY / event.target.clientHeight) * size));
-  return tokens.map((token, index) => {
-    const span = add(byId("text"), "span", (token || "…").replaceAll("\n", "↵\n"));
-    span.onpointerenter = span.onfocus = () => showQuery(index);
+  const written = write(byId("text"), tokens);
+  written.forEach((span, index) => (span.onpointerenter = span.onfocus = () => showQuery(index)));
+  return written;
+}
+
+// Words that bring no blanks of their own, as BERT's do not, get a gap.
+function write(parent, list) {
+  const needsGaps = list.some((token) => [...token].length > 1) && !list.join("").includes(" ");
+  return list.map((token) => {
+    const span = add(parent, "span", (token || "…").replaceAll("\n", "↵\n"));
+    span.style.marginRight = needsGaps ? "0.3em" : "";
     return span;
+  });
+}
+
+// Of many tokens, every few get a label.
+function buildAxis(axis, list) {
+  const every = Math.ceil(Math.max(size, keys.length) / MOST_AXIS_LABELS);
+  list.forEach((token, index) => {
+    const visible = token.trim() || token.replaceAll(" ", "·").replaceAll("\n", "↵");
+    const label = [...visible.replaceAll("\n", "↵")].slice(0, LABEL_CHARACTERS).join("");
+    add(axis, "span", index % every === 0 ? label : "");
   });
 }
 
@@ -131,7 +157,7 @@ function buildTable() {
     ["Entropy", "entropy", 2],
     ["Mean distance", "distance", 1],
     ["Loss change when off", "lossChange", 4],
-  ];
+  ].filter(([, field]) => field in heads[0]);
   const body = document.querySelector("tbody");
   for (const head of heads) {
     head.row = add(body, "tr");
@@ -150,10 +176,14 @@ function buildTable() {
 }
 
 for (const head of heads) head.levels = atob(head.levels);
-document.title = byId("title").textContent = `Attention in ${title}`;
+document.title = byId("title").textContent = title;
 byId("summary").textContent =
-  `${size} tokens, ${heads.length} heads. The loss with every head on is ${loss?.toFixed(4)}.`;
+  `${size} tokens${keyTokens ? ` attend to ${keys.length} others` : ""}, ${heads.length} heads.` +
+  ("loss" in data ? ` The loss with every head on is ${loss?.toFixed(4)}.` : "");
 const spans = buildText();
+const keySpans = keyTokens ? write(byId("keys"), keys) : spans;
+buildAxis(byId("across"), keys);
+buildAxis(byId("down"), tokens);
 buildOverview();
 buildTable();
 drawAll();

@@ -1,0 +1,55 @@
+#include "program/run_training.h"
+
+#include <csignal>
+#include <iostream>
+
+#include "program/progress.h"
+
+namespace headwise::program {
+namespace {
+
+volatile std::sig_atomic_t stop_signal = 0;
+
+void print_notes(const Trainer& trainer, const TrainOptions& options) {
+  if (trainer.steps_done() > 0) {
+    std::cout << "Resuming after step " << trainer.steps_done() << '\n';
+  }
+  if (const auto earlier = trainer.earlier_steps()) {
+    std::cout << "train.steps was " << *earlier << " and is now " << options.steps
+              << "; the learning rate follows the new length\n";
+  }
+  if (options.warmup > options.steps) {
+    std::cout << "train.warmup is " << options.warmup << " steps, but the run has only "
+              << options.steps << ", so it never reaches the full learning rate\n";
+  }
+  std::cout.flush();
+}
+
+bool train_with_progress(Trainer& trainer, const TrainOptions& options, std::int64_t length) {
+  ProgressDisplay display(options.steps, options.batch * options.accumulation * length);
+  return trainer.run([&](const StepReport& report) {
+    display.show(report);
+    return stop_signal == 0;
+  });
+}
+
+}  // namespace
+
+void catch_stop_signals() {
+  struct sigaction action{};
+  action.sa_handler = [](int signal) { stop_signal = signal; };
+  action.sa_flags = SA_RESETHAND | SA_RESTART;
+  sigaction(SIGINT, &action, nullptr);
+  sigaction(SIGTERM, &action, nullptr);
+}
+
+void run_training(Trainer& trainer, const Training& training, const char* advice) {
+  const TrainOptions& options = training.model.recipe.train;
+  print_notes(trainer, options);
+  if (!train_with_progress(trainer, options, training.data->sequence_length())) {
+    std::cout << "Stopped and saved at step " << trainer.steps_done() << ". " << advice << '\n';
+    throw CLI::RuntimeError(128 + stop_signal);
+  }
+}
+
+}  // namespace headwise::program

@@ -1,0 +1,130 @@
+#include <iostream>
+#include <set>
+
+#include "io/files.h"
+#include "program/commands.h"
+#include "program/run_training.h"
+#include "program/sweep_report.h"
+#include "tasks/recipe.h"
+#include "train/divergence.h"
+
+namespace headwise::program {
+namespace {
+
+constexpr std::int64_t kMostRuns = 10'000;
+
+class SweepCommand {
+ public:
+  void declare(CLI::App& parser) {
+    flags_.declare(parser, "The sweep's directory; given again, the sweep continues");
+    parser.add_option("--vary", varied_, "A field of the recipe, and the values to try")
+        ->type_name("KEY=A,B,...")
+        ->required();
+    add_count(parser, "--seeds", seeds_, "Runs of each combination, from the recipe's seed up", 1,
+              kMostRuns);
+  }
+
+  void run() {
+    flags_.begin();
+    SweepReport report;
+    const std::vector<Settings> all = combinations();
+    check_before_training(all);
+    std::cout << "Training " << all.size() << " combinations with " << seeds_
+              << (seeds_ == 1 ? " seed" : " seeds") << " each, on " << describe(flags_.device())
+              << '\n';
+    catch_stop_signals();
+    for (const Settings& settings : all) {
+      report.combinations.push_back({settings});
+      for (std::int64_t i = 0; i < seeds_; ++i) {
+        report.combinations.back().runs.push_back(run_one(settings, i));
+      }
+    }
+    const std::filesystem::path directory = flags_.directory();
+    io::write_atomically(directory / "sweep.json", report.json());
+    io::write_atomically(directory / "sweep.svg", report.svg());
+    std::cout << '\n';
+    report.print_table();
+    std::cout << "\nThe runs, sweep.json and sweep.svg are in " << flags_.directory() << '\n';
+  }
+
+ private:
+  /// The last `--vary` changes the fastest.
+  std::vector<Settings> combinations() const {
+    std::set<std::string> taken;
+    for (const auto& setting : flags_.settings()) {
+      taken.insert(tasks::field_name(setting.first));
+    }
+    std::vector<Settings> all(1);
+    for (const std::string& varied : varied_) {
+      const auto [key, list] = key_and_value(varied, "--vary");
+      const std::string name = tasks::field_name(key);
+      TORCH_CHECK(name != "seed", "the seed is varied with --seeds");
+      TORCH_CHECK(taken.insert(name).second, name,
+                  " is varied, so it cannot also be set or varied again");
+      const std::vector<std::string_view> values = c10::split(list, ',');
+      TORCH_CHECK(!values.empty(), "--vary ", key, " has no values");
+      TORCH_CHECK(std::ssize(all) * std::ssize(values) * seeds_ <= kMostRuns,
+                  "a sweep can have up to ", kMostRuns, " runs");
+      std::vector<Settings> longer;
+      for (const Settings& settings : all) {
+        for (const std::string_view value : values) {
+          longer.emplace_back(settings).emplace_back(name, value);
+        }
+      }
+      all = std::move(longer);
+    }
+    return all;
+  }
+
+  /// A mistake in the last combination should not come to light after an hour.
+  void check_before_training(const std::vector<Settings>& all) {
+    std::set<io::Json> recipes;
+    for (const Settings& settings : all) {
+      try {
+        Recipe recipe = flags_.recipe(settings);
+        TORCH_CHECK(recipes.insert(tasks::to_json(recipe)).second, "it repeats an earlier one");
+        TORCH_CHECK(recipe.train.seed <= INT64_MAX - seeds_, "train.seed is too large");
+        recipe.model.vocab_size = flags_.data_for(recipe)->tokenizer()->size();
+        recipe.model.check();
+        recipe.train.check();
+      } catch (const c10::Error& error) {
+        TORCH_CHECK(false, "cannot train ", name_of(settings), ": ", error.msg());
+      }
+    }
+  }
+
+  SweepReport::Run run_one(const Settings& settings, std::int64_t seed_number) {
+    Recipe recipe = flags_.recipe(settings);
+    recipe.train.seed += seed_number;
+    SweepReport::Run run{recipe.train.seed,
+                         c10::str(name_of(settings), "/seed=", recipe.train.seed)};
+    std::cout << '\n' << run.directory << '\n';
+
+    Training training = flags_.prepare(recipe);
+    training.run.directory /= run.directory;
+    training.run.resume = true;
+    Trainer trainer(language_objective(training.model, training.data), recipe.train, training.run);
+    try {
+      run_training(trainer, training, "Run the same command to continue.");
+      run.history = trainer.history();
+    } catch (const train::Divergence& divergence) {  // which is a result, too
+      std::cout << "It diverged: " << divergence.msg() << '\n';
+    }
+    return run;
+  }
+
+  TrainingFlags flags_;
+  std::vector<std::string> varied_;
+  std::int64_t seeds_ = 1;
+};
+
+}  // namespace
+
+void add_sweep_command(CLI::App& app) {
+  add_command<SweepCommand>(app, "sweep",
+                            "Trains every combination of some settings, and compares them",
+                            "  headwise sweep reverse --vary heads=1,2,4 --vary scaled=on,off "
+                            "--seeds 3 --out runs/heads");
+}
+
+}  // namespace headwise::program

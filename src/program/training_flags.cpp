@@ -1,0 +1,171 @@
+#include "program/training_flags.h"
+
+#include <ATen/Context.h>
+#include <malloc.h>
+
+#include <iostream>
+#include <set>
+
+#include "gpu/runtime.h"
+#include "tasks/recipe.h"
+#include "tasks/unseen_characters.h"
+
+namespace headwise::program {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Every step frees and allocates the same tensors; returning them would cost page faults.
+void keep_freed_memory() {
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);  // the most that glibc allows
+  mallopt(M_TRIM_THRESHOLD, INT32_MAX);
+  mallopt(M_MXFAST, 0);  // or each large allocation first merges all the small free ones
+}
+
+fs::path find_recipe(const std::string& name) {
+  if (fs::exists(name) && !fs::is_directory(name)) {
+    return name;
+  }
+  const fs::path shipped =
+      fs::read_symlink("/proc/self/exe").parent_path().parent_path() / "share/headwise/models";
+  std::set<std::string> names;
+  std::error_code no_such_folder;
+  for (const auto& entry : fs::directory_iterator(shipped, no_such_folder)) {
+    if (entry.path().stem() == name || entry.path().filename() == name) {
+      return entry.path();
+    }
+    names.insert(entry.path().stem().string());
+  }
+  TORCH_CHECK(false, "the recipe '", name, "' is not a file, nor one of: ", c10::Join(", ", names));
+}
+
+/// Gives the base model a token for each character that it lacks.
+Corpus in_tokens_of(LanguageModel& base, const Corpus& corpus) {
+  if (const tasks::Unseen unseen = tasks::unseen_characters(corpus, *base.tokenizer);
+      !unseen.empty()) {
+    std::cout << "New tokens for the characters that the base model never saw: "
+              << tasks::list_of(unseen) << '\n';
+    base = tasks::with_tokens_for(base, unseen);
+  }
+  return retokenize(corpus, base.tokenizer);
+}
+
+}  // namespace
+
+std::pair<std::string, std::string> key_and_value(const std::string& setting, const char* flag) {
+  const std::size_t equals = setting.find('=');
+  TORCH_CHECK(equals != std::string::npos, flag, " takes KEY=VALUE, but got '", setting, "'");
+  return {setting.substr(0, equals), setting.substr(equals + 1)};
+}
+
+void TrainingFlags::declare(CLI::App& parser, const std::string& help_for_out) {
+  parser.add_option(
+      "recipe", recipe_,
+      "A JSON file, or the name of one in models/; with --init, fine-tune by default");
+  parser
+      .add_option("--init", base_directory_,
+                  "Starts from this model, trained here or from Hugging Face")
+      ->type_name("DIR");
+  parser.add_option("--text", texts_, "Text to learn: files, folders, or - for standard input")
+      ->type_name("PATH");
+  parser.add_option("--encoding", encoding_, "The encoding of files with no byte order mark")
+      ->needs("--text");
+  parser.add_option("--out", directory_, help_for_out)->type_name("DIR")->required();
+  parser.add_option("--set", settings_, "Overrides any field of the recipe")
+      ->type_name("KEY=VALUE");
+  for (const char* name : {"steps", "seed", "attention"}) {
+    const std::string field = name;
+    parser
+        .add_option_function<std::string>(
+            "--" + field, [this, field](const std::string& value) { shortcuts_[field] = value; },
+            "Short for --set " + field + "=...")
+        ->type_name(field == "attention" ? "fused|per-head" : "N");
+  }
+  parser.add_flag("--resume", run_.resume, "Continues the run in DIR, if there is one");
+  add_count(parser, "--save-every", run_.save_every, "Steps between checkpoints; 0 for none", 0);
+  machine_.declare(parser);
+  add_backend(parser, backend_);
+  parser.add_option("--dtype", type_, "auto is bfloat16 on a GPU that has it, else float32")
+      ->check(CLI::IsMember({"auto", "float32", "bfloat16"}))
+      ->capture_default_str();
+  parser.add_flag("--cuda-graph", run_.cuda_graph, "Replays the step as a CUDA graph");
+}
+
+void TrainingFlags::begin() {
+  device_ = machine_.apply();
+  run_.directory = directory_;
+  run_.keep_best = true;
+  run_.bfloat16 = type_ == "auto" ? gpu::has_bfloat16(device_) : type_ == "bfloat16";
+  at::globalContext().setAllowTF32CuBLAS(true);
+  if (base_directory_.empty()) {
+    TORCH_CHECK(!recipe_.empty(), "name a recipe, such as reverse or char-small, or give --init");
+    written_ = read_recipe(find_recipe(recipe_));
+    return;
+  }
+  // The base gives the architecture; the recipe's context only limits the sequences' length.
+  recipe_ = recipe_.empty() ? "fine-tune" : recipe_;
+  const TransformerOptions& architecture =
+      base_.emplace(load_language_model(base_directory_)).recipe.model;
+  const Recipe own = tasks::read_recipe_over({.model = {.attention = architecture.attention}},
+                                             find_recipe(recipe_));
+  written_ = tasks::with_architecture(own, architecture);
+  written_.model.context = std::min(own.model.context, architecture.context);
+}
+
+Settings TrainingFlags::settings() const {
+  Settings all;
+  for (const std::string& setting : settings_) {
+    all.push_back(key_and_value(setting, "--set"));
+  }
+  all.insert(all.end(), shortcuts_.begin(), shortcuts_.end());
+  return all;
+}
+
+Recipe TrainingFlags::recipe(const Settings& more) const {
+  Recipe recipe = written_;
+  for (const Settings& each : {settings(), more}) {
+    for (const auto& [key, value] : each) {
+      recipe.set(key, value);
+    }
+  }
+  if (!base_) {
+    return recipe;
+  }
+  const TransformerOptions& architecture = base_->recipe.model;
+  Recipe allowed = tasks::with_architecture(recipe, architecture);
+  allowed.model.context = std::min(recipe.model.context, architecture.context);
+  TORCH_CHECK(tasks::to_json(recipe) == tasks::to_json(allowed),
+              "with --init the architecture is that of ", base_directory_,
+              ": only model.dropout, model.attention and a model.context of up to ",
+              architecture.context, " can be set");
+  if (recipe.data.task == Task::Text && recipe.data.length == 0) {
+    recipe.data.length = recipe.model.context;
+  }
+  return recipe;
+}
+
+std::shared_ptr<const Dataset> TrainingFlags::data_for(const Recipe& recipe) {
+  if (recipe.data.task != Task::Text) {
+    TORCH_CHECK(texts_.empty(), "the recipe ", recipe_,
+                " generates its data, so it takes no --text");
+    return generated_dataset(recipe.data, recipe.model, device_);
+  }
+  TORCH_CHECK(!texts_.empty(), "the recipe ", recipe_, " learns from a text; give one with --text");
+  if (!corpus_) {
+    const Corpus corpus = read_corpus({texts_.begin(), texts_.end()}, encoding_);
+    corpus_ = base_ ? in_tokens_of(*base_, corpus) : corpus;
+  }
+  return text_dataset(*corpus_, recipe.data, recipe.model, device_);
+}
+
+Training TrainingFlags::prepare(const Recipe& recipe) {
+  const std::shared_ptr<const Dataset> data = data_for(recipe);
+  LanguageModel model = base_ ? model_to_fine_tune(*base_, recipe, *data, device_)
+                              : new_language_model(recipe, *data, device_);
+  const Backend backend =
+      use_backend(model.transformer, backend_, run_.bfloat16 ? at::kBFloat16 : at::kFloat);
+  keep_freed_memory();
+  return {data, std::move(model), run_, backend};
+}
+
+}  // namespace headwise::program

@@ -1,0 +1,64 @@
+// What `train` and `sweep` share: their flags, and the way from those to a running trainer.
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "headwise/train/language_model.h"
+#include "program/flags.h"
+
+namespace headwise::program {
+
+/// Fields of a recipe with their values, as the command line gives them.
+using Settings = std::vector<std::pair<std::string, std::string>>;
+
+/// "KEY=VALUE" as its two parts. `flag` is for the message.
+std::pair<std::string, std::string> key_and_value(const std::string& setting, const char* flag);
+
+/// A model with its data, ready to train.
+struct Training {
+  std::shared_ptr<const Dataset> data;
+  LanguageModel model;
+  RunOptions run;
+  Backend backend;
+};
+
+class TrainingFlags {
+ public:
+  void declare(CLI::App& parser, const std::string& help_for_out);
+
+  /// Sets the process up for training, and loads any base model. It comes before those below.
+  void begin();
+
+  /// What `--set` and its shortcuts give.
+  Settings settings() const;
+  /// With those and then `more`.
+  Recipe recipe(const Settings& more = {}) const;
+  /// A text is read only once, since it may come from standard input.
+  std::shared_ptr<const Dataset> data_for(const Recipe& recipe);
+  Training prepare(const Recipe& recipe);
+
+  at::Device device() const { return device_; }
+  const std::string& directory() const { return directory_; }
+  const std::string& base_directory() const { return base_directory_; }
+
+ private:
+  std::string recipe_;
+  std::string base_directory_;
+  std::vector<std::string> texts_;
+  std::string encoding_;
+  std::string directory_;
+  std::vector<std::string> settings_;
+  std::map<std::string, std::string> shortcuts_;
+  std::string type_ = "auto";
+  MachineFlags machine_;
+  Backend backend_ = Backend::Auto;
+  RunOptions run_;
+
+  at::Device device_ = at::kCPU;
+  Recipe written_;
+  std::optional<LanguageModel> base_;
+  std::optional<Corpus> corpus_;
+};
+
+}  // namespace headwise::program

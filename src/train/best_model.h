@@ -1,0 +1,24 @@
+#pragma once
+
+#include <filesystem>
+#include <limits>
+
+#include "headwise/train/trainer.h"
+
+namespace headwise::train {
+
+/// The folder `best` of a run: the model with the lowest held-out loss so far, and `best.json` with
+/// its step and that loss.
+class BestModel {
+ public:
+  /// Throws if the run's directory has a `best` that no run wrote.
+  BestModel(const std::filesystem::path& run_directory, bool resumes);
+
+  void consider(const Objective& objective, std::int64_t step, double loss);
+
+ private:
+  std::filesystem::path folder_;
+  double lowest_ = std::numeric_limits<double>::infinity();
+};
+
+}  // namespace headwise::train
