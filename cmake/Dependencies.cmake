@@ -1,5 +1,24 @@
 include(FetchContent)
 
+# Sets `headwise_fetched` to the folder of a package's sources: those that scripts/bundle left in
+# HEADWISE_BUNDLE/`package`, or else those of a tag or a commit.
+function(headwise_fetch package repository revision)
+  if(HEADWISE_BUNDLE)
+    string(TOUPPER ${package} upper)
+    set(FETCHCONTENT_SOURCE_DIR_${upper} ${HEADWISE_BUNDLE}/${package})
+  endif()
+  set(shallow ON)
+  if(revision MATCHES "^[0-9a-f]+$")  # a shallow clone would not reach a commit
+    set(shallow OFF)
+  endif()
+  # Naming a folder that has no CMakeLists.txt fetches the sources without adding them.
+  FetchContent_Declare(${package} GIT_REPOSITORY https://github.com/${repository}.git
+                       GIT_TAG ${revision} GIT_SHALLOW ${shallow} SOURCE_SUBDIR not-added)
+  FetchContent_MakeAvailable(${package})
+  string(TOLOWER ${package} lower)
+  set(headwise_fetched ${${lower}_SOURCE_DIR} PARENT_SCOPE)
+endfunction()
+
 # Makes `target` available: from the system's `package`, else from the sources of a pinned tag.
 # Sources that scripts/bundle left in HEADWISE_BUNDLE/`package` are used instead of either.
 # Any further arguments are options of the dependency to turn off.
@@ -7,10 +26,7 @@ function(headwise_require target package least_version repository tag)
   if(TARGET ${target})
     return()
   endif()
-  if(HEADWISE_BUNDLE)
-    string(TOUPPER ${package} upper)
-    set(FETCHCONTENT_SOURCE_DIR_${upper} ${HEADWISE_BUNDLE}/${package})
-  else()
+  if(NOT HEADWISE_BUNDLE)
     find_package(${package} ${least_version} CONFIG QUIET)
     if(TARGET ${target})
       return()
@@ -24,12 +40,9 @@ function(headwise_require target package least_version repository tag)
   foreach(option BUILD_SHARED_LIBS BUILD_TESTING CMAKE_UNITY_BUILD ${ARGN})
     set(${option} OFF)
   endforeach()
-  # Naming a folder that has no CMakeLists.txt fetches the sources without adding them.
-  FetchContent_Declare(${package} GIT_REPOSITORY https://github.com/${repository}.git
-                       GIT_TAG ${tag} GIT_SHALLOW ON SOURCE_SUBDIR not-added)
-  FetchContent_MakeAvailable(${package})
+  headwise_fetch(${package} ${repository} ${tag})
   string(TOLOWER ${package} lower)
-  add_subdirectory(${${lower}_SOURCE_DIR} ${${lower}_BINARY_DIR} EXCLUDE_FROM_ALL SYSTEM)
+  add_subdirectory(${headwise_fetched} ${FETCHCONTENT_BASE_DIR}/${lower}-build EXCLUDE_FROM_ALL SYSTEM)
 endfunction()
 
 headwise_require(hwy::hwy hwy 1.0.3 google/highway 1.0.3
@@ -50,6 +63,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 headwise_require(nlohmann_json::nlohmann_json nlohmann_json 3.11 nlohmann/json v3.11.2)
 if(HEADWISE_BUILD_PROGRAM)
   headwise_require(CLI11::CLI11 CLI11 2.1 CLIUtils/CLI11 v2.1.2)
+  include(${CMAKE_CURRENT_LIST_DIR}/Libcsv.cmake)
 endif()
 if(HEADWISE_BUILD_TRAINER)
   if(NOT HEADWISE_BUNDLE)

@@ -30,13 +30,16 @@ std::string short_number(double value) {
   return text.str();
 }
 
+double width_of(const std::string& words) {
+  return kLetterWidth * static_cast<double>(words.size() + 2);
+}
+
 class Canvas {
  public:
-  /// It is wide and high enough for the title, and for a legend of these names.
-  Canvas(double plot_bottom, const std::string& title, const std::vector<std::string>& names) {
-    const auto width_of = [](const std::string& words) {
-      return kLetterWidth * static_cast<double>(words.size() + 2);
-    };
+  /// It is wide and high enough for the title, and for a legend of these names. Its left edge is at
+  /// `left`, which is negative where labels need more room.
+  Canvas(double plot_bottom, const std::string& title, const std::vector<std::string>& names,
+         double left = 0) {
     double width = std::max(kLeastWidth, width_of(title) * 16 / 13);
     for (const std::string& name : names) {
       width = std::max(width, kLegendText + width_of(name));
@@ -44,9 +47,9 @@ class Canvas {
     const double height = std::max(plot_bottom + kRoomBelow, legend_top(names.size()));
     svg_.imbue(std::locale::classic());
     svg_.precision(5);
-    svg_ << R"(<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 )" << width << ' ' << height
-         << R"(" font-family="sans-serif" font-size="13" fill="#222">)" << '\n';
-    box(0, 0, width, height, "#fff");
+    svg_ << R"(<svg xmlns="http://www.w3.org/2000/svg" viewBox=")" << left << " 0 " << width - left
+         << ' ' << height << R"(" font-family="sans-serif" font-size="13" fill="#222">)" << '\n';
+    box(left, 0, width - left, height, "#fff");
     text(width / 2, 24, title, R"(text-anchor="middle" font-size="16")");
     for (std::size_t i = 0; i < names.size(); ++i) {
       text(kLegendText, legend_top(i) + 11, names[i]);
@@ -207,13 +210,15 @@ std::string to_svg(const BarChart& chart) {
   const double bottom = kPlotTop + row_height * static_cast<double>(chart.rows.size());
   Axis across(kLeft, kPlotRight, /*log=*/false);
   across.include(0);
-  for (const auto& row : chart.rows) {
-    for (const double value : row.second) {
+  double left_edge = 0;
+  for (const auto& [label, values] : chart.rows) {
+    left_edge = std::min(left_edge, kLeft - width_of(label));
+    for (const double value : values) {
       across.include(1.05 * value);  // with room for its label
     }
   }
 
-  Canvas canvas(bottom, chart.title, chart.series);
+  Canvas canvas(bottom, chart.title, chart.series, left_edge);
   draw_horizontal_axis(canvas, across, kLeft, bottom, chart.value_label);
   double top = kPlotTop;
   for (const auto& [label, values] : chart.rows) {

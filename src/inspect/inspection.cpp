@@ -39,26 +39,43 @@ Batch task_example(const LanguageModel& model, std::string prompt) {
                            recipe.data, recipe.model.causal);
 }
 
-void check_limits(const TransformerOptions& options, const Batch& batch) {
+}  // namespace
+
+void check_page_limits(const TransformerOptions& options, std::int64_t tokens, std::int64_t parts) {
   const auto by_weights =
-      static_cast<std::int64_t>(std::sqrt(kMostWeights / (options.layers * options.heads)));
+      static_cast<std::int64_t>(std::sqrt(kMostWeights / (parts * options.layers * options.heads)));
   const std::int64_t most = std::min({options.context, kMostTokens, by_weights});
-  TORCH_CHECK(batch.inputs.numel() <= most, "the prompt has ", batch.inputs.numel(),
+  TORCH_CHECK(tokens <= most, "the prompt has ", tokens,
               " tokens, but the limit for this model is ", most, " (its context is ",
               options.context, "; a page holds up to ", kMostTokens, " tokens and ", kMostWeights,
               " weights)");
-  TORCH_CHECK((batch.targets != Batch::kNoTarget).any().item<bool>(),
-              "the prompt has no answer to score");
 }
 
-}  // namespace
+page::Heads measured(
+    const std::vector<at::Tensor>& weights, const std::function<double()>& loss,
+    const std::function<MultiHeadAttentionBase&(std::int64_t layer)>& attention_of) {
+  const std::int64_t heads = weights.front().size(1);
+  page::Heads result{.weights = at::cat(weights).cpu(),
+                     .loss = loss(),
+                     .loss_changes = at::empty({std::ssize(weights), heads}, at::kDouble)};
+  for (std::int64_t layer = 0; layer < std::ssize(weights); ++layer) {
+    for (std::int64_t head = 0; head < heads; ++head) {
+      attention_of(layer).set_head_gate(at::arange(heads) != head);
+      result.loss_changes[layer][head] = loss() - result.loss;
+    }
+    attention_of(layer).set_head_gate({});
+  }
+  return result;
+}
 
 page::Heads inspect_prompt(const LanguageModel& model, const std::string& prompt) {
   Transformer transformer = model.transformer;
   const TransformerOptions& options = transformer->options;
   const Batch batch = model.recipe.data.task == Task::Text ? text_example(model, prompt)
                                                            : task_example(model, prompt);
-  check_limits(options, batch);
+  check_page_limits(options, batch.inputs.numel(), /*parts=*/1);
+  TORCH_CHECK((batch.targets != Batch::kNoTarget).any().item<bool>(),
+              "the prompt has no answer to score");
 
   const nn::EvaluationMode evaluating(*transformer);
   const at::Device device = transformer->parameters().front().device();
@@ -67,19 +84,11 @@ page::Heads inspect_prompt(const LanguageModel& model, const std::string& prompt
     return at::cross_entropy_loss(transformer(inputs)[0], batch.targets[0].to(device))
         .item<double>();
   };
-  page::Heads result{.weights = at::cat(transformer->attention_weights(inputs)).cpu(),
-                     .loss = loss(),
-                     .loss_changes = at::empty({options.layers, options.heads}, at::kDouble)};
+  page::Heads result =
+      measured(transformer->attention_weights(inputs), loss,
+               [&](std::int64_t layer) -> auto& { return transformer->attention(layer); });
   for (const at::Tensor& token : batch.inputs[0].unbind()) {
     result.queries.push_back(model.tokenizer->decode(token.item<std::int64_t>()));
-  }
-  for (std::int64_t layer = 0; layer < options.layers; ++layer) {
-    MultiHeadAttentionBase& attention = transformer->attention(layer);
-    for (std::int64_t head = 0; head < options.heads; ++head) {
-      attention.set_head_gate(at::arange(options.heads) != head);
-      result.loss_changes[layer][head] = loss() - result.loss;
-    }
-    attention.set_head_gate({});
   }
   return result;
 }

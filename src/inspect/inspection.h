@@ -5,6 +5,7 @@
 
 #include "headwise/train/language_model.h"
 #include "page/heads.h"
+#include "tasks/rows/row_model.h"
 
 namespace headwise::inspect {
 
@@ -12,5 +13,17 @@ namespace headwise::inspect {
 /// empty prompt is a held-out example, and the model answers one that ends in '>'. Throws if the
 /// prompt has nothing to predict, or is over a limit.
 page::Heads inspect_prompt(const LanguageModel& model, const std::string& prompt);
+
+/// The encoder; or the cross-attention, the encoder and the decoder. The loss is that of the
+/// model's own answer.
+std::vector<page::Heads> inspect_prompt(const tasks::RowModel& model, const tasks::Answer& answer);
+
+/// Throws unless a page can hold that many tokens, in each of the model's `parts`.
+void check_page_limits(const TransformerOptions& options, std::int64_t tokens, std::int64_t parts);
+
+/// The heads with these weights, [1,H,L,S] for each layer, and the loss with each switched off.
+page::Heads measured(
+    const std::vector<at::Tensor>& weights, const std::function<double()>& loss,
+    const std::function<MultiHeadAttentionBase&(std::int64_t layer)>& attention_of);
 
 }  // namespace headwise::inspect

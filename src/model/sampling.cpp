@@ -5,17 +5,11 @@
 #include <cmath>
 #include <random>
 
+#include "model/draw_token.h"
 #include "nn/evaluation_mode.h"
 
 namespace headwise {
 namespace {
-
-std::int64_t draw_token(const at::Tensor& probabilities, std::mt19937_64& random) {
-  const at::Tensor sums = probabilities.cumsum(0);
-  // In [0, 1) from the generator's own bits, so a seed means the same on every platform.
-  const double uniform = static_cast<double>(random() >> 11) * 0x1p-53;
-  return (sums <= uniform * sums[-1]).sum().item<std::int64_t>();
-}
 
 Transformer in_fused_form(Transformer model) {
   if (model->options.attention == AttentionForm::Fused) {
@@ -34,6 +28,13 @@ Transformer in_fused_form(Transformer model) {
 }
 
 }  // namespace
+
+std::int64_t model::draw_token(const at::Tensor& probabilities, std::mt19937_64& random) {
+  const at::Tensor sums = probabilities.cumsum(0);
+  // In [0, 1) from the generator's own bits, so a seed means the same on every platform.
+  const double uniform = static_cast<double>(random() >> 11) * 0x1p-53;
+  return (sums <= uniform * sums[-1]).sum().item<std::int64_t>();
+}
 
 void SamplingOptions::check() const {
   TORCH_CHECK(temperature >= 0 && std::isfinite(temperature),
@@ -89,7 +90,7 @@ void generate(Transformer model, std::vector<std::int64_t> prompt, std::int64_t 
     }
     const at::Tensor fresh = at::tensor(at::IntArrayRef(text).slice(cache.front().length()));
     const at::Tensor logits = model->next_logits(fresh.unsqueeze(0).to(device), cache)[0];
-    text.push_back(draw_token(sampling_probabilities(logits, options), random));
+    text.push_back(model::draw_token(sampling_probabilities(logits, options), random));
     if (!on_token(text.back())) {
       return;
     }

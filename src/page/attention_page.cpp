@@ -28,7 +28,7 @@ std::string attention_page(const at::Tensor& weights, const std::vector<std::str
   while (all.dim() < 4) {
     all = all.unsqueeze(0);
   }
-  return page::to_page({all, tokens, keys}, options.title());
+  return page::to_page({{all, tokens, keys}}, options.title());
 }
 
 }  // namespace headwise

@@ -50,8 +50,12 @@ Heads Heads::in_whole_characters() const {
   const Joined rows = joined_to_characters(queries);
   const Joined columns = keys.empty() ? rows : joined_to_characters(keys);
   const at::Tensor sums = summed(summed(weights, 3, columns), 2, rows);
-  return {sums / at::bincount(rows.text_of_token).unsqueeze(1), rows.texts,
-          keys.empty() ? keys : columns.texts, loss, loss_changes};
+  return {sums / at::bincount(rows.text_of_token).unsqueeze(1),
+          rows.texts,
+          keys.empty() ? keys : columns.texts,
+          loss,
+          loss_changes,
+          part};
 }
 
 }  // namespace headwise::page

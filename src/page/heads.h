@@ -20,6 +20,7 @@ struct Heads {
   // Only where the model was at hand:
   double loss = 0;
   at::Tensor loss_changes;  // [layers,H], when each head is switched off
+  std::string part;         // "encoder", "decoder" or "cross", in a model that has parts
 
   /// [layers,H]: of a query's weights, in nats, averaged over the queries.
   at::Tensor entropies() const;
@@ -31,6 +32,6 @@ struct Heads {
   Heads in_whole_characters() const;
 };
 
-std::string to_page(const Heads& heads, const std::string& title);
+std::string to_page(const std::vector<Heads>& parts, const std::string& title);
 
 }  // namespace headwise::page

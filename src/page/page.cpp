@@ -26,12 +26,10 @@ std::string base64(std::span<const std::uint8_t> bytes) {
   return text;
 }
 
-}  // namespace
-
-std::string to_page(const Heads& heads, const std::string& title) {
+io::Json data_of(const Heads& heads) {
   const Heads shown = heads.in_whole_characters();
   io::Json data{
-      {"title", title}, {"tokens", shown.queries}, {"headsPerLayer", shown.weights.size(1)}};
+      {"part", heads.part}, {"tokens", shown.queries}, {"headsPerLayer", shown.weights.size(1)}};
   if (!shown.keys.empty()) {
     data["keyTokens"] = shown.keys;
   }
@@ -57,7 +55,18 @@ std::string to_page(const Heads& heads, const std::string& title) {
       }
     }
   }
+  return data;
+}
 
+}  // namespace
+
+std::string to_page(const std::vector<Heads>& parts, const std::string& title) {
+  io::Json data = data_of(parts.front());
+  data["title"] = title;
+  data["otherParts"] = io::Json::array();
+  for (const Heads& other : std::span(parts).subspan(1)) {
+    data["otherParts"].push_back(data_of(other));
+  }
   constexpr std::string_view kPlace = "PAGE_DATA";
   std::string page(kPage.substr(0, kPage.find(kPlace)));
   // Without a '<', nothing in the data can end its script element.

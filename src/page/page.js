@@ -2,16 +2,15 @@
 
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
-const { title, tokens, keyTokens, heads, headsPerLayer, loss } = data;
-const keys = keyTokens ?? tokens; // they differ in cross-attention
-const size = tokens.length;
+const parts = [data, ...data.otherParts];
+const PART_NAMES = { encoder: "Encoder", decoder: "Decoder", cross: "Cross-attention" };
 const dark = matchMedia("(prefers-color-scheme: dark)");
 const THUMBNAIL_PIXELS = 48;
 const MOST_AXIS_LABELS = 36;
 const LABEL_CHARACTERS = 12;
 
-let chosen = heads.reduce((best, head) => (head.lossChange > best.lossChange ? head : best));
-let query = size - 1;
+// Of the part of the model that is shown. The keys differ from the tokens in cross-attention.
+let tokens, keys, size, heads, spans, keySpans, chosen, query;
 let palette = [];
 
 // Text only ever enters the page as textContent.
@@ -100,7 +99,7 @@ function drawAll() {
   choose(chosen);
 }
 
-function buildOverview() {
+function buildOverview(headsPerLayer) {
   const overview = byId("overview");
   overview.style.gridTemplateColumns = `1.4rem repeat(${headsPerLayer}, minmax(0, 6rem))`;
   for (let column = -1; column < headsPerLayer; column++) {
@@ -175,16 +174,35 @@ function buildTable() {
   }
 }
 
-for (const head of heads) head.levels = atob(head.levels);
-document.title = byId("title").textContent = title;
-byId("summary").textContent =
-  `${size} tokens${keyTokens ? ` attend to ${keys.length} others` : ""}, ${heads.length} heads.` +
-  ("loss" in data ? ` The loss with every head on is ${loss?.toFixed(4)}.` : "");
-const spans = buildText();
-const keySpans = keyTokens ? write(byId("keys"), keys) : spans;
-buildAxis(byId("across"), keys);
-buildAxis(byId("down"), tokens);
-buildOverview();
-buildTable();
-drawAll();
+function showPart(part) {
+  ({ tokens, heads } = part);
+  keys = part.keyTokens ?? tokens;
+  size = tokens.length;
+  chosen = heads.reduce((best, head) => (head.lossChange > best.lossChange ? head : best));
+  query = size - 1;
+  for (const each of document.querySelectorAll("#overview, .tokens, .axis, thead tr, tbody")) {
+    each.replaceChildren();
+  }
+  for (const each of parts) each.button?.setAttribute("aria-pressed", each === part);
+  byId("summary").textContent =
+    `${size} tokens${part.keyTokens ? ` attend to ${keys.length} others` : ""}, ${heads.length} heads.` +
+    ("loss" in part ? ` The loss with every head on is ${part.loss?.toFixed(4)}.` : "");
+  spans = buildText();
+  keySpans = part.keyTokens ? write(byId("keys"), keys) : spans;
+  buildAxis(byId("across"), keys);
+  buildAxis(byId("down"), tokens);
+  buildOverview(part.headsPerLayer);
+  buildTable();
+  drawAll();
+}
+
+document.title = byId("title").textContent = data.title;
+for (const part of parts) {
+  for (const head of part.heads) head.levels = atob(head.levels);
+  if (parts.length > 1) {
+    part.button = add(byId("parts"), "button", PART_NAMES[part.part]);
+    part.button.onclick = () => showPart(part);
+  }
+}
+showPart(data);
 dark.onchange = drawAll;

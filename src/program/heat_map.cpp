@@ -29,17 +29,18 @@ const char* shade_of(float weight) {
 
 }  // namespace
 
-void print_heat_map(const at::Tensor& weights, const std::vector<std::string>& tokens) {
+void print_heat_map(const at::Tensor& weights, const std::vector<std::string>& queries,
+                    const std::vector<std::string>& keys) {
   const std::int64_t room =
       std::max<std::int64_t>((terminal_columns() - kLabelCharacters - 4) / 2, 8);
-  const std::int64_t step = (weights.size(0) + room - 1) / room;
+  const std::int64_t step = (weights.size(1) + room - 1) / room;
   const at::Tensor cells =
       at::max_pool2d(weights.unsqueeze(0), step, step, 0, 1, /*ceil_mode=*/true)[0];
   const auto values = cells.accessor<float, 2>();
 
   std::cout << ' ';
   for (std::int64_t column = 0; column < values.size(1); ++column) {
-    const std::u32string label = label_of(tokens[column * step]);
+    const std::u32string label = label_of(keys[column * step]);
     const char32_t initial = label[label.size() > 1 && label[0] == U'·' ? 1 : 0];
     const bool fills_two_columns = initial >= 0x2e80;
     std::cout << text::to_utf8({&initial, 1}) << (fills_two_columns ? "" : " ");
@@ -50,7 +51,7 @@ void print_heat_map(const at::Tensor& weights, const std::vector<std::string>& t
     for (std::int64_t column = 0; column < values.size(1); ++column) {
       std::cout << shade_of(values[row][column]);
     }
-    std::cout << "│ " << text::to_utf8(label_of(tokens[row * step])) << '\n';
+    std::cout << "│ " << text::to_utf8(label_of(queries[row * step])) << '\n';
   }
   std::cout << "Rows attend to columns: ░ from 0.05, ▒ 0.2, ▓ 0.4, █ 0.7"
             << (step > 1 ? c10::str("; a cell is the largest of ", step, " x ", step) : "")

@@ -7,6 +7,7 @@
 #include "program/heat_map.h"
 #include "program/nested_lists.h"
 #include "program/table.h"
+#include "program/tables/read_table.h"
 
 namespace headwise::program {
 namespace {
@@ -16,7 +17,8 @@ class InspectCommand {
   void declare(CLI::App& parser) {
     parser.add_option("model_dir", directory_, "A directory from train, or from Hugging Face")
         ->required();
-    parser.add_option("--prompt", prompt_, "The text; for a generated task, an example by default");
+    parser.add_option("--prompt", prompt_,
+                      "The text; for a task or a table, an example by default");
     parser.add_option("--out", page_, "Writes a page instead of drawing in the terminal")
         ->type_name("FILE.html");
     add_count(parser, "--layer", layer_, "The layer to draw, from 0", 0)->excludes("--out");
@@ -30,54 +32,90 @@ class InspectCommand {
 
   void run() {
     const at::Device device = machine_.apply();
-    const LanguageModel model = load_language_model(directory_);
-    const TransformerOptions& options = model.recipe.model;
-    TORCH_CHECK(layer_ < options.layers && head_ < options.heads, "the model has layers 0 to ",
-                options.layers - 1, " and heads 0 to ", options.heads - 1);
-    model.transformer.ptr()->to(device);
-    use_backend(model.transformer, backend_);
-    const page::Heads heads = inspect::inspect_prompt(model, prompt_);
-    if (page_.empty()) {
-      json_ ? print_json(heads) : draw(heads);
-      return;
+    const std::vector<page::Heads> parts =
+        tasks::holds_row_model(directory_) ? of_rows(device) : of_language(device);
+    if (json_) {
+      print_json(parts);
+    } else if (page_.empty()) {
+      std::cout << "The loss with every head on is " << fixed(parts[0].loss, 4) << ".\n";
+      std::ranges::for_each(parts, [&](const page::Heads& heads) { draw(heads); });
+    } else {
+      const std::string name = std::filesystem::canonical(directory_).filename().string();
+      io::write_atomically(page_, page::to_page(parts, "Attention in " + name));
+      std::cout << "Wrote " << page_ << ": " << parts[0].queries.size() << " tokens, "
+                << std::ssize(parts) * parts[0].loss_changes.numel() << " heads\n";
     }
-    const std::string name = std::filesystem::canonical(directory_).filename().string();
-    io::write_atomically(page_, page::to_page(heads, "Attention in " + name));
-    std::cout << "Wrote " << page_ << ": " << heads.queries.size() << " tokens, "
-              << heads.loss_changes.numel() << " heads\n";
   }
 
  private:
+  void check_choice(const TransformerOptions& options) const {
+    TORCH_CHECK(layer_ < options.layers && head_ < options.heads, "the model has layers 0 to ",
+                options.layers - 1, " and heads 0 to ", options.heads - 1);
+  }
+
+  std::vector<page::Heads> of_language(at::Device device) const {
+    const LanguageModel model = load_language_model(directory_);
+    check_choice(model.recipe.model);
+    model.transformer.ptr()->to(device);
+    use_backend(model.transformer, backend_);
+    return {inspect::inspect_prompt(model, prompt_)};
+  }
+
+  std::vector<page::Heads> of_rows(at::Device device) const {
+    const tasks::RowModel model = tasks::load_row_model(directory_);
+    check_choice(model.recipe.model);
+    model.network->to(device);
+    model.network->set_backend(backend_);
+    const std::filesystem::path held_out = std::filesystem::path(directory_) / tasks::kHeldOutFile;
+    const bool takes_example = prompt_.empty() && std::filesystem::exists(held_out);
+    const tasks::Answer answer = tasks::answer_to(
+        model, takes_example ? tables::read_table(held_out, {}).table.rows[0].input : prompt_,
+        INT64_MAX);
+    if (!answer.unseen.empty()) {
+      std::cerr << "Left out, since the model never saw them: " << list_of(answer.unseen) << '\n';
+    }
+    (json_ ? std::cerr : std::cout) << "Its answer is " << printable(answer.text) << '\n';
+    return inspect::inspect_prompt(model, answer);
+  }
+
   static std::vector<io::Json> figures_of(const page::Heads& heads) {
     const at::Tensor entropies = heads.entropies();
     const at::Tensor distances = heads.mean_distances();
     std::vector<io::Json> figures;
     for (std::int64_t layer = 0; layer < heads.weights.size(0); ++layer) {
       for (std::int64_t head = 0; head < heads.weights.size(1); ++head) {
-        figures.push_back({{"layer", layer},
-                           {"head", head},
-                           {"entropy", entropies[layer][head].item<double>()},
-                           {"mean_distance", distances[layer][head].item<double>()},
-                           {"loss_change", heads.loss_changes[layer][head].item<double>()}});
+        figures.push_back(
+            {{"layer", layer},
+             {"head", head},
+             {"entropy", entropies[layer][head].item<double>()},
+             {"mean_distance",
+              distances.defined() ? io::Json(distances[layer][head].item<double>()) : io::Json()},
+             {"loss_change", heads.loss_changes[layer][head].item<double>()}});
       }
     }
     return figures;
   }
 
   /// A head at a time, since all the weights as JSON could fill the memory.
-  static void print_json(const page::Heads& heads) {
+  static void print_json(const std::vector<page::Heads>& parts) {
     const auto text_of = [](const io::Json& json) {
       return json.dump(-1, ' ', /*ensure_ascii=*/false, io::Json::error_handler_t::replace);
     };
-    std::cout << R"({"loss":)" << text_of(heads.loss) << R"(,"tokens":)" << text_of(heads.queries)
-              << R"(,"heads":[)";
-    const char* separator = "";
-    for (io::Json each : figures_of(heads)) {
-      each["weights"] =
-          nested_lists(heads.weights[each["layer"].get<int>()][each["head"].get<int>()]);
-      std::cout << std::exchange(separator, ",") << text_of(each);
+    std::cout << R"({"loss":)" << text_of(parts[0].loss);
+    for (const page::Heads& heads : parts) {
+      std::cout << ',' << (heads.part.empty() ? "" : text_of(heads.part) + ":{") << R"("tokens":)"
+                << text_of(heads.queries)
+                << (heads.keys.empty() ? "" : R"(,"key_tokens":)" + text_of(heads.keys))
+                << R"(,"heads":[)";
+      const char* separator = "";
+      for (io::Json each : figures_of(heads)) {
+        each["weights"] =
+            nested_lists(heads.weights[each["layer"].get<int>()][each["head"].get<int>()]);
+        std::cout << std::exchange(separator, ",") << text_of(each);
+      }
+      std::cout << (heads.part.empty() ? "]" : "]}");
     }
-    std::cout << "]}\n";
+    std::cout << "}\n";
   }
 
   void draw(const page::Heads& heads) const {
@@ -86,19 +124,20 @@ class InspectCommand {
     io::Json drawn;
     for (const io::Json& each : figures_of(heads)) {
       rows.push_back({each["layer"].dump(), each["head"].dump(), fixed(each["entropy"], 2),
-                      fixed(each["mean_distance"], 1), fixed(each["loss_change"], 4)});
+                      each["mean_distance"].is_null() ? "" : fixed(each["mean_distance"], 1),
+                      fixed(each["loss_change"], 4)});
       const bool wanted =
           (layer_ < 0 || each["layer"] == layer_) && (head_ < 0 || each["head"] == head_);
       if (wanted && (drawn.is_null() || each["loss_change"] > drawn["loss_change"])) {
         drawn = each;
       }
     }
-    std::cout << "The loss with every head on is " << fixed(heads.loss, 4) << ".\n\n";
+    std::cout << '\n' << (heads.part.empty() ? "" : "The " + heads.part + " attention:\n");
     print_table(std::cout, rows, 0);
     std::cout << "\nLayer " << drawn["layer"] << ", head " << drawn["head"] << ":\n";
     const page::Heads shown = heads.in_whole_characters();
     print_heat_map(shown.weights[drawn["layer"].get<int>()][drawn["head"].get<int>()],
-                   shown.queries);
+                   shown.queries, shown.keys.empty() ? shown.queries : shown.keys);
   }
 
   std::string directory_;

@@ -49,6 +49,24 @@ void print_sample(const LanguageModel& model) {
   std::cout << '\n';
 }
 
+void print_scores(const StepReport& last, std::int64_t held_out, const char* unit) {
+  std::cout << "\nTrained " << last.step << " steps in " << fixed(last.seconds, 1) << " s.\n";
+  if (const auto& evaluation = last.evaluation) {
+    std::cout << "Held-out loss: " << fixed(evaluation->loss, 4) << '\n';
+    if (evaluation->accuracy) {
+      std::cout << "Held-out accuracy: " << fixed(100 * *evaluation->accuracy, 2) << "% of "
+                << held_out << ' ' << unit << " exactly right\n";
+    }
+  }
+  std::cout << '\n';
+}
+
+std::string tokens_of(const tasks::Vocabulary& vocabulary) {
+  constexpr std::array kNames{" characters", " words", " words", " labels"};
+  return c10::str(vocabulary.pieces().size(),
+                  kNames.at(static_cast<std::size_t>(vocabulary.cut())));
+}
+
 }  // namespace
 
 std::vector<at::Tensor> attention_matrices(const Transformer& transformer) {
@@ -66,18 +84,35 @@ std::vector<at::Tensor> attention_matrices(const Transformer& transformer) {
 
 void print_run_summary(const LanguageModel& model, const Dataset& data, const StepReport& last,
                        const std::vector<at::Tensor>& initial_matrices) {
-  std::cout << "\nTrained " << last.step << " steps in " << fixed(last.seconds, 1) << " s.\n";
-  if (const auto& evaluation = last.evaluation) {
-    std::cout << "Held-out loss: " << fixed(evaluation->loss, 4) << '\n';
-    if (evaluation->accuracy) {
-      std::cout << "Held-out accuracy: " << fixed(100 * *evaluation->accuracy, 2) << "% of "
-                << data.held_out_sequences() << " sequences exactly right\n";
-    }
-  }
-  std::cout << '\n';
+  print_scores(last, data.held_out_sequences(), "sequences");
   print_movement(initial_matrices, attention_matrices(model.transformer));
   std::cout << '\n';
   data.has_answers() ? print_answers(model, data) : print_sample(model);
+}
+
+void print_run_summary(const tasks::RowModel& model, const tasks::Table& held_out,
+                       const StepReport& last) {
+  constexpr std::size_t kShown = 5;
+  print_scores(last, std::ssize(held_out.rows), "rows");
+  std::cout << "Its answers to held-out inputs:\n";
+  const std::size_t shown = std::min(kShown, held_out.rows.size());
+  for (std::size_t i = 0; i < shown; ++i) {
+    const tasks::Row& row = held_out.rows[i * held_out.rows.size() / shown];
+    const std::string answer = tasks::answer_to(model, row.input, INT64_MAX).text;
+    std::cout << "  " << printable(row.input) << " -> " << printable(answer)
+              << (answer == row.answer ? "" : "  (the table has " + printable(row.answer) + ")")
+              << '\n';
+  }
+}
+
+std::string sizes_of(const tasks::RowPlan& plan) {
+  std::int64_t parameters = 0;
+  for (const at::Tensor& parameter : plan.model.network->parameters()) {
+    parameters += parameter.numel();
+  }
+  return c10::str(parameters, " parameters, from ", tokens_of(plan.model.inputs), " to ",
+                  tokens_of(plan.model.answers), "; ", plan.held_out.rows.size(),
+                  " rows are held out");
 }
 
 }  // namespace headwise::program

@@ -44,9 +44,9 @@ void catch_stop_signals() {
 }
 
 void run_training(Trainer& trainer, const Training& training, const char* advice) {
-  const TrainOptions& options = training.model.recipe.train;
+  const TrainOptions& options = training.recipe.train;
   print_notes(trainer, options);
-  if (!train_with_progress(trainer, options, training.data->sequence_length())) {
+  if (!train_with_progress(trainer, options, training.tokens_per_sequence)) {
     std::cout << "Stopped and saved at step " << trainer.steps_done() << ". " << advice << '\n';
     throw CLI::RuntimeError(128 + stop_signal);
   }

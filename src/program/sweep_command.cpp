@@ -81,12 +81,10 @@ class SweepCommand {
     std::set<io::Json> recipes;
     for (const Settings& settings : all) {
       try {
-        Recipe recipe = flags_.recipe(settings);
+        const Recipe recipe = flags_.recipe(settings);
         TORCH_CHECK(recipes.insert(tasks::to_json(recipe)).second, "it repeats an earlier one");
         TORCH_CHECK(recipe.train.seed <= INT64_MAX - seeds_, "train.seed is too large");
-        recipe.model.vocab_size = flags_.data_for(recipe)->tokenizer()->size();
-        recipe.model.check();
-        recipe.train.check();
+        flags_.check(recipe);
       } catch (const c10::Error& error) {
         TORCH_CHECK(false, "cannot train ", name_of(settings), ": ", error.msg());
       }
@@ -103,7 +101,7 @@ class SweepCommand {
     Training training = flags_.prepare(recipe);
     training.run.directory /= run.directory;
     training.run.resume = true;
-    Trainer trainer(language_objective(training.model, training.data), recipe.train, training.run);
+    Trainer trainer(training.objective, recipe.train, training.run);
     try {
       run_training(trainer, training, "Run the same command to continue.");
       run.history = trainer.history();

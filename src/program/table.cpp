@@ -44,6 +44,16 @@ std::string printable(std::string_view bytes) {
   return text::to_utf8(characters);
 }
 
+std::string list_of(const std::map<std::string, std::int64_t>& counts) {
+  constexpr std::size_t kMostListed = 10;
+  std::vector<std::string> first;
+  for (auto entry = counts.begin(); entry != counts.end() && first.size() < kMostListed; ++entry) {
+    first.push_back('"' + printable(entry->first) + '"');
+  }
+  const std::size_t rest = counts.size() - first.size();
+  return c10::Join(", ", first) + (rest > 0 ? c10::str(" and ", rest, " more") : "");
+}
+
 void print_table(std::ostream& stream, const std::vector<std::vector<std::string>>& rows,
                  std::size_t text_columns) {
   std::vector<std::size_t> widths;

@@ -1,6 +1,8 @@
 // Numbers and tables for the terminal.
 #pragma once
 
+#include <cstdint>
+#include <map>
 #include <ostream>
 #include <string>
 #include <vector>
@@ -15,6 +17,9 @@ std::string scientific(double value);
 
 /// Any bytes as valid UTF-8, with no control code left to act on the terminal.
 std::string printable(std::string_view bytes);
+
+/// The first few keys, such as `"é", "ß" and 3 more`.
+std::string list_of(const std::map<std::string, std::int64_t>& counts);
 
 /// Rows of UTF-8 cells. The first `text_columns` are aligned left, and the others right.
 void print_table(std::ostream& stream, const std::vector<std::vector<std::string>>& rows,

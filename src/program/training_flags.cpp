@@ -7,6 +7,8 @@
 #include <set>
 
 #include "gpu/runtime.h"
+#include "program/run_summary.h"
+#include "program/table.h"
 #include "tasks/recipe.h"
 #include "tasks/unseen_characters.h"
 
@@ -43,8 +45,8 @@ fs::path find_recipe(const std::string& name) {
 Corpus in_tokens_of(LanguageModel& base, const Corpus& corpus) {
   if (const tasks::Unseen unseen = tasks::unseen_characters(corpus, *base.tokenizer);
       !unseen.empty()) {
-    std::cout << "New tokens for the characters that the base model never saw: "
-              << tasks::list_of(unseen) << '\n';
+    std::cout << "New tokens for the characters that the base model never saw: " << list_of(unseen)
+              << '\n';
     base = tasks::with_tokens_for(base, unseen);
   }
   return retokenize(corpus, base.tokenizer);
@@ -68,8 +70,8 @@ void TrainingFlags::declare(CLI::App& parser, const std::string& help_for_out) {
       ->type_name("DIR");
   parser.add_option("--text", texts_, "Text to learn: files, folders, or - for standard input")
       ->type_name("PATH");
-  parser.add_option("--encoding", encoding_, "The encoding of files with no byte order mark")
-      ->needs("--text");
+  parser.add_option("--encoding", encoding_, "The encoding of files with no byte order mark");
+  table_flags_.declare(parser);
   parser.add_option("--out", directory_, help_for_out)->type_name("DIR")->required();
   parser.add_option("--set", settings_, "Overrides any field of the recipe")
       ->type_name("KEY=VALUE");
@@ -92,6 +94,8 @@ void TrainingFlags::declare(CLI::App& parser, const std::string& help_for_out) {
 }
 
 void TrainingFlags::begin() {
+  TORCH_CHECK(encoding_.empty() || !texts_.empty() || table_flags_.is_given(),
+              "--encoding requires --text or --data");
   device_ = machine_.apply();
   run_.directory = directory_;
   run_.keep_best = true;
@@ -145,6 +149,8 @@ Recipe TrainingFlags::recipe(const Settings& more) const {
 }
 
 std::shared_ptr<const Dataset> TrainingFlags::data_for(const Recipe& recipe) {
+  TORCH_CHECK(!table_flags_.is_given(), "the recipe ", recipe_,
+              " takes no --data; pairs and labels do");
   if (recipe.data.task != Task::Text) {
     TORCH_CHECK(texts_.empty(), "the recipe ", recipe_,
                 " generates its data, so it takes no --text");
@@ -158,14 +164,68 @@ std::shared_ptr<const Dataset> TrainingFlags::data_for(const Recipe& recipe) {
   return text_dataset(*corpus_, recipe.data, recipe.model, device_);
 }
 
+tasks::RowPlan TrainingFlags::plan_for(const Recipe& recipe) {
+  TORCH_CHECK(!base_, "--init is for a text or a generated task, and not for a table");
+  TORCH_CHECK(table_flags_.is_given(), "the recipe ", recipe_,
+              " learns from a table; give one with --data");
+  if (!table_) {
+    table_ = table_flags_.read(encoding_);
+    std::cout << table_->report;
+  }
+  tasks::RowPlan plan = tasks::plan_for(recipe, table_->table);
+  plan.model.columns = table_->columns;
+  return plan;
+}
+
+void TrainingFlags::check(const Recipe& recipe) {
+  if (tasks::learns_rows(recipe)) {
+    plan_for(recipe);
+    return;
+  }
+  TransformerOptions model = recipe.model;
+  model.vocab_size = data_for(recipe)->tokenizer()->size();
+  model.check();
+  recipe.train.check();
+}
+
 Training TrainingFlags::prepare(const Recipe& recipe) {
-  const std::shared_ptr<const Dataset> data = data_for(recipe);
-  LanguageModel model = base_ ? model_to_fine_tune(*base_, recipe, *data, device_)
-                              : new_language_model(recipe, *data, device_);
-  const Backend backend =
-      use_backend(model.transformer, backend_, run_.bfloat16 ? at::kBFloat16 : at::kFloat);
+  Training training =
+      tasks::learns_rows(recipe) ? prepare_row_model(recipe) : prepare_language_model(recipe);
   keep_freed_memory();
-  return {data, std::move(model), run_, backend};
+  return training;
+}
+
+Training TrainingFlags::prepare_language_model(const Recipe& recipe) {
+  const std::shared_ptr<const Dataset> data = data_for(recipe);
+  const LanguageModel model = base_ ? model_to_fine_tune(*base_, recipe, *data, device_)
+                                    : new_language_model(recipe, *data, device_);
+  return {model.recipe,
+          language_objective(model, data),
+          run_,
+          use_backend(model.transformer, backend_, run_.bfloat16 ? at::kBFloat16 : at::kFloat),
+          c10::str(fixed(model.recipe.model.parameter_count(), 0), " parameters, ",
+                   model.tokenizer->size(), " tokens in the vocabulary"),
+          data->sequence_length(),
+          [=, initial = attention_matrices(model.transformer)](const StepReport& last) {
+            use_backend(model.transformer, Backend::Auto);  // the samples are drawn in float32
+            print_run_summary(model, *data, last, initial);
+          }};
+}
+
+Training TrainingFlags::prepare_row_model(const Recipe& recipe) {
+  tasks::RowPlan plan = plan_for(recipe);
+  Objective objective = tasks::row_objective(plan, device_);
+  const tasks::RowModel& model = plan.model;
+  model.network->set_backend(backend_);
+  return {model.recipe,
+          std::move(objective),
+          run_,
+          use_backend(model.network->encoder, backend_, run_.bfloat16 ? at::kBFloat16 : at::kFloat),
+          sizes_of(plan),
+          plan.mean_tokens,
+          [held_out = plan.held_out, directory = run_.directory](const StepReport& last) {
+            print_run_summary(tasks::load_row_model(directory), held_out, last);
+          }};
 }
 
 }  // namespace headwise::program

@@ -6,6 +6,8 @@
 
 #include "headwise/train/language_model.h"
 #include "program/flags.h"
+#include "program/table_flags.h"
+#include "tasks/rows/row_model.h"
 
 namespace headwise::program {
 
@@ -15,12 +17,16 @@ using Settings = std::vector<std::pair<std::string, std::string>>;
 /// "KEY=VALUE" as its two parts. `flag` is for the message.
 std::pair<std::string, std::string> key_and_value(const std::string& setting, const char* flag);
 
-/// A model with its data, ready to train.
+/// A new model with its data, ready to train.
 struct Training {
-  std::shared_ptr<const Dataset> data;
-  LanguageModel model;
+  Recipe recipe;
+  Objective objective;
   RunOptions run;
   Backend backend;
+  std::string sizes;  // of the model and its vocabulary
+  std::int64_t tokens_per_sequence;
+  /// Its scores, and something of what it has learned.
+  std::function<void(const StepReport& last)> print_summary;
 };
 
 class TrainingFlags {
@@ -34,8 +40,8 @@ class TrainingFlags {
   Settings settings() const;
   /// With those and then `more`.
   Recipe recipe(const Settings& more = {}) const;
-  /// A text is read only once, since it may come from standard input.
-  std::shared_ptr<const Dataset> data_for(const Recipe& recipe);
+  /// Throws if the recipe is invalid, or does not suit the data.
+  void check(const Recipe& recipe);
   Training prepare(const Recipe& recipe);
 
   at::Device device() const { return device_; }
@@ -43,9 +49,17 @@ class TrainingFlags {
   const std::string& base_directory() const { return base_directory_; }
 
  private:
+  /// Each reads its source only once, since that may be standard input.
+  std::shared_ptr<const Dataset> data_for(const Recipe& recipe);
+  tasks::RowPlan plan_for(const Recipe& recipe);
+
+  Training prepare_language_model(const Recipe& recipe);
+  Training prepare_row_model(const Recipe& recipe);
+
   std::string recipe_;
   std::string base_directory_;
   std::vector<std::string> texts_;
+  TableFlags table_flags_;
   std::string encoding_;
   std::string directory_;
   std::vector<std::string> settings_;
@@ -59,6 +73,7 @@ class TrainingFlags {
   Recipe written_;
   std::optional<LanguageModel> base_;
   std::optional<Corpus> corpus_;
+  std::optional<tables::ReadTable> table_;
 };
 
 }  // namespace headwise::program

@@ -7,6 +7,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 
 #include "headwise/train/dataset.h"
+#include "tasks/recipe.h"
 #include "tasks/task_batch.h"
 
 namespace headwise {
@@ -121,7 +122,9 @@ std::shared_ptr<Dataset> generated_dataset(DataOptions data, const TransformerOp
                                            at::Device device) {
   constexpr std::int64_t kLongestTask = 512;
   data.length = data.length == 0 ? 8 : data.length;
-  TORCH_CHECK(data.task != Task::Text, "data.task is text, which is read, not generated");
+  TORCH_CHECK(data.task == Task::Reverse || data.task == Task::Sort || data.task == Task::Recall,
+              "data.task is one whose data is read, not generated");
+  tasks::refuse_options_of_tables(data);
   TORCH_CHECK(data.held_out == DataOptions().held_out,
               "data.held_out is for a text; a generated task holds out one prompt in ",
               kHeldOutOneIn);

@@ -21,6 +21,8 @@ LanguageModel described_by_headwise(const fs::path& directory) {
   const std::string source = (directory / train::kModelFile).string();
   const io::Json json = tasks::read_description(source);
   train::check_format_version(json, source);
+  TORCH_CHECK(!json.contains("answers"), directory.string(),
+              " holds a model of pairs or labels, and not a language model");
   return io::reading(source, [&] {
     LanguageModel model{tasks::recipe_from_json(json.at("recipe"), source)};
     const io::Json& vocabulary = json.at("vocabulary");
@@ -67,9 +69,11 @@ void save_language_model(const LanguageModel& model, const fs::path& directory) 
     TORCH_CHECK(bpe != nullptr, "only headwise's own tokenizers can be saved");
     io::write_atomically(directory / tasks::kTokenizerFile, bpe->json());
   }
-  const io::Json json{{"format_version", train::kFormatVersion},
-                      {"recipe", tasks::to_json(model.recipe)},
-                      {"vocabulary", vocabulary}};
+  const io::Json json{
+      {"format_version",
+       model.recipe.model.head_width > 0 ? train::kFormatWithTables : train::kFirstFormat},
+      {"recipe", tasks::to_json(model.recipe)},
+      {"vocabulary", vocabulary}};
   io::write_atomically(directory / train::kModelFile, json.dump(2) + '\n');
   save_safetensors(directory / train::kWeightsFile, model.transformer->state_dict());
 }

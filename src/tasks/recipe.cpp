@@ -53,10 +53,12 @@ bool read_value(const Json& value, bool& into) {
 class Fields {
  public:
   explicit Fields(Recipe& recipe) {
-    add("task", recipe.data.task, {"text", "reverse", "sort", "recall"});
+    add("task", recipe.data.task, {"text", "reverse", "sort", "recall", "pairs", "labels"});
     add("held_out", recipe.data.held_out);
     add("length", recipe.data.length);
     add("symbols", recipe.data.symbols);
+    add("input_tokens", recipe.data.input_tokens, {"auto", "characters", "words"});
+    add("answer_tokens", recipe.data.answer_tokens, {"auto", "characters", "words"});
     add_model(recipe.model);
     section_ = "train";
     train::for_each_field(recipe.train, [this](auto&&... field) { add(field...); });
@@ -180,8 +182,14 @@ Json to_json(Recipe recipe) {
   for (const Field& field : fields.all()) {
     json[field.section][field.name] = field.get();
   }
-  if (recipe.model.head_width == 0) {  // so that releases without this field still read the rest
+  // Fields that the first format lacks are written only where they are used.
+  if (recipe.model.head_width == 0) {
     json["model"].erase("head_width");
+  }
+  for (const char* side : {"input_tokens", "answer_tokens"}) {
+    if (json["data"][side] == "auto") {
+      json["data"].erase(side);
+    }
   }
   return json;
 }

@@ -17,6 +17,11 @@ Recipe read_recipe_over(const Recipe& defaults, const std::filesystem::path& pat
 /// For fine-tuning: the model is `base`, but for the recipe's own `dropout` and `attention`.
 Recipe with_architecture(Recipe recipe, TransformerOptions base);
 
+inline void refuse_options_of_tables(const DataOptions& data) {
+  TORCH_CHECK(data.input_tokens == Tokens::Auto && data.answer_tokens == Tokens::Auto,
+              "data.input_tokens and data.answer_tokens are for pairs and labels");
+}
+
 /// The own name of the field that `Recipe::set` takes `key` for. Throws as that does.
 std::string field_name(const std::string& key);
 

@@ -2,6 +2,7 @@
 
 #include "headwise/train/dataset.h"
 #include "tasks/evaluation.h"
+#include "tasks/recipe.h"
 
 namespace headwise {
 namespace {
@@ -61,6 +62,7 @@ std::shared_ptr<Dataset> text_dataset(Corpus corpus, const DataOptions& data,
                                       const TransformerOptions& model, at::Device device) {
   TORCH_CHECK(data.symbols == DataOptions().symbols,
               "data.symbols is for generated tasks, not a text");
+  tasks::refuse_options_of_tables(data);
   TORCH_CHECK(model.causal,
               "a text needs model.causal: a bidirectional model would see the next token");
   TORCH_CHECK(data.held_out > 0 && data.held_out < 1, "data.held_out must be in (0, 1), but is ",

@@ -4,8 +4,6 @@
 
 #include <set>
 
-#include "io/json.h"
-
 namespace headwise::tasks {
 
 Unseen unseen_characters(const Corpus& corpus, const Tokenizer& tokenizer) {
@@ -24,16 +22,6 @@ Unseen unseen_characters(const Corpus& corpus, const Tokenizer& tokenizer) {
     }
   }
   return unseen;
-}
-
-std::string list_of(const Unseen& unseen) {
-  constexpr std::size_t kMostListed = 10;
-  std::vector<std::string> first;
-  for (auto entry = unseen.begin(); entry != unseen.end() && first.size() < kMostListed; ++entry) {
-    first.push_back(io::brief(entry->first));
-  }
-  const std::size_t rest = unseen.size() - first.size();
-  return c10::Join(", ", first) + (rest > 0 ? c10::str(" and ", rest, " more") : "");
 }
 
 Corpus without(Corpus corpus, const Unseen& unseen) {

@@ -55,9 +55,9 @@ void check_format_version(const io::Json& json, const std::string& source) {
   TORCH_CHECK(json.contains("format_version") && json["format_version"].is_number_unsigned() &&
                   json["format_version"] != 0,
               source, " is not from headwise: it has no format_version");
-  TORCH_CHECK(json["format_version"].get<std::uint64_t>() <= kFormatVersion, source,
+  TORCH_CHECK(json["format_version"].get<std::uint64_t>() <= kNewestFormat, source,
               " has format version ", json["format_version"].dump(),
-              ", which is newer than this headwise reads (", kFormatVersion,
+              ", which is newer than this headwise reads (", kNewestFormat,
               "); upgrade headwise to open it");
 }
 
@@ -82,7 +82,7 @@ RunDirectory::RunDirectory(const std::filesystem::path& path, bool resume)
 
 void RunDirectory::save(const StateDict& state, const Progress& progress,
                         const Identity& identity) const {
-  const io::Json header{{"format_version", kFormatVersion},
+  const io::Json header{{"format_version", kFirstFormat},
                         {"step", progress.step},
                         {"planned_steps", progress.planned_steps},
                         {"seconds", progress.seconds},

@@ -18,8 +18,11 @@ constexpr const char* kModelFile = "model.json";
 constexpr const char* kMetricsFile = "metrics.jsonl";
 constexpr const char* kChartFile = "loss.svg";
 
-/// The version of `model.json` and of the checkpoint's header.
-constexpr std::int64_t kFormatVersion = 1;
+/// The versions of `model.json` and of the checkpoint's header. A file has the lowest that holds
+/// it.
+constexpr std::int64_t kFirstFormat = 1;
+constexpr std::int64_t kFormatWithTables = 2;  // models of pairs and labels, and `head_width`
+constexpr std::int64_t kNewestFormat = kFormatWithTables;
 
 /// Throws unless `json` has a `format_version` that this release reads.
 void check_format_version(const io::Json& json, const std::string& source);

@@ -13,6 +13,7 @@
 #include "headwise/train/recipe.h"
 #include "io/pickled_tensors.h"
 #include "program/arrays/read_array.h"
+#include "program/tables/read_table.h"
 #include "text/decoder.h"
 
 namespace {
@@ -59,6 +60,7 @@ const std::map<std::string, std::function<void(std::string_view)>> kParsers{
     {"pickle", read_pickle},
     {"npy", [](auto bytes) { headwise::arrays::parse_npy(bytes, ""); }},
     {"table", [](auto bytes) { headwise::arrays::read_array(as_file(bytes), "q"); }},
+    {"rows", [](auto bytes) { headwise::tables::read_table(as_file(bytes), {}); }},
     {"recipe", [](auto bytes) { headwise::read_recipe(as_file(bytes)); }},
     {"tokenizer",
      [](auto bytes) { headwise::load_tokenizer(as_file(bytes))->encode("ab 12 abab<s>"); }},

@@ -13,7 +13,7 @@ import torch
 from safetensors.numpy import save_file
 
 corpus = Path(sys.argv[1])
-for name in ("safetensors", "pickle", "npy", "table", "recipe", "tokenizer", "text"):
+for name in ("safetensors", "pickle", "npy", "table", "rows", "recipe", "tokenizer", "text"):
     (corpus / name).mkdir(parents=True, exist_ok=True)
 
 tensors = {"a": np.eye(2, dtype="f4"), "b": np.zeros((0, 3), "i8"), "c": np.ones(3, bool)}
@@ -44,6 +44,13 @@ tables = [
 ]
 for number, table in enumerate(tables):
     (corpus / f"table/{number}").write_text(table)
+rows = [
+    'Title\n\ntext,label\n"a, ""b""\nc",d\ne,f',
+    "sep=;\n;a;b\n1;c;d",
+    '{"a": 1, "b": "c"}\n{"b": 2}',
+]
+for number, table in enumerate([*rows, 'a\t"b\nc\td', "[1, 2]\n[3, 4]"]):
+    (corpus / f"rows/{number}").write_text(table)
 for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"):
     (corpus / f"text/{encoding}").write_bytes("a 猫\r\n😀 é\r".encode(encoding))
 

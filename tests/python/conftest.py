@@ -1,6 +1,8 @@
 """Runs the built programs."""
 
+import datetime
 import json
+import random
 import subprocess
 from pathlib import Path
 
@@ -66,3 +68,18 @@ def small_llama(tmp_path_factory):
     from test_pretrained import save_small_llama
 
     return save_small_llama(tmp_path_factory.mktemp("llama"))
+
+
+def write_dates(path, count=4000):
+    chance, first = random.Random(0), datetime.date(1950, 1, 1)
+    days = (first + datetime.timedelta(chance.randrange(36500)) for _ in range(count))
+    path.write_text("date,iso\n" + "".join(f'"{d:%B} {d.day}, {d.year}",{d}\n' for d in days))
+    return path
+
+
+@pytest.fixture(scope="session")
+def dates_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dates")
+    data = write_dates(folder / "dates.csv")
+    headwise("train", "pairs", "--data", data, "--out", folder / "run", "--steps", 200)
+    return folder / "run"

@@ -94,3 +94,30 @@ def test_the_options_are_flags(flags, expected):
 )
 def test_a_mistake_is_named(flags, words):
     assert words in refusal("attend", "--q", "1,2", *flags)
+
+
+@pytest.mark.parametrize("side_by_side", [False, True])
+def test_the_multi_head_example_comes_out(side_by_side):
+    example, flags = EXAMPLES["multi_head"], ["--heads", 2] if side_by_side else []
+    for name in ("x", "w_q", "w_k", "w_v", "w_o"):
+        matrix = np.array(example[name])
+        matrix = np.hstack(matrix) if side_by_side and matrix.ndim == 3 else matrix
+        flags += ["--" + name.replace("_", ""), json.dumps(matrix.tolist())]
+    steps = json.loads(headwise("attend", *flags, "--json"))
+    np.testing.assert_allclose(steps["output"], example["output"], atol=1e-12)
+    assert np.array_equal(np.hstack(steps["heads"]), steps["concatenated"])
+    hidden = json.loads(headwise("attend", *flags, "--key-mask", "1,0,1", "--causal", "--json"))
+    assert [head[1] for head in hidden["weights"]] == [[1, 0, 0]] * 2
+    assert "(before -> after)" in headwise("attend", *flags, "--vary", "x:0=0,0,0,1")
+    assert "--wo must have 4 rows" in refusal("attend", *flags[:-1], "1,0")
+    assert "--wq must be" in refusal("attend", *flags[2 * side_by_side :], "--heads", 3)
+
+
+def test_a_tables_row_labels_are_kept(tmp_path):
+    (tmp_path / "q.csv").write_text("token,a,b\nthe,1,0\ncat,0,1\n")
+    weights = headwise("attend", "--q", tmp_path / "q.csv", "--decimals", 2).split("\n\n")[-2]
+    assert [line.split() for line in weights.splitlines()[1:]] == [
+        ["the", "cat"],
+        ["the", "0.67", "0.33"],
+        ["cat", "0.33", "0.67"],
+    ]

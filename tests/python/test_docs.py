@@ -4,7 +4,7 @@ import re
 import shlex
 
 import pytest
-from conftest import ROOT, headwise
+from conftest import ROOT, headwise, write_dates
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -37,6 +37,7 @@ def test_commands_run(tmp_path):
         shlex.split(line, comments=True)[1:] for line in lines if re.match(r"\S*headwise ", line)
     ]
     (tmp_path / "book.txt").write_text("The cat sat on the mat because it was tired.\n" * 99)
+    write_dates(tmp_path / "dates.csv", 50)
     quickly = {"train": ["--steps", 2], "bench": ["--seconds", 0], "compare": ["--seconds", 0]}
     quickly["sweep"] = quickly["train"]
     # A small model stands in for the download.

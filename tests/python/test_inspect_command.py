@@ -1,5 +1,6 @@
 """`headwise inspect`, in the terminal and in a headless browser."""
 
+import base64
 import json
 import math
 import re
@@ -69,6 +70,56 @@ def test_the_page_can_be_explored(page, browser):
     assert find("body")[0].value_of_css_property("background-color") != light[0]
     assert browser.execute_script("return performance.getEntriesByType('resource')") == []
     assert browser.get_log("browser") == []
+
+
+def texts_of(browser, selector):
+    return [
+        each.get_attribute("textContent")
+        for each in browser.find_elements("css selector", selector)
+    ]
+
+
+def test_the_page_shows_each_part_of_an_encoder_decoder(dates_model, browser, tmp_path):
+    headwise("inspect", dates_model, "--prompt", "May 3, 1987", "--out", tmp_path / "page.html")
+    browser.get((tmp_path / "page.html").as_uri())
+    assert "".join(texts_of(browser, "#down span")) == "1987-05-03◁"
+    assert "".join(texts_of(browser, "#across span")) == "▷May·3,·1987"
+    assert texts_of(browser, "#parts button") == ["Cross-attention", "Encoder", "Decoder"]
+    browser.find_elements("css selector", "#parts button")[2].click()
+    assert "".join(texts_of(browser, "#across span")) == "▷1987-05-03"
+    assert len(texts_of(browser, "tbody tr")) == 8 and browser.get_log("browser") == []
+
+
+def test_any_weights_make_a_page_that_a_notebook_shows(browser, tmp_path):
+    torch = pytest.importorskip("torch")
+    from headwise import attention_page
+
+    weights = torch.tensor([[0.25, 0.75, 0], [0, 0, 1]])
+    tokens, keys = ["</script>", "b"], ["x", '"y"', "<i>"]
+    page = attention_page([weights.expand(1, 3, 2, 3)] * 2, tokens, key_tokens=keys, title="<b>")
+    (tmp_path / "notebook.html").write_text("<meta charset=utf-8>" + page._repr_html_())
+    browser.get((tmp_path / "notebook.html").as_uri())
+    browser.switch_to.frame(0)
+    assert texts_of(browser, "#title") == ["<b>"] and texts_of(browser, "#text span") == tokens
+    assert texts_of(browser, "#reading") == ['"b" (1) attends to "<i>" (2) 1.00']
+    assert texts_of(browser, "th") == ["Layer", "Head", "Entropy"]
+    assert len(texts_of(browser, "#overview button")) == 6 and browser.get_log("browser") == []
+    for wrong, words in ((weights, "2 key tokens"), (torch.full((2, 2), 2.0), "in \\[0, 1\\]")):
+        with pytest.raises(RuntimeError, match=words):
+            attention_page(wrong, tokens)
+
+
+def test_parts_of_a_character_are_shown_as_that_character(small_llama, tmp_path):
+    flags = ["inspect", small_llama, "--prompt", "その動物は"]
+    report = json.loads(headwise(*flags, "--json"))
+    headwise(*flags, "--out", tmp_path / "page.html")
+    data = json.loads(
+        re.search(r'application/json">(.*?)</script>', (tmp_path / "page.html").read_text())[1]
+    )
+    assert len(report["tokens"]) > 7 and data["tokens"] == ["<s>", "そ", "の", "動", "物は"]
+    levels = base64.b64decode(data["heads"][0]["levels"] + "==")
+    assert sum((level / 255) ** 2 for level in levels[-5:]) == pytest.approx(1, abs=0.02)
+    assert "│ 動" in headwise(*flags)
 
 
 def test_the_table_matches_a_pytorch_model(page, story_model):

@@ -12,7 +12,8 @@
 
 namespace headwise {
 
-enum class Task : std::uint8_t { Text, Reverse, Sort, Recall };
+enum class Task : std::uint8_t { Text, Reverse, Sort, Recall, Pairs, Labels };
+enum class Tokens : std::uint8_t { Auto, Characters, Words };
 
 /// The `data` part of a recipe; docs/recipes.md describes each field.
 struct DataOptions {
@@ -20,6 +21,9 @@ struct DataOptions {
   double held_out = 0.1;
   std::int64_t length = 0;  ///< 0: the model's context for a text, and 8 for a task.
   std::int64_t symbols = 10;
+  /// For the two columns of a table.
+  Tokens input_tokens = Tokens::Auto;
+  Tokens answer_tokens = Tokens::Auto;
 };
 
 /// Both are int64 [B,L].

@@ -1,0 +1,154 @@
+#include "model/stack.h"
+
+#include <ATen/ATen.h>
+
+#include <bit>
+
+#include "nn/layers/normalization.h"
+#include "nn/weights/parts.h"
+
+namespace headwise::model {
+namespace {
+
+constexpr const char* kStackName = "headwise::Transformer";
+
+/// [L] or [B,L]: how many real tokens come before each, those in the cache included.
+at::Tensor positions_of(const at::Tensor& tokens, const at::Tensor& key_mask,
+                        const KeyValueCache* cache) {
+  const at::Tensor own = key_mask.defined() ? key_mask.cumsum(1) - key_mask.to(at::kLong)
+                                            : at::arange(tokens.size(1), tokens.options());
+  return cache ? own + cache->real_lengths().unsqueeze(1) : own;
+}
+
+/// [...,E]: feature 2i is sin(p / 10000^(2i/E)), and feature 2i + 1 its cosine.
+at::Tensor sinusoids(const at::Tensor& positions, const at::Tensor& like) {
+  const std::int64_t width = like.size(-1);
+  const at::TensorOptions exact = like.options().dtype(at::kDouble);
+  const at::Tensor angles =
+      positions.unsqueeze(-1) * at::pow(10000, at::arange(0, width, 2, exact) / -width);
+  return at::stack({angles.sin(), angles.cos()}, -1)
+      .flatten(-2)
+      .slice(-1, 0, width)
+      .to(like.dtype());
+}
+
+/// 2^(-8/H), 2^(-16/H), ...; where H is not a power of two, the extra heads fall in between.
+at::Tensor alibi_slopes(std::int64_t heads, at::Device device) {
+  const auto whole = static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(heads)));
+  const at::TensorOptions floats = at::device(device).dtype(at::kFloat);
+  const at::Tensor steps =
+      at::cat({at::arange(whole, floats) + 1, at::arange(heads - whole, floats) + 0.5});
+  return at::pow(2, steps * -8 / whole);  // a GPU would have to compile at::exp2 as it runs
+}
+
+}  // namespace
+
+TransformerLayerOptions layer_options(const TransformerOptions& options) {
+  static const std::map<Mlp, Activation> kActivations{{Mlp::Gelu, Activation::Gelu},
+                                                      {Mlp::GeluTanh, Activation::GeluTanh},
+                                                      {Mlp::SquaredRelu, Activation::SquaredRelu},
+                                                      {Mlp::SwiGlu, Activation::SwiGlu}};
+  auto layer = TransformerLayerOptions(options.width, options.heads)
+                   .dim_feedforward(0)
+                   .dropout(options.dropout)
+                   .activation_dropout(0)
+                   .norm_first(true)
+                   .norm(options.norm)
+                   .layer_norm_eps(options.norm_epsilon)
+                   .bias(options.bias)
+                   .attention(options.attention)
+                   .num_kv_heads(options.key_value_heads())
+                   .d_k(options.width_of_a_head())
+                   .d_v(options.width_of_a_head())
+                   .qk_norm(options.qk_norm);
+  if (options.mlp != Mlp::None) {
+    layer.dim_feedforward(options.hidden_width()).activation(kActivations.at(options.mlp));
+  }
+  if (options.positions == Positions::Rotary) {
+    layer.rotary(RotaryOptions().pairing(options.rotary_pairing).base(options.rotary_base));
+  }
+  return layer;
+}
+
+AttentionOptions self_attention_call(const TransformerOptions& options, at::Device device) {
+  AttentionOptions call;
+  call.causal(options.causal);
+  if (options.window > 0) {
+    call.window(options.window);
+  }
+  if (!options.scaled) {
+    call.scale(1);
+  }
+  if (options.positions == Positions::Alibi) {
+    call.alibi(alibi_slopes(options.heads, device));
+  }
+  return call;
+}
+
+at::Tensor embedded(const TransformerOptions& options, const Embeddings& tables,
+                    const at::Tensor& tokens, const at::Tensor& key_mask,
+                    const KeyValueCache* cache) {
+  TORCH_CHECK(tokens.dim() == 2 && tokens.scalar_type() == at::kLong, kStackName,
+              ": tokens must be int64 [batch, length], but got ", tokens.scalar_type(), " ",
+              tokens.sizes());
+  TORCH_CHECK(!key_mask.defined() ||
+                  (key_mask.scalar_type() == at::kBool && key_mask.sizes() == tokens.sizes()),
+              kStackName, ": key_mask must be bool ", tokens.sizes(),
+              ", true for a real token, but got ", key_mask.scalar_type(), " ", key_mask.sizes());
+  TORCH_CHECK(!cache || cache->options().batch() == tokens.size(0), kStackName,
+              ": the cache holds a batch of ", cache->options().batch(), ", but the tokens are ",
+              tokens.sizes());
+  const std::int64_t length = tokens.size(1) + (cache ? cache->length() : 0);
+  TORCH_CHECK(length <= options.context, kStackName, ": the context is ", options.context,
+              " tokens, but got ", length);
+  at::Tensor x = at::embedding(tables.tokens, key_mask.defined() ? tokens * key_mask : tokens);
+  if (options.positions == Positions::Learned) {
+    x = x + (key_mask.defined() || cache
+                 ? at::embedding(tables.positions, positions_of(tokens, key_mask, cache))
+                 : tables.positions.narrow(0, 0, length));
+  } else if (options.positions == Positions::Sinusoidal) {
+    // Scaled as in the original transformer, or the positions would drown the tokens.
+    x = x * std::sqrt(options.width) + sinusoids(positions_of(tokens, key_mask, cache), x);
+  }
+  return x;
+}
+
+void draw_weights(torch::nn::Module& stack, const TransformerOptions& options) {
+  // Each layer adds terms to the residual stream; their sum should not grow with depth.
+  const double residual_std = options.init_std / std::sqrt(2 * options.layers);
+  std::vector<std::pair<at::Tensor, double>> deviations;  // of those that do not use `init_std`
+  for (const auto& parameter : stack.named_parameters()) {
+    const std::string& name = parameter.key();
+    if (name == "token_embedding" || name == "position_embedding") {
+      deviations.emplace_back(*parameter, options.embedding_std);
+    } else if (name == "head") {
+      deviations.emplace_back(*parameter, options.zero_init ? 0 : options.init_std);
+    } else if (name.ends_with(".linear_o.weight") || name.ends_with(".mlp_out.weight")) {
+      deviations.emplace_back(*parameter, options.zero_init ? 0 : residual_std);
+    }
+  }
+  // Matrices are drawn on the CPU in the order of their names, which both forms share.
+  for (const auto& [name, parts] : nn::parts_of(stack)) {
+    const auto found = std::ranges::find_if(
+        deviations, [&whole = parts[0]](const auto& entry) { return entry.first.is_same(whole); });
+    const double deviation = found == deviations.end() ? options.init_std : found->second;
+    if (const auto sizes = nn::stacked_sizes(parts); sizes.size() == 2) {
+      nn::load_parts(kStackName, {{name, parts}}, {{name, at::randn(sizes) * deviation}});
+    }
+  }
+  for (const auto& module : stack.modules(/*include_self=*/false)) {
+    if (auto* norm = module->as<nn::Normalization>()) {
+      norm->reset_parameters();
+    } else if (auto* linear = module->as<torch::nn::Linear>(); linear && linear->bias.defined()) {
+      linear->bias.detach().zero_();
+    }
+  }
+}
+
+std::vector<at::Tensor> matrices_of(const torch::nn::Module& layers) {
+  std::vector<at::Tensor> matrices = layers.parameters();
+  std::erase_if(matrices, [](const at::Tensor& parameter) { return parameter.dim() != 2; });
+  return matrices;
+}
+
+}  // namespace headwise::model

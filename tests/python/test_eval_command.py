@@ -1,0 +1,60 @@
+"""`headwise eval` on a text, the best model of a run, and characters that a model never saw."""
+
+import json
+import math
+
+import pytest
+from conftest import headwise, metrics, refusal
+
+
+def evaluate(*arguments, **options):
+    return json.loads(headwise("eval", *arguments, "--json", **options))
+
+
+def test_a_runs_own_held_out_text_gives_its_last_figure(story, story_model):
+    text = story.read_text()
+    found = evaluate(story_model, "--text", "-", input=text[int(len(text) * 0.9) :])
+    assert found["loss"] == pytest.approx(metrics(story_model)[-1]["val_loss"], rel=1e-6)
+    assert found["perplexity"] == pytest.approx(math.exp(found["loss"])) and "accuracy" not in found
+    assert "--text" in refusal("eval", story_model)
+    assert "context is 64" in refusal("eval", story_model, "--text", story, "--length", 65)
+
+
+def test_unseen_characters_are_counted_and_fine_tuning_adds_them(story, story_model, tmp_path):
+    other = tmp_path / "other.txt"
+    other.write_text(story.read_text().replace("sat", "sßatZ"))
+    found = evaluate(story_model, "--text", other)
+    assert found["unseen"] == {"ß": 300, "Z": 300} and found["unseen_tokens"] == 600
+    assert found["loss"] == evaluate(story_model, "--text", story)["loss"]
+    assert '600 ("Z", "ß")' in headwise("eval", story_model, "--text", other)
+
+    flags = ["--text", other, "--out", tmp_path / "tuned", "--set", "learning_rate=0.01"]
+    assert '"Z", "ß"' in headwise("train", "--init", story_model, *flags, "--steps", 60)
+    assert "sßatZ" in headwise(
+        "generate", tmp_path / "tuned", "--prompt", "7 匹", "--temperature", 0
+    )
+
+
+def test_the_best_model_is_kept_while_a_run_overfits(tmp_path):
+    (tmp_path / "t.txt").write_text("abcd" * 90 + "abdcabcdbadc" * 4)
+    small = ["--set", "layers=1", "width=16", "context=8", "eval_every=2", "--steps", 40]
+    headwise("train", "char-fast", "--text", tmp_path / "t.txt", "--out", tmp_path / "run", *small)
+    losses = {
+        line["step"]: line["val_loss"] for line in metrics(tmp_path / "run") if "val_loss" in line
+    }
+    record = json.loads((tmp_path / "run/best/best.json").read_text())
+    assert record == {"step": min(losses, key=losses.get), "val_loss": min(losses.values())}
+    text = (tmp_path / "t.txt").read_text()
+    best = evaluate(tmp_path / "run/best", "--text", "-", input=text[int(len(text) * 0.9) :])
+    assert best["loss"] == pytest.approx(record["val_loss"]) and best["loss"] < losses[40]
+
+
+def test_a_task_is_scored_on_its_held_out_sequences_and_a_foreign_best_is_kept(tmp_path):
+    headwise("train", "reverse", "--out", tmp_path / "run", "--steps", 3)
+    last, found = metrics(tmp_path / "run")[-1], evaluate(tmp_path / "run")
+    assert (found["loss"], found["accuracy"]) == pytest.approx(
+        (last["val_loss"], last["val_accuracy"])
+    )
+    (tmp_path / "best").mkdir()
+    (tmp_path / "best/mine").write_text("")
+    assert "move what is there" in refusal("train", "reverse", "--out", tmp_path)
