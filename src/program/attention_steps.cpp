@@ -19,6 +19,15 @@ struct Format {
   int decimals;
 };
 
+std::vector<std::string> headings_of(std::size_t sides, const Format& format) {
+  std::vector<std::string> headings(format.row_labels.empty() ? 0 : 1);
+  for (std::size_t side = 0; side < sides; ++side) {
+    headings.emplace_back();
+    std::ranges::transform(format.column_labels, std::back_inserter(headings), printable);
+  }
+  return headings;
+}
+
 /// The matrices side by side, one set for each index of their leading dimensions.
 void print_matrices(const std::vector<at::Tensor>& sides, const std::string& place,
                     const Format& format) {
@@ -26,11 +35,7 @@ void print_matrices(const std::vector<at::Tensor>& sides, const std::string& pla
   const bool has_labels = !format.row_labels.empty();
   std::vector<std::vector<std::string>> rows;
   if (first.dim() == 2 && !format.column_labels.empty()) {
-    rows.emplace_back(has_labels ? 1 : 0);
-    for (std::size_t side = 0; side < sides.size(); ++side) {
-      rows[0].emplace_back();
-      std::ranges::transform(format.column_labels, std::back_inserter(rows[0]), printable);
-    }
+    rows.push_back(headings_of(sides.size(), format));
   }
   for (std::int64_t i = 0; i < first.size(0); ++i) {
     if (first.dim() > 2) {

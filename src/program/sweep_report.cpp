@@ -67,8 +67,8 @@ OrderedJson summary_of(const Combination& combination) {
     }
     summary[measure] = values.empty() ? OrderedJson() : mean_and_spread(values);
   }
-  summary["diverged"] =
-      std::ranges::count_if(runs, [](const auto& run) { return run["diverged"] == true; });
+  summary["diverged"] = std::ranges::count_if(
+      runs, [](const OrderedJson& run) { return run["diverged"].get<bool>(); });
   summary["runs"] = runs;
   return summary;
 }

@@ -171,6 +171,9 @@ tasks::RowPlan TrainingFlags::plan_for(const Recipe& recipe) {
   if (!table_) {
     table_ = table_flags_.read(encoding_);
     std::cout << table_->report;
+    if (recipe.data.task == Task::Labels) {
+      std::cout << tables::report_on_alike_labels(table_->table);
+    }
   }
   tasks::RowPlan plan = tasks::plan_for(recipe, table_->table);
   plan.model.columns = table_->columns;

@@ -95,6 +95,14 @@ def test_labels_are_learned_and_unseen_words_are_counted(tmp_path):
     assert "--columns TEXT,LABEL" in refusal(*swapped)
 
 
+@pytest.mark.parametrize("other", ["Up", "up.", "upper"])
+def test_labels_that_are_spelled_almost_alike_are_pointed_out(other, tmp_path):
+    labels = ["up", "down", other, *["up", "down"] * 10]
+    (tmp_path / "t").write_text(as_csv(enumerate(labels)))
+    output = headwise(*start("labels", tmp_path / "t", tmp_path / "run", "--steps", 1))
+    assert (f'"up" on line 1 and "{other}" on line 3' in output) == (other != "upper")
+
+
 HEADED = [("date", "code"), *ROWS]
 FORMS = {
     "semicolons": (as_csv(HEADED, delimiter=";"), []),

@@ -197,4 +197,18 @@ ReadTable read_table(const std::filesystem::path& path, const TableOptions& opti
   return read;
 }
 
+std::string report_on_alike_labels(const tasks::Table& table) {
+  std::map<std::string, const tasks::Row*> first_like;
+  for (const tasks::Row& row : table.rows) {
+    const std::string plain = row.answer.substr(0, row.answer.find_last_not_of(". ") + 1);
+    const tasks::Row& first = *first_like.emplace(in_lower_case(plain), &row).first->second;
+    if (first.answer != row.answer) {
+      return c10::str(io::brief(first.answer), " on line ", first.line, " and ",
+                      io::brief(row.answer), " on line ", row.line,
+                      " are learned as two labels; if they are one, spell them alike\n");
+    }
+  }
+  return "";
+}
+
 }  // namespace headwise::tables

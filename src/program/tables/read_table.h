@@ -31,4 +31,7 @@ struct ReadTable {
 /// Throws, naming the line, for any row that it cannot use.
 ReadTable read_table(const std::filesystem::path& path, const TableOptions& options);
 
+/// A line about the first two labels that differ only in case or a final stop, or else nothing.
+std::string report_on_alike_labels(const tasks::Table& table);
+
 }  // namespace headwise::tables
