@@ -161,7 +161,9 @@ function buildTable() {
   for (const head of heads) {
     head.row = add(body, "tr");
     head.row.onclick = () => choose(head);
-    columns.forEach(([, field, decimals]) => add(head.row, "td", head[field]?.toFixed(decimals)));
+    for (const [, field, decimals] of columns) {
+      add(head.row, "td", head[field]?.toFixed(decimals).replace(/^-(?=[0.]*$)/, ""));
+    }
   }
   for (const [label, field] of columns) {
     const heading = add(document.querySelector("thead tr"), "th");
