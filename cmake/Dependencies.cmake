@@ -65,16 +65,6 @@ if(HEADWISE_BUILD_PROGRAM)
   headwise_require(CLI11::CLI11 CLI11 2.1 CLIUtils/CLI11 v2.1.2)
   include(${CMAKE_CURRENT_LIST_DIR}/Libcsv.cmake)
 endif()
-if(HEADWISE_BUILD_TRAINER)
-  if(NOT HEADWISE_BUNDLE)
-    include(${CMAKE_CURRENT_LIST_DIR}/SystemPcre2.cmake)
-  endif()
-  headwise_require(PCRE2::8BIT pcre2 10.42 PCRE2Project/pcre2 pcre2-10.42
-                   PCRE2_BUILD_TESTS PCRE2_BUILD_PCRE2GREP PCRE2_SHOW_REPORT)
-  if(NOT TARGET PCRE2::8BIT)
-    add_library(PCRE2::8BIT ALIAS pcre2-8-static)
-  endif()
-endif()
 
 set(HEADWISE_TORCH_ROOT "" CACHE PATH "LibTorch's folder; empty to search for one")
 include(${CMAKE_CURRENT_LIST_DIR}/LocateLibTorch.cmake)
@@ -87,6 +77,21 @@ endif()
 headwise_libtorch_version("${headwise_torch_root}" headwise_torch_version)
 message(STATUS "LibTorch ${headwise_torch_version}: ${headwise_torch_root}")
 headwise_import_libtorch("${headwise_torch_root}")
+
+if(HEADWISE_BUILD_TRAINER)
+  # ICU is slow to build, and not with CMake, so the bundle holds it ready-made.
+  if(HEADWISE_BUNDLE)
+    set(ICU_ROOT ${PROJECT_BINARY_DIR}/icu)
+    file(ARCHIVE_EXTRACT INPUT ${HEADWISE_BUNDLE}/icu.tar.xz DESTINATION ${ICU_ROOT})
+  elseif(EXISTS ${headwise_torch_root}/include/unicode)  # conda-forge's, which hides the system's
+    set(ICU_ROOT ${headwise_torch_root})
+  endif()
+  find_package(ICU 67 QUIET COMPONENTS i18n uc data)
+  if(NOT ICU_FOUND)
+    message(FATAL_ERROR "headwise::train needs ICU 67 or later (libicu-dev in Debian). "
+                        "Install it, or set HEADWISE_BUILD_TRAINER=OFF.")
+  endif()
+endif()
 
 if(EXISTS ${headwise_torch_root}/lib/libc10_cuda.so)
   find_package(CUDAToolkit QUIET)

@@ -28,7 +28,7 @@ write_basic_package_version_file(headwiseConfigVersion.cmake COMPATIBILITY AnyNe
 install(EXPORT headwise NAMESPACE headwise:: FILE headwiseTargets.cmake DESTINATION ${package_dir})
 install(FILES ${PROJECT_BINARY_DIR}/headwiseConfig.cmake
               ${PROJECT_BINARY_DIR}/headwiseConfigVersion.cmake
-              cmake/ImportLibTorch.cmake cmake/LocateLibTorch.cmake cmake/SystemPcre2.cmake
+              cmake/ImportLibTorch.cmake cmake/LocateLibTorch.cmake
         DESTINATION ${package_dir})
 
 if(PROJECT_IS_TOP_LEVEL)

@@ -57,7 +57,7 @@ if(NOT HEADWISE_BUILD_TRAINER)
 endif()
 
 headwise_add_library(text text USES io)
-headwise_link_privately(headwise_text PCRE2::8BIT)
+target_link_libraries(headwise_text PRIVATE ICU::i18n ICU::uc ICU::data)
 headwise_add_library(model model USES nn)
 headwise_add_library(train train USES nn io)
 target_sources(headwise_train PRIVATE charts/chart.cpp)
@@ -68,9 +68,9 @@ if(NOT HEADWISE_BUILD_PROGRAM)
 endif()
 
 headwise_add_library(bench program/bench USES tasks)
-headwise_add_library(arrays program/arrays USES text)
 headwise_add_library(tables program/tables USES text)
 target_link_libraries(headwise_tables PRIVATE headwise::libcsv)
+headwise_add_library(arrays program/arrays USES tables)
 headwise_add_library(inspect inspect USES tasks)
 
 # The tests link these same objects against a stand-in for CUDA.
@@ -78,7 +78,7 @@ file(GLOB program_sources CONFIGURE_DEPENDS program/*.cpp)
 add_library(headwise_commands OBJECT ${program_sources})
 headwise_configure_with_torch(headwise_commands)
 target_link_libraries(headwise_commands PUBLIC
-  headwise_arrays headwise_bench headwise_inspect headwise_tables CLI11::CLI11)
+  headwise_arrays headwise_bench headwise_inspect CLI11::CLI11 ICU::uc)
 target_compile_definitions(headwise_commands PRIVATE HEADWISE_VERSION="${PROJECT_VERSION}")
 set_target_properties(headwise_commands PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 

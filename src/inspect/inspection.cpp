@@ -53,6 +53,7 @@ void check_page_limits(const TransformerOptions& options, std::int64_t tokens, s
 
 page::Heads measured(
     const std::vector<at::Tensor>& weights, const std::function<double()>& loss,
+    const OnProgress& on_progress,
     const std::function<MultiHeadAttentionBase&(std::int64_t layer)>& attention_of) {
   const std::int64_t heads = weights.front().size(1);
   page::Heads result{.weights = at::cat(weights).cpu(),
@@ -62,13 +63,16 @@ page::Heads measured(
     for (std::int64_t head = 0; head < heads; ++head) {
       attention_of(layer).set_head_gate(at::arange(heads) != head);
       result.loss_changes[layer][head] = loss() - result.loss;
+      on_progress(static_cast<double>(layer * heads + head + 1) /
+                  static_cast<double>(result.loss_changes.numel()));
     }
     attention_of(layer).set_head_gate({});
   }
   return result;
 }
 
-page::Heads inspect_prompt(const LanguageModel& model, const std::string& prompt) {
+page::Heads inspect_prompt(const LanguageModel& model, const std::string& prompt,
+                           const OnProgress& on_progress) {
   Transformer transformer = model.transformer;
   const TransformerOptions& options = transformer->options;
   const Batch batch = model.recipe.data.task == Task::Text ? text_example(model, prompt)
@@ -85,7 +89,7 @@ page::Heads inspect_prompt(const LanguageModel& model, const std::string& prompt
         .item<double>();
   };
   page::Heads result =
-      measured(transformer->attention_weights(inputs), loss,
+      measured(transformer->attention_weights(inputs), loss, on_progress,
                [&](std::int64_t layer) -> auto& { return transformer->attention(layer); });
   for (const at::Tensor& token : batch.inputs[0].unbind()) {
     result.queries.push_back(model.tokenizer->decode(token.item<std::int64_t>()));

@@ -18,7 +18,8 @@ std::vector<std::string> labels_of(const tasks::Vocabulary& vocabulary, const at
 
 }  // namespace
 
-std::vector<page::Heads> inspect_prompt(const tasks::RowModel& model, const tasks::Answer& answer) {
+std::vector<page::Heads> inspect_prompt(const tasks::RowModel& model, const tasks::Answer& answer,
+                                        const OnProgress& on_progress) {
   const torch::NoGradGuard no_grad;
   const tasks::RowNetwork& network = *model.network;
   const tasks::RowBatch batch = tasks::batch_of(model, answer);
@@ -29,7 +30,7 @@ std::vector<page::Heads> inspect_prompt(const tasks::RowModel& model, const task
   };
   const std::vector<std::string> inputs = labels_of(model.inputs, batch.inputs, "▷");
   page::Heads encoder =
-      measured(network.encoder.ptr()->attention_weights(batch.inputs), loss,
+      measured(network.encoder.ptr()->attention_weights(batch.inputs), loss, on_progress,
                [&](std::int64_t layer) -> auto& { return network.encoder->attention(layer); });
   encoder.part = "encoder";
   encoder.queries = inputs;
@@ -39,12 +40,12 @@ std::vector<page::Heads> inspect_prompt(const tasks::RowModel& model, const task
 
   const at::Tensor given = tasks::RowNetwork::decoder_inputs(batch);
   const auto weights = network.decoder->attention_weights(given, network.encode(batch));
-  page::Heads decoder = measured(weights[0], loss, [&](std::int64_t layer) -> auto& {
+  page::Heads decoder = measured(weights[0], loss, on_progress, [&](std::int64_t layer) -> auto& {
     return network.decoder->block(layer).self_attention();
   });
   decoder.part = "decoder";
   decoder.queries = labels_of(model.answers, given, "▷");
-  page::Heads cross = measured(weights[1], loss, [&](std::int64_t layer) -> auto& {
+  page::Heads cross = measured(weights[1], loss, on_progress, [&](std::int64_t layer) -> auto& {
     return network.decoder->block(layer).cross_attention();
   });
   cross.part = "cross";

@@ -5,14 +5,33 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
+#include <fstream>
 #include <random>
+#include <set>
 #include <system_error>
 
 namespace headwise::io {
 namespace {
 
-constexpr std::string_view kUnfinished = ".headwise-partial";
+/// The file that `path` names. A link keeps pointing at it, and it is replaced where it lies.
+std::filesystem::path replaceable_target(const std::filesystem::path& path) {
+  std::error_code error;
+  std::filesystem::path target =
+      std::filesystem::weakly_canonical(std::filesystem::absolute(path), error);
+  TORCH_CHECK(!error, "cannot write ", path.string(), ": ", error.message());
+  const std::filesystem::file_status old = std::filesystem::status(target, error);
+  TORCH_CHECK(!std::filesystem::exists(old) || std::filesystem::is_regular_file(old),
+              "cannot write ", path.string(), ": it is not a regular file");
+  TORCH_CHECK(std::filesystem::is_directory(target.parent_path(), error), "cannot write ",
+              path.string(), ": its folder does not exist");
+  return target;
+}
+
+std::filesystem::path unfinished_beside(const std::filesystem::path& target) {
+  return c10::str(target.string(), ".", std::random_device()(), kUnfinished);
+}
 
 }  // namespace
 
@@ -78,20 +97,20 @@ void File::check(bool succeeded, const char* action) const {
               std::generic_category().message(reason));
 }
 
-void write_atomically(const std::filesystem::path& path, std::span<const std::string_view> parts) {
-  std::error_code error;
-  // A link keeps pointing at the file, which is replaced where it lies.
-  const std::filesystem::path target =
-      std::filesystem::weakly_canonical(std::filesystem::absolute(path), error);
-  TORCH_CHECK(!error, "cannot write ", path.string(), ": ", error.message());
-  const std::filesystem::file_status old = std::filesystem::status(target, error);
-  TORCH_CHECK(!std::filesystem::exists(old) || std::filesystem::is_regular_file(old),
-              "cannot write ", path.string(), ": it is not a regular file");
-  TORCH_CHECK(std::filesystem::is_directory(target.parent_path(), error), "cannot write ",
-              path.string(), ": its folder does not exist");
+void check_writable(const std::filesystem::path& path) {
+  const std::filesystem::path trial = unfinished_beside(replaceable_target(path));
+  const bool is_made = std::ofstream(trial).is_open();
+  const int reason = errno;
+  TORCH_CHECK(is_made, "cannot write ", path.string(), ": ",
+              std::generic_category().message(reason));
+  std::filesystem::remove(trial);
+}
 
-  const std::filesystem::path unfinished =
-      c10::str(target.string(), ".", std::random_device()(), kUnfinished);
+void write_atomically(const std::filesystem::path& path, std::span<const std::string_view> parts) {
+  const std::filesystem::path target = replaceable_target(path);
+  const std::filesystem::path unfinished = unfinished_beside(target);
+  std::error_code error;
+  const std::filesystem::file_status old = std::filesystem::status(target, error);
   File file(unfinished, O_WRONLY | O_CREAT | O_EXCL);
   try {
     if (std::filesystem::exists(old)) {
@@ -108,6 +127,33 @@ void write_atomically(const std::filesystem::path& path, std::span<const std::st
     throw;
   }
   File(target.parent_path(), O_RDONLY).sync();
+}
+
+std::vector<std::filesystem::path> files_below(
+    const std::filesystem::path& root,
+    const std::function<bool(const std::filesystem::path&)>& is_left_out) {
+  std::vector<std::filesystem::path> files;
+  std::set<std::filesystem::path> seen;
+  for (std::set<std::pair<bool, std::filesystem::path>> waiting{{false, root}}; !waiting.empty();) {
+    const std::filesystem::path folder = waiting.extract(waiting.begin()).value().second;
+    if (!seen.insert(std::filesystem::canonical(folder)).second) {
+      continue;
+    }
+    for (const std::filesystem::directory_entry& entry :
+         std::filesystem::directory_iterator(folder)) {
+      if (entry.path().filename().string().starts_with('.') ||
+          (is_left_out && is_left_out(entry))) {
+        continue;
+      }
+      if (entry.is_directory()) {
+        waiting.emplace(entry.is_symlink(), entry);
+      } else if (entry.is_regular_file()) {
+        files.push_back(entry);
+      }
+    }
+  }
+  std::ranges::sort(files);
+  return files;
 }
 
 void remove_unfinished_writes(const std::filesystem::path& folder) {

@@ -3,11 +3,16 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace headwise::io {
+
+/// The extension of a file that `write_atomically` has yet to finish.
+constexpr std::string_view kUnfinished = ".headwise-partial";
 
 /// An open file descriptor.
 class File {
@@ -47,6 +52,15 @@ void write_atomically(const std::filesystem::path& path, std::span<const std::st
 inline void write_atomically(const std::filesystem::path& path, std::string_view content) {
   write_atomically(path, {&content, 1});
 }
+
+/// Throws if `write_atomically` could not even start.
+void check_writable(const std::filesystem::path& path);
+
+/// The files below `root` in order of name, but for what is hidden or `is_left_out`. Links to
+/// folders are followed last, and only to those not yet seen, so each is listed once.
+std::vector<std::filesystem::path> files_below(
+    const std::filesystem::path& root,
+    const std::function<bool(const std::filesystem::path&)>& is_left_out);
 
 /// Removes what killed calls of `write_atomically` left in `folder`. No other may be under way.
 void remove_unfinished_writes(const std::filesystem::path& folder);

@@ -9,6 +9,7 @@
 #include <array>
 #include <bit>
 
+#include "io/checksum.h"
 #include "io/files.h"
 #include "io/json.h"
 
@@ -56,6 +57,7 @@ class Reader {
       item.key() == kMetadataKey ? add_metadata(item.value())
                                  : add_tensor(item.key(), item.value());
     }
+    checksum_ = metadata_.extract(io::kChecksumKey);
     std::ranges::sort(tensors_, {}, [](const Stored& x) { return std::pair(x.begin, x.end); });
     std::uint64_t next = 0;
     for (const Stored& tensor : tensors_) {
@@ -77,6 +79,9 @@ class Reader {
       // A bool that is neither 0 nor 1 would be undefined behaviour.
       tensors[stored.name] = stored.type == at::kBool ? tensor.view(at::kByte).ne(0) : tensor;
     }
+    TORCH_CHECK(!checksum_ || checksum_.mapped() == io::checksum_of(tensors, metadata_),
+                file_.path().string(), " is damaged: its content does not match the ",
+                io::kChecksumKey, " in its metadata");
     return tensors;
   }
 
@@ -170,6 +175,7 @@ class Reader {
   std::uint64_t data_bytes_ = 0;
   std::vector<Stored> tensors_;
   std::map<std::string, std::string> metadata_;
+  std::map<std::string, std::string>::node_type checksum_;
 };
 
 std::string_view type_name_of(const std::string& name, const at::Tensor& tensor) {
@@ -213,10 +219,9 @@ void save_safetensors(const std::filesystem::path& path,
   // The widest types go first, so that every tensor is aligned for readers that map the file.
   std::ranges::stable_sort(ordered, {}, [](const auto& x) { return -x.second.element_size(); });
 
-  Json header = Json::object();
-  if (!metadata.empty()) {
-    header[kMetadataKey] = metadata;
-  }
+  Json header{{kMetadataKey, metadata}};
+  header[kMetadataKey][io::kChecksumKey] =
+      io::checksum_of({ordered.begin(), ordered.end()}, metadata);
   std::vector<std::string_view> parts(2);  // the length and the header come first
   std::uint64_t offset = 0;
   for (const auto& [name, tensor] : ordered) {

@@ -75,7 +75,8 @@ void generate(Transformer model, std::vector<std::int64_t> prompt, std::int64_t 
   const nn::EvaluationMode evaluating(*model);
   const at::Device device = model->parameters().front().device();
   const std::int64_t context = model->options.context;
-  TransformerImpl::Cache cache = model->make_cache(1);
+  TransformerImpl::Cache cache =
+      model->make_cache(1, std::min(context, std::ssize(prompt) + std::min(count, context)));
   std::mt19937_64 random(options.seed);
 
   std::vector<std::int64_t> text = std::move(prompt);  // the cache's tokens, then the new ones

@@ -92,8 +92,9 @@ at::Tensor TransformerImpl::next_logits(const at::Tensor& tokens, Cache& cache,
   return logits(normed(x.select(1, -1)));
 }
 
-TransformerImpl::Cache TransformerImpl::make_cache(std::int64_t batch) const {
-  KeyValueCacheOptions cache_options(batch, options.context);
+TransformerImpl::Cache TransformerImpl::make_cache(std::int64_t batch,
+                                                   std::optional<std::int64_t> capacity) const {
+  KeyValueCacheOptions cache_options(batch, capacity.value_or(options.context));
   if (options.window > 0) {
     cache_options.window(options.window);
   }

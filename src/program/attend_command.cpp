@@ -8,6 +8,7 @@
 #include "program/attention_steps.h"
 #include "program/commands.h"
 #include "program/flags.h"
+#include "program/outputs.h"
 #include "train/memory.h"
 
 namespace headwise::program {
@@ -59,6 +60,7 @@ class AttendCommand {
     parser.add_flag("--json", json_, "Prints every step as JSON, in full precision")
         ->excludes("--decimals");
     parser.add_option("--out", out_, "Also writes every step as safetensors")->type_name("FILE");
+    declare_table_flags(parser);
   }
 
   void run() {
@@ -76,6 +78,11 @@ class AttendCommand {
         static_cast<double>(kBytesPerScore * queries * (has_heads ? q : inputs.at("k")).size(-2)),
         "showing every score", "");
     read_tensor_options(q.dim() == 2);
+    for (const CLI::Option* flag : table_flags_) {
+      TORCH_CHECK(flag->count() == 0 || has_read_a_table_, flag->get_name(),
+                  " is for a table, but no matrix was given as one");
+    }
+    check_output(out_, "safetensors", files_read_);
 
     const auto steps_for = [&](const StateDict& given) {
       return has_heads ? AttentionSteps::of_heads(given, options_, seed_)
@@ -111,12 +118,31 @@ class AttendCommand {
   }
 
  private:
+  using Labels = std::vector<std::string>;
+
+  void declare_table_flags(CLI::App& parser) {
+    const std::map<std::string, char> separators{
+        {"comma", ','}, {"semicolon", ';'}, {"tab", '\t'}, {"bar", '|'}, {"space", ' '}};
+    const auto choose = [=, this](const std::string& name) {
+      table_.separator = separators.at(name);
+    };
+    table_flags_ = {
+        parser.add_option_function<std::string>("--separator", choose, "Between the cells")
+            ->check(CLI::IsMember({"comma", "semicolon", "tab", "bar", "space"})),
+        add_count(parser, "--skip", table_.skip, "The lines above the first row of numbers", 0),
+        add_count(parser, "--labels", table_.labels, "The columns before the first number", 0),
+        parser.add_option("--encoding", table_.encoding, "Of a file with no byte order mark")};
+    for (CLI::Option* flag : table_flags_) {
+      flag->group("For tables; by default, told from each file");
+    }
+  }
+
   StateDict read_queries_keys_and_values() {
     StateDict inputs{{"q", at::atleast_2d(array("q", &labels_.queries))}};
     const bool has_keys = arguments_.contains("k");
-    labels_.keys = has_keys ? arrays::Labels() : labels_.queries;
+    labels_.keys = has_keys ? Labels() : labels_.queries;
     inputs["k"] = has_keys ? at::atleast_2d(array("k", &labels_.keys)) : inputs["q"];
-    arrays::Labels of_values;
+    Labels of_values;
     inputs["v"] = arguments_.contains("v") ? at::atleast_2d(array("v", &of_values)) : inputs["k"];
     labels_.keys = labels_.keys.empty() ? of_values : labels_.keys;
     return inputs;
@@ -149,15 +175,23 @@ class AttendCommand {
   }
 
   /// Undefined if the flag was not given.
-  at::Tensor array(const std::string& flag, arrays::Labels* labels = nullptr) const {
+  at::Tensor array(const std::string& flag, Labels* labels = nullptr) {
     const auto argument = arguments_.find(flag);
     if (argument == arguments_.end()) {
       return {};
     }
-    const at::Tensor values =
-        arrays::read_array(argument->second, flag == "key-mask" ? "key_mask" : flag, labels);
-    return options_.backend() == Backend::Flash && flag != "segments" ? values.to(at::kFloat)
-                                                                      : values;
+    const arrays::Array read =
+        arrays::read_array(argument->second, flag == "key-mask" ? "key_mask" : flag, table_);
+    for (const std::string& note : read.notes) {
+      TORCH_WARN(read.file.empty() ? "--" + flag : read.file, ": ", note);
+    }
+    files_read_.push_back(read.file);
+    has_read_a_table_ = has_read_a_table_ || read.is_table;
+    if (labels != nullptr) {
+      *labels = read.labels;
+    }
+    const bool in_float32 = options_.backend() == Backend::Flash && flag != "segments";
+    return read.values.to(in_float32 ? at::kFloat : at::kDouble);
   }
 
   void read_tensor_options(bool one_sequence) {
@@ -196,7 +230,8 @@ class AttendCommand {
                   change, "'");
       const at::Tensor matrix = inputs[parts[1]] = inputs[parts[1]].clone();
       const std::int64_t row = std::stoi(parts[2]);
-      const at::Tensor numbers = arrays::parse_inline(change.substr(target.size() + 1), "--vary");
+      const at::Tensor numbers =
+          arrays::parse_inline(change.substr(target.size() + 1), "--vary").values;
       TORCH_CHECK(row < matrix.size(-2) && numbers.sizes() == at::IntArrayRef({1, matrix.size(-1)}),
                   "--vary ", change, ": ", parts[1], " has rows 0 to ", matrix.size(-2) - 1,
                   ", of ", matrix.size(-1), " numbers each");
@@ -206,6 +241,10 @@ class AttendCommand {
   }
 
   std::map<std::string, std::string> arguments_;
+  arrays::TableOptions table_;
+  std::vector<CLI::Option*> table_flags_;
+  bool has_read_a_table_ = false;
+  std::vector<std::string> files_read_;
   AttentionSteps::Labels labels_;
   std::int64_t heads_ = 0;
   AttentionOptions options_;

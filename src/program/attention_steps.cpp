@@ -72,8 +72,10 @@ AttentionSteps::AttentionSteps(const StateDict& inputs, const AttentionOptions& 
   const at::Tensor output = attention(q, k, v, options);
   const at::Tensor weights = attention_weights(q, k, options);
   const auto scores_with = [&](const AttentionOptions& some) {
-    return ops::formula(ops::checked_call("attention", q, k, {}, some))
-        .scores.view(weights.sizes());
+    const ops::Call call = ops::checked_call("attention", q, k, {}, some);
+    const at::Tensor scores = ops::formula(call).scores;
+    return (call.alibi_gap > 0 ? scores - call.alibi.view({-1, 1, 1}) * call.alibi_gap : scores)
+        .view(weights.sizes());
   };
   const double scale = options.scale().value_or(1 / std::sqrt(static_cast<double>(q.size(-1))));
   const at::Tensor scores = scores_with(AttentionOptions().scale(1));

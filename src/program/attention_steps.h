@@ -28,7 +28,6 @@ class AttentionSteps {
   /// Prints each step; with `after`, the two side by side.
   void print(const std::optional<AttentionSteps>& after, const Labels& labels, int decimals) const;
   StateDict tensors() const;
-  /// A value that JSON cannot hold, such as a hidden key's score, is null.
   io::Json json() const;
 
  private:

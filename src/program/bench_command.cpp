@@ -9,6 +9,8 @@
 #include "program/bench/attention_bench.h"
 #include "program/commands.h"
 #include "program/flags.h"
+#include "program/outputs.h"
+#include "program/progress.h"
 #include "program/table.h"
 
 namespace headwise::program {
@@ -132,6 +134,7 @@ class BenchCommand {
   }
 
   void run() {
+    check_output(svg_, "svg");
     settings_.device = machine_.apply();
     settings_.peer = !no_peer_;
     const std::string machine = describe(settings_.device);
@@ -141,7 +144,10 @@ class BenchCommand {
                 << std::flush;
     }
     std::vector<AttentionResult> results;
-    for (bench::AttentionCase& problem : chosen_cases()) {
+    std::vector<bench::AttentionCase> cases = chosen_cases();
+    const auto progress = occasional_progress("of the rows timed");
+    for (bench::AttentionCase& problem : cases) {
+      progress(static_cast<double>(results.size()) / static_cast<double>(cases.size()));
       problem.type = type_.empty() ? problem.type : parse_type(type_);
       results.push_back(bench::bench_attention(problem, settings_));
     }

@@ -4,6 +4,8 @@
 #include "program/commands.h"
 #include "program/comparison_report.h"
 #include "program/flags.h"
+#include "program/outputs.h"
+#include "program/progress.h"
 
 namespace headwise::program {
 namespace {
@@ -39,17 +41,21 @@ class CompareCommand {
   }
 
   void run() {
+    check_output(svg_, "svg");
     problem_.device = machine_.apply();
     TORCH_CHECK(problem_.dropout < 1, "--dropout must be below 1, but is ", problem_.dropout);
     problem_.type = parse_type(type_);
     report_.tolerance = tolerance_ >= 0 ? tolerance_ : bench::rounding_tolerance(problem_.type);
-    for (const bench::ModuleCase& problem : problems()) {
+    const std::vector<bench::ModuleCase> all = problems();
+    const auto progress = occasional_progress("of the shapes timed");
+    for (const bench::ModuleCase& problem : all) {
+      progress(static_cast<double>(report_.points.size()) / static_cast<double>(all.size()));
       TORCH_CHECK(problem.width % problem.heads == 0, "--heads must divide --width, but they are ",
                   problem.heads, " and ", problem.width);
       report_.points.push_back({problem, bench::compare_modules(problem, seconds_)});
     }
     if (steps_ > 0) {
-      report_.losses = bench::compare_learning(problem_, steps_);
+      report_.losses = bench::compare_learning(problem_, steps_, occasional_progress("trained"));
     }
     if (json_) {
       std::cout << report_.json() << '\n';

@@ -1,4 +1,3 @@
-#include <chrono>
 #include <cmath>
 #include <iostream>
 
@@ -6,6 +5,8 @@
 #include "nn/evaluation_mode.h"
 #include "program/commands.h"
 #include "program/flags.h"
+#include "program/outputs.h"
+#include "program/progress.h"
 #include "program/table.h"
 #include "program/table_flags.h"
 #include "tasks/evaluation.h"
@@ -14,17 +15,6 @@
 
 namespace headwise::program {
 namespace {
-
-/// A line on standard error every few seconds, so a quick evaluation prints none.
-std::function<void(double)> occasional_progress() {
-  using Clock = std::chrono::steady_clock;
-  return [last = Clock::now()](double done) mutable {
-    if (Clock::now() - last > std::chrono::seconds(5)) {
-      last = Clock::now();
-      std::cerr << fixed(100 * done, 0) << "% scored\n";
-    }
-  };
-}
 
 class EvalCommand {
  public:
@@ -65,7 +55,7 @@ class EvalCommand {
     const tasks::EncodedRows rows = model.encoded(read.table);
     unseen_ = rows.unseen();
     const nn::EvaluationMode evaluating(*model.network);
-    return tasks::score(model, rows, INT64_MAX, occasional_progress());
+    return tasks::score(model, rows, INT64_MAX, occasional_progress("scored"));
   }
 
   Evaluation score_sequences(at::Device device) {
@@ -80,7 +70,7 @@ class EvalCommand {
     const nn::EvaluationMode evaluating(*model.transformer);
     return tasks::score(model.transformer, *data, INT64_MAX,
                         std::max<std::int64_t>(std::min(fit, recipe.train.batch), 1),
-                        occasional_progress());
+                        occasional_progress("scored"));
   }
 
   std::shared_ptr<const Dataset> load_data(const LanguageModel& model, at::Device device) {
@@ -98,7 +88,9 @@ class EvalCommand {
     TORCH_CHECK(length_ <= context, "--length is ", length_, ", but the model's context is ",
                 context);
     const std::int64_t trained = recipe.data.length > 0 ? recipe.data.length : context;
-    const Corpus corpus = read_corpus({texts_.begin(), texts_.end()}, encoding_);
+    const Corpus corpus =
+        read_corpus({texts_.begin(), texts_.end()}, encoding_,
+                    [&](const auto& path) { return belongs_to_a_run(path, directory_); });
     unseen_ = tasks::unseen_characters(corpus, *model.tokenizer);
     return tasks::held_out_text(retokenize(tasks::without(corpus, unseen_), model.tokenizer),
                                 length_ > 0 ? length_ : trained, device);

@@ -54,7 +54,8 @@ class GenerateCommand {
     if (!found.unseen.empty()) {
       std::cerr << "Left out, since the model never saw them: " << list_of(found.unseen) << '\n';
     }
-    std::cout << found.text.substr(0, stop_.empty() ? std::string::npos : found.text.find(stop_))
+    const std::size_t end = stop_.empty() ? std::string::npos : found.text.find(stop_);
+    std::cout << for_terminal(found.text.substr(0, end))
               << (is_label ? "\t" + fixed(found.probability, 4) : "") << '\n';
   }
 
@@ -65,18 +66,18 @@ class GenerateCommand {
     model.transformer->to(device);
     use_backend(model.transformer, backend_);
     model.encode_prompt(prompt_);  // so that a refused prompt is not printed first
-    std::cout << prompt_ << std::flush;
+    std::cout << for_terminal(prompt_) << std::flush;
     std::string waiting;  // not yet printed, since it may be the start of the stop text
     model.continue_text(prompt_, tokens_, sampling_, [&](const std::string& text) {
       waiting += text;
       const std::size_t stop = stop_.empty() ? std::string::npos : waiting.find(stop_);
       const bool stops = stop != std::string::npos;
       const std::size_t ready = stops ? stop : start_of_partial_stop(waiting);
-      std::cout << waiting.substr(0, ready) << std::flush;
+      std::cout << for_terminal(waiting.substr(0, ready)) << std::flush;
       waiting.erase(0, stops ? std::string::npos : ready);
       return !stops && std::cout;
     });
-    std::cout << waiting << '\n';
+    std::cout << for_terminal(waiting) << '\n';
   }
 
   std::size_t start_of_partial_stop(std::string_view text) const {

@@ -7,7 +7,7 @@
 
 #include "program/table.h"
 #include "program/terminal.h"
-#include "text/decoder.h"
+#include "text/unicode.h"
 
 namespace headwise::program {
 namespace {
@@ -42,8 +42,8 @@ void print_heat_map(const at::Tensor& weights, const std::vector<std::string>& q
   for (std::int64_t column = 0; column < values.size(1); ++column) {
     const std::u32string label = label_of(keys[column * step]);
     const char32_t initial = label[label.size() > 1 && label[0] == U'·' ? 1 : 0];
-    const bool fills_two_columns = initial >= 0x2e80;
-    std::cout << text::to_utf8({&initial, 1}) << (fills_two_columns ? "" : " ");
+    const std::string shown = text::to_utf8({&initial, 1});
+    std::cout << shown << std::string(2 - display_width(shown), ' ');
   }
   std::cout << '\n';
   for (std::int64_t row = 0; row < values.size(0); ++row) {

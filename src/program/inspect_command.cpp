@@ -6,6 +6,8 @@
 #include "program/flags.h"
 #include "program/heat_map.h"
 #include "program/nested_lists.h"
+#include "program/outputs.h"
+#include "program/progress.h"
 #include "program/table.h"
 #include "program/tables/read_table.h"
 
@@ -31,6 +33,7 @@ class InspectCommand {
   }
 
   void run() {
+    check_output(page_, "html");
     const at::Device device = machine_.apply();
     const std::vector<page::Heads> parts =
         tasks::holds_row_model(directory_) ? of_rows(device) : of_language(device);
@@ -58,7 +61,7 @@ class InspectCommand {
     check_choice(model.recipe.model);
     model.transformer.ptr()->to(device);
     use_backend(model.transformer, backend_);
-    return {inspect::inspect_prompt(model, prompt_)};
+    return {inspect::inspect_prompt(model, prompt_, progress_)};
   }
 
   std::vector<page::Heads> of_rows(at::Device device) const {
@@ -75,7 +78,7 @@ class InspectCommand {
       std::cerr << "Left out, since the model never saw them: " << list_of(answer.unseen) << '\n';
     }
     (json_ ? std::cerr : std::cout) << "Its answer is " << printable(answer.text) << '\n';
-    return inspect::inspect_prompt(model, answer);
+    return inspect::inspect_prompt(model, answer, progress_);
   }
 
   static std::vector<io::Json> figures_of(const page::Heads& heads) {
@@ -148,6 +151,7 @@ class InspectCommand {
   std::int64_t head_ = -1;
   MachineFlags machine_;
   Backend backend_ = Backend::Auto;
+  inspect::OnProgress progress_ = occasional_progress("of the heads measured");
 };
 
 }  // namespace

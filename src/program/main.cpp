@@ -4,12 +4,22 @@
 #include <iostream>
 
 #include "program/commands.h"
+#include "program/table.h"
 
 namespace {
 
-int fail(std::string_view message) {
+void tell(std::string_view message) {
   std::cout.flush();
-  std::cerr << "headwise: " << message << '\n';
+  std::cerr << "headwise: " << headwise::program::for_terminal(message, STDERR_FILENO) << '\n';
+}
+
+/// LibTorch's own handler adds the time and a place in the source.
+struct PlainWarnings : c10::WarningHandler {
+  void process(const c10::Warning& warning) override { tell(warning.msg()); }
+};
+
+int fail(std::string_view message) {
+  tell(message);
   return 1;
 }
 
@@ -46,6 +56,8 @@ int run(int argc, char** argv) {
 
 int main(int argc, char** argv) {
   std::signal(SIGXFSZ, SIG_IGN);  // so that a file-size limit is an error like a full disk
+  PlainWarnings warnings;
+  const c10::WarningUtils::WarningHandlerGuard handling(&warnings);
   try {
     return run(argc, argv);
   } catch (const c10::OutOfMemoryError&) {

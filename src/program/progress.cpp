@@ -66,4 +66,19 @@ std::string ProgressDisplay::status(const StepReport& report) const {
                   minutes_and_seconds(each * static_cast<double>(steps_ - report.step)), " left");
 }
 
+std::function<void(double)> occasional_progress(const char* what) {
+  using Clock = std::chrono::steady_clock;
+  return [what, last = std::optional<Clock::time_point>()](double done) mutable {
+    const bool is_due = last && Clock::now() - *last > std::chrono::seconds(3);
+    if (done >= 1) {
+      last.reset();  // for the next piece of work
+    } else if (is_due || !last) {
+      last = Clock::now();
+      std::cerr << (is_due ? c10::str(on_terminal() && isatty(STDERR_FILENO) != 0 ? kClearLine : "",
+                                      fixed(100 * done, 0), "% ", what, '\n')
+                           : "");
+    }
+  };
+}
+
 }  // namespace headwise::program

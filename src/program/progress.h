@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -27,5 +28,9 @@ class ProgressDisplay {
   std::chrono::steady_clock::time_point last_shown_;
   std::optional<StepReport> first_;  // speeds count from here, past the start-up
 };
+
+/// Takes the share of some work that is done, and every few seconds prints it on standard error,
+/// before `what`. Quick work prints nothing.
+std::function<void(double)> occasional_progress(const char* what);
 
 }  // namespace headwise::program

@@ -35,7 +35,7 @@ void print_answers(const LanguageModel& model, const Dataset& data) {
   for (const at::Tensor& line : lines.unbind()) {
     std::cout << "  ";
     for (const at::Tensor& token : line.unbind()) {
-      std::cout << model.tokenizer->decode(token.item<std::int64_t>());
+      std::cout << for_terminal(model.tokenizer->decode(token.item<std::int64_t>()));
     }
     std::cout << '\n';
   }
@@ -44,8 +44,9 @@ void print_answers(const LanguageModel& model, const Dataset& data) {
 void print_sample(const LanguageModel& model) {
   constexpr std::int64_t kSampleTokens = 240;
   std::cout << "A sample:\n";
-  model.continue_text("", kSampleTokens, {.temperature = 0.8},
-                      [](const std::string& text) { return static_cast<bool>(std::cout << text); });
+  model.continue_text("", kSampleTokens, {.temperature = 0.8}, [](const std::string& text) {
+    return static_cast<bool>(std::cout << for_terminal(text));
+  });
   std::cout << '\n';
 }
 

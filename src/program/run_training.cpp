@@ -1,14 +1,12 @@
 #include "program/run_training.h"
 
-#include <csignal>
 #include <iostream>
 
 #include "program/progress.h"
+#include "program/stop_signals.h"
 
 namespace headwise::program {
 namespace {
-
-volatile std::sig_atomic_t stop_signal = 0;
 
 void print_notes(const Trainer& trainer, const TrainOptions& options) {
   if (trainer.steps_done() > 0) {
@@ -29,26 +27,22 @@ bool train_with_progress(Trainer& trainer, const TrainOptions& options, std::int
   ProgressDisplay display(options.steps, options.batch * options.accumulation * length);
   return trainer.run([&](const StepReport& report) {
     display.show(report);
-    return stop_signal == 0;
+    return stop_signal() == 0;
   });
 }
 
 }  // namespace
 
-void catch_stop_signals() {
-  struct sigaction action{};
-  action.sa_handler = [](int signal) { stop_signal = signal; };
-  action.sa_flags = SA_RESETHAND | SA_RESTART;
-  sigaction(SIGINT, &action, nullptr);
-  sigaction(SIGTERM, &action, nullptr);
-}
-
 void run_training(Trainer& trainer, const Training& training, const char* advice) {
   const TrainOptions& options = training.recipe.train;
   print_notes(trainer, options);
   if (!train_with_progress(trainer, options, training.tokens_per_sequence)) {
-    std::cout << "Stopped and saved at step " << trainer.steps_done() << ". " << advice << '\n';
-    throw CLI::RuntimeError(128 + stop_signal);
+    const std::string message =
+        c10::str("Stopped and saved at step ", trainer.steps_done(), ". ", advice, '\n');
+    if (!(std::cout << message << std::flush)) {
+      std::cerr << message;
+    }
+    throw CLI::RuntimeError(128 + stop_signal());
   }
 }
 

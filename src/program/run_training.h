@@ -5,10 +5,6 @@
 
 namespace headwise::program {
 
-/// From now on the first Ctrl-C or SIGTERM stops a run after its step, and a second ends the
-/// process.
-void catch_stop_signals();
-
 /// Trains to the last step. After a signal it says so, with `advice`, and throws the exit status.
 void run_training(Trainer& trainer, const Training& training, const char* advice);
 

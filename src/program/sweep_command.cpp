@@ -1,9 +1,11 @@
+#include <fstream>
 #include <iostream>
 #include <set>
 
 #include "io/files.h"
 #include "program/commands.h"
 #include "program/run_training.h"
+#include "program/stop_signals.h"
 #include "program/sweep_report.h"
 #include "tasks/recipe.h"
 #include "train/divergence.h"
@@ -29,6 +31,7 @@ class SweepCommand {
     SweepReport report;
     const std::vector<Settings> all = combinations();
     check_before_training(all);
+    check_own_summary();
     std::cout << "Training " << all.size() << " combinations with " << seeds_
               << (seeds_ == 1 ? " seed" : " seeds") << " each, on " << describe(flags_.device())
               << '\n';
@@ -88,6 +91,18 @@ class SweepCommand {
       } catch (const c10::Error& error) {
         TORCH_CHECK(false, "cannot train ", name_of(settings), ": ", error.msg());
       }
+    }
+  }
+
+  /// sweep.json is written first, so a chart without it is not a sweep's.
+  void check_own_summary() const {
+    const std::filesystem::path directory = flags_.directory();
+    const io::Json json = io::Json::parse(std::ifstream(directory / "sweep.json"), nullptr,
+                                          /*allow_exceptions=*/false);
+    for (const char* name : {"sweep.json", "sweep.svg"}) {
+      TORCH_CHECK(json.contains("combinations") || !std::filesystem::exists(directory / name),
+                  flags_.directory(), " already has a ", name,
+                  " that no sweep wrote; move it, or choose another directory");
     }
   }
 

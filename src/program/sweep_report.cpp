@@ -7,6 +7,7 @@
 #include "charts/chart.h"
 #include "io/json.h"
 #include "program/table.h"
+#include "tasks/recipe.h"
 
 namespace headwise::program {
 namespace {
@@ -53,8 +54,7 @@ OrderedJson mean_and_spread(const std::vector<double>& values) {
 OrderedJson summary_of(const Combination& combination) {
   OrderedJson summary;
   for (const auto& [key, value] : combination.settings) {
-    const OrderedJson parsed = OrderedJson::parse(value, nullptr, /*allow_exceptions=*/false);
-    summary["settings"][key] = parsed.is_primitive() ? parsed : OrderedJson(value);
+    summary["settings"][key] = tasks::typed_value(value);
   }
   std::vector<OrderedJson> runs;
   std::ranges::transform(combination.runs, std::back_inserter(runs), measures_of);

@@ -1,19 +1,27 @@
 #include "program/table.h"
 
 #include <c10/util/StringUtil.h>
+#include <unicode/uchar.h>
 
 #include <algorithm>
 #include <cmath>
 #include <iomanip>
 
-#include "headwise/text/tokenizer.h"
-#include "text/decoder.h"
+#include "text/unicode.h"
 
 namespace headwise::program {
 namespace {
 
-std::size_t characters_in(const std::string& text) {
-  return std::ranges::count_if(text, [](char byte) { return (byte & 0xc0) != 0x80; });
+/// Control codes, but for those `kept`, become their pictures.
+std::string with_pictures(std::string_view bytes, std::u32string_view kept) {
+  std::u32string characters = text::from_utf8(text::valid_utf8(bytes), "the text");
+  for (char32_t& c : characters) {
+    if (u_charType(static_cast<UChar32>(c)) == U_CONTROL_CHAR && kept.find(c) == kept.npos) {
+      const char32_t picture = c < ' ' ? U'␀' + c : U'\uFFFD';
+      c = c == '\n' ? U'↵' : picture;
+    }
+  }
+  return text::to_utf8(characters);
 }
 
 }  // namespace
@@ -31,17 +39,21 @@ std::string scientific(double value) {
   return c10::str(std::scientific, std::setprecision(1), value);
 }
 
-std::string printable(std::string_view bytes) {
-  Utf8Stream stream;
-  std::string valid = stream.add(bytes);
-  valid += stream.finish();
-  std::u32string characters = text::from_utf8(valid, "a label");
-  for (char32_t& c : characters) {
-    if (c < ' ' || (c >= 0x7f && c <= 0x9f)) {
-      c = c == '\n' ? U'↵' : U'\uFFFD';
+std::string printable(std::string_view bytes) { return with_pictures(bytes, U""); }
+
+std::string for_terminal(std::string_view text, int descriptor) {
+  return isatty(descriptor) != 0 ? with_pictures(text, U"\n\t") : std::string(text);
+}
+
+std::size_t display_width(std::string_view cell) {
+  std::size_t width = 0;
+  for (const UChar32 c : text::from_utf8(text::valid_utf8(cell), "a cell")) {
+    const std::int32_t kind = u_getIntPropertyValue(c, UCHAR_EAST_ASIAN_WIDTH);
+    if ((U_GET_GC_MASK(c) & (U_GC_MN_MASK | U_GC_ME_MASK | U_GC_CF_MASK)) == 0) {
+      width += kind == U_EA_WIDE || kind == U_EA_FULLWIDTH ? 2 : 1;
     }
   }
-  return text::to_utf8(characters);
+  return width;
 }
 
 std::string list_of(const std::map<std::string, std::int64_t>& counts) {
@@ -60,13 +72,13 @@ void print_table(std::ostream& stream, const std::vector<std::vector<std::string
   for (const auto& row : rows) {
     widths.resize(std::max(widths.size(), row.size()));
     for (std::size_t i = 0; i < row.size(); ++i) {
-      widths[i] = std::max(widths[i], characters_in(row[i]));
+      widths[i] = std::max(widths[i], display_width(row[i]));
     }
   }
   for (const auto& row : rows) {
     std::string line;
     for (std::size_t i = 0; i < row.size(); ++i) {
-      const std::string padding(widths[i] - characters_in(row[i]), ' ');
+      const std::string padding(widths[i] - display_width(row[i]), ' ');
       line += (i < text_columns ? row[i] + padding : padding + row[i]) + "  ";
     }
     stream << line.substr(0, line.find_last_not_of(' ') + 1) << '\n';

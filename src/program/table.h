@@ -1,6 +1,8 @@
 // Numbers and tables for the terminal.
 #pragma once
 
+#include <unistd.h>
+
 #include <cstdint>
 #include <map>
 #include <ostream>
@@ -17,6 +19,11 @@ std::string scientific(double value);
 
 /// Any bytes as valid UTF-8, with no control code left to act on the terminal.
 std::string printable(std::string_view bytes);
+/// The same, but for line ends and tabs, if `descriptor` is a terminal. Otherwise `text` as it is.
+std::string for_terminal(std::string_view text, int descriptor = STDOUT_FILENO);
+
+/// The columns that `cell` takes on a terminal.
+std::size_t display_width(std::string_view cell);
 
 /// The first few keys, such as `"é", "ß" and 3 more`.
 std::string list_of(const std::map<std::string, std::int64_t>& counts);

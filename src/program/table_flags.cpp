@@ -38,8 +38,8 @@ tables::ReadTable TableFlags::read(const std::string& encoding,
   options.preferred = std::move(preferred);
   tables::ReadTable read = tables::read_table(path_, options);
   const tasks::Row& first = read.table.rows.front();
-  read.report +=
-      c10::str("The first: ", printable(first.input), " -> ", printable(first.answer), "\n");
+  read.report = for_terminal(read.report) + c10::str("The first: ", printable(first.input), " -> ",
+                                                     printable(first.answer), "\n");
   return read;
 }
 

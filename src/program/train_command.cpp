@@ -2,6 +2,7 @@
 
 #include "program/commands.h"
 #include "program/run_training.h"
+#include "program/stop_signals.h"
 
 namespace headwise::program {
 namespace {

@@ -7,10 +7,16 @@
 #include <set>
 
 #include "gpu/runtime.h"
+#include "io/checksum.h"
+#include "program/outputs.h"
+#include "program/progress.h"
 #include "program/run_summary.h"
+#include "program/stop_signals.h"
 #include "program/table.h"
+#include "tasks/evaluation.h"
 #include "tasks/recipe.h"
 #include "tasks/unseen_characters.h"
+#include "train/checkpoint.h"
 
 namespace headwise::program {
 namespace {
@@ -50,6 +56,15 @@ Corpus in_tokens_of(LanguageModel& base, const Corpus& corpus) {
     base = tasks::with_tokens_for(base, unseen);
   }
   return retokenize(corpus, base.tokenizer);
+}
+
+std::function<void(double)> progress_of_evaluation() {
+  return [show = occasional_progress("of the held-out data scored")](double done) {
+    show(done);
+    if (done < 1) {
+      stop_if_signalled();
+    }
+  };
 }
 
 }  // namespace
@@ -106,10 +121,15 @@ void TrainingFlags::begin() {
     written_ = read_recipe(find_recipe(recipe_));
     return;
   }
+  TORCH_CHECK(!is_same_file(base_directory_, directory_) &&
+                  !is_same_file(base_directory_, run_.directory / train::kBestFolder),
+              "the run would overwrite the model in ", base_directory_,
+              " that it starts from; choose another --out");
   // The base gives the architecture; the recipe's context only limits the sequences' length.
   recipe_ = recipe_.empty() ? "fine-tune" : recipe_;
   const TransformerOptions& architecture =
       base_.emplace(load_language_model(base_directory_)).recipe.model;
+  base_identity_ = "the one with checksum " + io::checksum_of(base_->transformer->state_dict());
   const Recipe own = tasks::read_recipe_over({.model = {.attention = architecture.attention}},
                                              find_recipe(recipe_));
   written_ = tasks::with_architecture(own, architecture);
@@ -158,7 +178,9 @@ std::shared_ptr<const Dataset> TrainingFlags::data_for(const Recipe& recipe) {
   }
   TORCH_CHECK(!texts_.empty(), "the recipe ", recipe_, " learns from a text; give one with --text");
   if (!corpus_) {
-    const Corpus corpus = read_corpus({texts_.begin(), texts_.end()}, encoding_);
+    const Corpus corpus =
+        read_corpus({texts_.begin(), texts_.end()}, encoding_,
+                    [&](const fs::path& path) { return belongs_to_a_run(path, directory_); });
     corpus_ = base_ ? in_tokens_of(*base_, corpus) : corpus;
   }
   return text_dataset(*corpus_, recipe.data, recipe.model, device_);
@@ -172,7 +194,7 @@ tasks::RowPlan TrainingFlags::plan_for(const Recipe& recipe) {
     table_ = table_flags_.read(encoding_);
     std::cout << table_->report;
     if (recipe.data.task == Task::Labels) {
-      std::cout << tables::report_on_alike_labels(table_->table);
+      std::cout << for_terminal(tables::report_on_alike_labels(table_->table));
     }
   }
   tasks::RowPlan plan = tasks::plan_for(recipe, table_->table);
@@ -194,6 +216,13 @@ void TrainingFlags::check(const Recipe& recipe) {
 Training TrainingFlags::prepare(const Recipe& recipe) {
   Training training =
       tasks::learns_rows(recipe) ? prepare_row_model(recipe) : prepare_language_model(recipe);
+  training.objective.identity[train::kBaseModelKey] = base_identity_;
+  if (!run_.cuda_graph) {  // which has no point between its batches
+    training.objective.loss = [loss = std::move(training.objective.loss)](std::int64_t batch) {
+      stop_if_signalled();
+      return loss(batch);
+    };
+  }
   keep_freed_memory();
   return training;
 }
@@ -202,8 +231,10 @@ Training TrainingFlags::prepare_language_model(const Recipe& recipe) {
   const std::shared_ptr<const Dataset> data = data_for(recipe);
   const LanguageModel model = base_ ? model_to_fine_tune(*base_, recipe, *data, device_)
                                     : new_language_model(recipe, *data, device_);
+  Objective objective = language_objective(model, data);
+  objective.evaluate = tasks::evaluator(model, data, progress_of_evaluation());
   return {model.recipe,
-          language_objective(model, data),
+          std::move(objective),
           run_,
           use_backend(model.transformer, backend_, run_.bfloat16 ? at::kBFloat16 : at::kFloat),
           c10::str(fixed(model.recipe.model.parameter_count(), 0), " parameters, ",
@@ -217,7 +248,7 @@ Training TrainingFlags::prepare_language_model(const Recipe& recipe) {
 
 Training TrainingFlags::prepare_row_model(const Recipe& recipe) {
   tasks::RowPlan plan = plan_for(recipe);
-  Objective objective = tasks::row_objective(plan, device_);
+  Objective objective = tasks::row_objective(plan, device_, progress_of_evaluation());
   const tasks::RowModel& model = plan.model;
   model.network->set_backend(backend_);
   return {model.recipe,

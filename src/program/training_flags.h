@@ -72,6 +72,7 @@ class TrainingFlags {
   at::Device device_ = at::kCPU;
   Recipe written_;
   std::optional<LanguageModel> base_;
+  std::string base_identity_ = "none";
   std::optional<Corpus> corpus_;
   std::optional<tables::ReadTable> table_;
 };

@@ -12,6 +12,11 @@ namespace headwise::tasks {
 Evaluation score(Transformer transformer, const Dataset& data, std::int64_t wanted,
                  std::int64_t batch_size, const std::function<void(double)>& on_progress = {});
 
+/// `score` as an `Objective` takes it.
+std::function<Evaluation(bool whole)> evaluator(
+    const LanguageModel& model, const std::shared_ptr<const Dataset>& data,
+    const std::function<void(double)>& on_progress = {});
+
 /// A text that is held out as a whole, in back-to-back windows of up to `length` tokens.
 std::shared_ptr<Dataset> held_out_text(Corpus corpus, std::int64_t length, at::Device device);
 

@@ -4,6 +4,7 @@
 #include <torch/utils.h>
 
 #include "tasks/evaluation.h"
+#include "tasks/model_files.h"
 #include "tasks/recipe.h"
 #include "train/memory.h"
 
@@ -71,6 +72,15 @@ Evaluation tasks::score(Transformer transformer, const Dataset& data, std::int64
           data.has_answers() ? std::optional((totals[2] / count).item<double>()) : std::nullopt};
 }
 
+std::function<Evaluation(bool whole)> tasks::evaluator(
+    const LanguageModel& model, const std::shared_ptr<const Dataset>& data,
+    const std::function<void(double)>& on_progress) {
+  return [=, transformer = model.transformer, options = model.recipe.train](bool whole) {
+    return score(transformer, *data, whole ? INT64_MAX : options.eval_sequences, options.batch,
+                 on_progress);
+  };
+}
+
 std::vector<std::int64_t> LanguageModel::encode_prompt(std::string_view prompt) const {
   std::vector<std::int64_t> tokens = tokenizer->encode(prompt);
   if (!tokens.empty()) {
@@ -132,13 +142,13 @@ Objective language_objective(const LanguageModel& model,
     const auto [loss, targets] = summed_loss(transformer(batch.inputs), batch);
     return loss / targets.clamp_min(1);
   };
-  objective.evaluate = [=, transformer = model.transformer](bool whole) {
-    return tasks::score(transformer, *data, whole ? INT64_MAX : options.eval_sequences,
-                        options.batch);
-  };
+  objective.evaluate = tasks::evaluator(model, data);
   objective.export_model = [model](const std::filesystem::path& directory) {
     save_language_model(model, directory);
   };
+  if (dynamic_cast<const CharacterTokenizer*>(model.tokenizer.get()) == nullptr) {
+    objective.exported_files = {tasks::kTokenizerFile};
+  }
   return objective;
 }
 

@@ -8,6 +8,7 @@
 #include "text/bpe.h"
 #include "text/decoder.h"
 #include "train/checkpoint.h"
+#include "train/divergence.h"
 #include "train/memory.h"
 
 namespace headwise {
@@ -98,6 +99,7 @@ LanguageModel load_language_model(const fs::path& directory) {
               : tasks::from_hugging_face(tasks::hugging_face_weights(directory), options);
   options.tied = options.tied && (is_ours || !state.contains("head"));
   model.transformer = Transformer(options, state);
+  train::check_finite(*model.transformer, directory);
   model.transformer->eval();
   return model;
 }

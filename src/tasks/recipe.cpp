@@ -3,6 +3,7 @@
 #include <torch/csrc/jit/frontend/edit_distance.h>
 
 #include <algorithm>
+#include <charconv>
 #include <cmath>
 #include <functional>
 
@@ -153,15 +154,23 @@ class Fields {
 }  // namespace
 
 void Recipe::set(const std::string& key, const std::string& value) {
-  const Json parsed = Json::parse(value, nullptr, /*allow_exceptions=*/false);
-  Fields(*this)
-      .find(key, /*allow_name=*/true, "")
-      .set(parsed.is_primitive() ? parsed : Json(value), "");
+  Fields(*this).find(key, /*allow_name=*/true, "").set(tasks::typed_value(value), "");
 }
 
 Recipe read_recipe(const std::filesystem::path& path) { return tasks::read_recipe_over({}, path); }
 
 namespace tasks {
+
+Json typed_value(const std::string& text) {
+  if (Json parsed = Json::parse(text, nullptr, /*allow_exceptions=*/false); parsed.is_primitive()) {
+    return parsed;
+  }
+  double number = 0;
+  const char* const end = text.data() + text.size();
+  const auto read = std::from_chars(text.data() + (text.starts_with('+') ? 1 : 0), end, number);
+  const bool is_number = read.ec == std::errc() && read.ptr == end && std::isfinite(number);
+  return is_number ? Json(number) : Json(text);
+}
 
 Recipe read_recipe_over(const Recipe& defaults, const std::filesystem::path& path) {
   const std::string json = text::read_text_file(path, kLargestRecipe);

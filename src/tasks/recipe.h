@@ -28,4 +28,7 @@ std::string field_name(const std::string& key);
 /// Each field that `section` has, such as "model.layers", with its value as text.
 std::map<std::string, std::string> fields_in(const std::string& section, const Recipe& recipe);
 
+/// A value as people type it: a word, JSON, or a number that JSON does not allow, such as ".01".
+io::Json typed_value(const std::string& text);
+
 }  // namespace headwise::tasks

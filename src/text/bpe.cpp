@@ -6,6 +6,7 @@
 
 #include "io/json.h"
 #include "text/decoder.h"
+#include "text/unicode.h"
 
 namespace headwise {
 namespace text {

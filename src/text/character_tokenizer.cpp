@@ -1,10 +1,11 @@
 #include <c10/util/Exception.h>
 
+#include <algorithm>
 #include <iomanip>
 #include <set>
 
 #include "headwise/text/tokenizer.h"
-#include "text/decoder.h"
+#include "text/unicode.h"
 
 namespace headwise {
 namespace {
@@ -30,9 +31,14 @@ CharacterTokenizer::CharacterTokenizer(std::string_view characters)
 std::string CharacterTokenizer::characters() const { return text::to_utf8(characters_); }
 
 std::vector<std::int64_t> CharacterTokenizer::encode(std::string_view text) const {
+  const auto is_known = [&](std::string_view part) {
+    return std::ranges::all_of(text::from_utf8(part, "the text"),
+                               [&](char32_t character) { return tokens_.contains(character); });
+  };
+  const std::string spelled = is_known(text) ? std::string(text) : text::respelled(text, is_known);
   std::vector<std::int64_t> tokens;
   std::set<std::string> unknown;
-  for (const char32_t character : text::from_utf8(text, "the text")) {
+  for (const char32_t character : text::from_utf8(spelled, "the text")) {
     if (tokens_.contains(character)) {
       tokens.push_back(tokens_.at(character));
     } else {

@@ -8,24 +8,12 @@
 #include "io/files.h"
 #include "text/decoder.h"
 #include "text/token_buffer.h"
+#include "text/unicode.h"
 
 namespace headwise {
 namespace {
 
 namespace fs = std::filesystem;
-
-std::vector<fs::path> files_below(const fs::path& folder) {
-  std::vector<fs::path> files;
-  for (auto entry = fs::recursive_directory_iterator(folder); entry != end(entry); ++entry) {
-    if (entry->path().filename().string().starts_with('.')) {
-      entry.disable_recursion_pending();
-    } else if (entry->is_regular_file()) {
-      files.push_back(entry->path());
-    }
-  }
-  std::ranges::sort(files);
-  return files;
-}
 
 /// Numbers the characters as they first appear, and sorts them at the end.
 class CorpusBuilder {
@@ -36,21 +24,15 @@ class CorpusBuilder {
   bool add_file(io::File file) {
     std::string bytes(text::kPieceBytes, '\0');
     const auto next_piece = [&] { return std::string_view(bytes.data(), file.read(bytes)); };
-    std::string_view piece = next_piece();
-    text::Decoder decoder(file.path().string(), piece, encoding_,
-                          "; name its encoding with --encoding");
     bool has_text = false;
-    for (bool is_last = false; !is_last; piece = is_last ? piece : next_piece()) {
-      is_last = piece.size() < text::kPieceBytes;
-      const std::u32string_view characters = decoder.decode(piece, is_last);
-      if (!characters.empty()) {
-        if (!has_text && last_ != '\n') {
-          add(U"\n");
-        }
-        add(characters);
-        has_text = true;
-      }
-    }
+    text::decode(next_piece, file.path(), encoding_, text::BadBytes::Refused,
+                 [&](std::u32string_view characters) {
+                   if (!characters.empty()) {
+                     add(std::exchange(has_text, true) || last_ == '\n' ? U"" : U"\n");
+                     add(characters);
+                     last_ = characters.back();
+                   }
+                 });
     return has_text;
   }
 
@@ -83,7 +65,6 @@ class CorpusBuilder {
     }
     hash_ = hash;
     tokens_.append(piece_, std::ssize(seen_));
-    last_ = characters.back();
   }
 
   const std::string& encoding_;
@@ -97,7 +78,8 @@ class CorpusBuilder {
 
 }  // namespace
 
-Corpus read_corpus(const std::vector<fs::path>& sources, const std::string& encoding) {
+Corpus read_corpus(const std::vector<fs::path>& sources, const std::string& encoding,
+                   const PathFilter& is_left_out) {
   TORCH_CHECK(!sources.empty(), "no text was given");
   CorpusBuilder builder(encoding);
   for (const fs::path& source : sources) {
@@ -105,7 +87,7 @@ Corpus read_corpus(const std::vector<fs::path>& sources, const std::string& enco
       TORCH_CHECK(builder.add_file(io::File::standard_input()), "standard input is empty");
     } else if (fs::is_directory(source)) {
       bool has_text = false;
-      for (const fs::path& file : files_below(source)) {
+      for (const fs::path& file : io::files_below(source, is_left_out)) {
         has_text = builder.add_file({file, O_RDONLY}) || has_text;
       }
       TORCH_CHECK(has_text, "the folder ", source.string(), " is empty: it holds no text");

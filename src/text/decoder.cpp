@@ -1,165 +1,139 @@
+// ICU tells the encoding, and iconv converts. ICU's tables differ from iconv's for Shift JIS and
+// others, and a stored run resumes only on the very same characters.
 #include "text/decoder.h"
 
 #include <c10/util/Exception.h>
 #include <fcntl.h>
+#include <iconv.h>
+#include <unicode/ucnv.h>
+#include <unicode/ucsdet.h>
 
-#include <algorithm>
-#include <array>
 #include <bit>
 #include <cerrno>
+#include <cstring>
+#include <span>
 
 #include "io/files.h"
+#include "text/unicode.h"
 
 namespace headwise::text {
 namespace {
 
-using namespace std::string_view_literals;
+constexpr const char* kAdvice = "save it as UTF-8, or name its encoding with --encoding";
 
-constexpr const char* kCodePoints =
-    std::endian::native == std::endian::little ? "UTF-32LE" : "UTF-32BE";
-
-bool is_open(iconv_t converter) { return std::bit_cast<std::intptr_t>(converter) != -1; }
-
-/// Converts as much of `from` as it can into `to`, and moves both on. Returns errno, or 0.
-int run_iconv(iconv_t converter, std::string_view& from, char*& to, std::size_t room) {
-  char* in = const_cast<char*>(from.data());  // iconv does not write to it
-  std::size_t left = from.size();
-  const int error = iconv(converter, &in, &left, &to, &room) == SIZE_MAX ? errno : 0;
-  from.remove_prefix(from.size() - left);
-  return error;
-}
-
-/// Converts all of `from` into `to`, which must be long enough, and cuts `to` to fit.
-template <class String>
-String transcode(std::string_view from, const char* from_name, String to, const char* to_name,
-                 const std::string& source) {
-  iconv_t converter = iconv_open(to_name, from_name);
-  TORCH_CHECK(is_open(converter), "this system cannot convert ", from_name, " to ", to_name);
-  const std::size_t bytes = from.size();
-  char* const begin = reinterpret_cast<char*>(to.data());
-  char* end = begin;
-  const int error = run_iconv(converter, from, end, to.size() * sizeof(to[0]));
-  iconv_close(converter);
-  TORCH_CHECK(error == 0, source, " is not valid ", from_name, " at byte ", bytes - from.size());
-  const std::size_t written = end - begin;
-  to.resize(written / sizeof(to[0]));
-  return to;
-}
-
-std::string choose_encoding(const std::string& source, std::string_view start,
-                            const std::string& given) {
-  constexpr std::array<std::pair<std::string_view, const char*>, 5> kMarks{{
-      {"\xFF\xFE\0\0"sv, "UTF-32LE"},
-      {"\0\0\xFE\xFF"sv, "UTF-32BE"},
-      {"\xEF\xBB\xBF", "UTF-8"},
-      {"\xFF\xFE", "UTF-16LE"},
-      {"\xFE\xFF", "UTF-16BE"},
-  }};
-  for (const auto& [mark, name] : kMarks) {
-    if (start.starts_with(mark)) {
+/// ICU's likeliest encoding that it is fairly sure of. Any bytes are valid in most older ones, so
+/// Unicode's come first.
+std::string detected_encoding(const std::string& source, std::string_view start) {
+  constexpr std::int32_t kFairlySure = 30;
+  UErrorCode status = U_ZERO_ERROR;
+  const icu::LocalUCharsetDetectorPointer detector(ucsdet_open(&status));
+  ucsdet_setText(detector.getAlias(), start.data(), start.size(), &status);
+  std::int32_t count = 0;
+  const UCharsetMatch** matches = ucsdet_detectAll(detector.getAlias(), &count, &status);
+  std::string older;
+  for (const UCharsetMatch* match : std::span(matches, count)) {
+    std::string name = ucsdet_getName(match, &status);
+    const bool is_sure = ucsdet_getConfidence(match, &status) >= kFairlySure;
+    if (name == "UTF-8" || (is_sure && name.starts_with("UTF"))) {
       return name;
     }
+    older = older.empty() && is_sure ? name : older;
   }
-  if (!given.empty()) {
-    std::string name = given;
-    std::erase_if(name, [](char c) { return c == '-' || c == '_'; });
-    std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
-    // Python's spellings of two common encodings, which iconv lacks.
-    if (name == "utf8sig") {
-      return "UTF-8";
-    }
-    return name == "latin1" ? "ISO-8859-1" : given;
-  }
-
-  // UTF-8 text has no zero bytes. In UTF-16, spaces and line ends put them all on one side.
-  std::array<std::size_t, 2> zeros{};
-  for (std::size_t i = 0; i < start.size(); ++i) {
-    zeros[i % 2] += start[i] == '\0' ? 1 : 0;
-  }
-  if (zeros[0] + zeros[1] == 0) {
+  if (older.empty()) {
     return "UTF-8";
   }
-  const auto [fewer, more] = std::minmax(zeros[0], zeros[1]);
-  TORCH_CHECK(more >= start.size() / 16 && fewer <= more / 16, source,
-              " is binary, not text: it has a zero byte at offset ", start.find('\0'),
-              " (if it is UTF-16 or UTF-32, it needs a byte order mark or its encoding named)");
-  return zeros[1] > zeros[0] ? "UTF-16LE" : "UTF-16BE";
+  older = older == "ISO-8859-1" ? "windows-1252" : older;  // which adds quotes and dashes to it
+  TORCH_WARN(source, " is read as ", older, "; if that is wrong, ", kAdvice);
+  return older;
 }
 
-/// Tabs, line ends, form feeds, bells, backspaces, escapes and DOS's end mark occur in text.
-bool is_control(char32_t c) { return c < 7 || (c > '\r' && c < ' ' && c != 0x1a && c != 0x1b); }
+std::string encoding_of(const std::string& source, std::string_view start,
+                        const std::string& given) {
+  UErrorCode status = U_ZERO_ERROR;
+  const char* marked = ucnv_detectUnicodeSignature(start.data(), start.size(), nullptr, &status);
+  // The signatures of UTF-7 and other rare encodings can also be the start of a plain text.
+  if (marked != nullptr && std::string_view(marked).starts_with("UTF-") && marked[4] != '7') {
+    return marked;
+  }
+  if (given.empty()) {
+    return detected_encoding(source, start);
+  }
+  return ucnv_compareNames(given.c_str(), "utf-8-sig") == 0 ? "UTF-8" : given;
+}
+
+/// ICU knows more spellings of a name than iconv does, such as "latin-1".
+iconv_t open_converter(const std::string& encoding) {
+  UErrorCode status = U_ZERO_ERROR;
+  for (const char* name :
+       {encoding.c_str(), ucnv_getStandardName(encoding.c_str(), "MIME", &status)}) {
+    const char* code_points = std::endian::native == std::endian::little ? "UTF-32LE" : "UTF-32BE";
+    iconv_t converter = iconv_open(code_points, name != nullptr ? name : "unknown");
+    if (std::bit_cast<std::intptr_t>(converter) != -1) {
+      return converter;
+    }
+  }
+  TORCH_CHECK(false, "the encoding '", encoding, "' is unknown; `iconv --list` shows the names");
+}
+
+/// Drops a byte order mark, and turns line ends into '\n'. `previous` is 0 at the start of a text.
+std::u32string_view tidied(std::span<char32_t> characters, char32_t& previous) {
+  char32_t* kept = characters.data();
+  for (const char32_t c : characters) {
+    if ((c != U'\uFEFF' || previous != 0) && (c != '\n' || previous != '\r')) {
+      *kept++ = c == '\r' ? U'\n' : c;
+    }
+    previous = c;
+  }
+  return {characters.data(), kept};
+}
 
 }  // namespace
 
-Decoder::Decoder(std::string source, std::string_view start, const std::string& encoding,
-                 std::string advice)
-    : source_(std::move(source)),
-      encoding_(choose_encoding(source_, start, encoding)),
-      advice_(std::move(advice)),
-      converter_(iconv_open(kCodePoints, encoding_.c_str())) {
-  TORCH_CHECK(is_open(converter_), "the encoding '", encoding_,
-              "' is unknown; `iconv --list` shows the names");
-}
-
-Decoder::~Decoder() { iconv_close(converter_); }
-
-std::u32string_view Decoder::decode(std::string_view bytes, bool is_last) {
-  pending_ += bytes;
-  const std::size_t count = normalize(convert(is_last));
-  return {characters_.data(), count};
-}
-
-std::size_t Decoder::convert(bool is_last) {
-  constexpr std::size_t kMostPerByte = 4;  // one byte of TSCII can stand for four code points
-  characters_.resize(std::max(characters_.size(), kMostPerByte * (pending_.size() + 1)));
-  char* const begin = reinterpret_cast<char*>(characters_.data());
-  char* end = begin;
-  std::string_view rest = pending_;
-  const std::size_t room = characters_.size() * sizeof(char32_t);
-  const int error = run_iconv(converter_, rest, end, room);
-  offset_ += pending_.size() - rest.size();
-  pending_.erase(0, pending_.size() - rest.size());
-  const bool ends_mid_character = error == EINVAL;
-  TORCH_CHECK(error == 0 || (ends_mid_character && !is_last), source_, " is not valid ", encoding_,
-              " at byte offset ", offset_,
-              ends_mid_character ? ", where it ends inside a character" : "", advice_);
-  if (is_last) {  // some encodings hold a letter back in case an accent follows
-    std::size_t left = room - (end - begin);
-    iconv(converter_, nullptr, nullptr, &end, &left);
-  }
-  return (end - begin) / sizeof(char32_t);
-}
-
-std::size_t Decoder::normalize(std::size_t count) {
-  char32_t* const characters = characters_.data();
-  std::size_t kept = 0;
-  std::size_t controls = 0;
-  const std::size_t first = at_start_ && count > 0 && characters[0] == U'\uFEFF' ? 1 : 0;
-  at_start_ = at_start_ && count == 0;
-  for (std::size_t i = first; i < count; ++i) {
-    const char32_t c = characters[i];
-    if (c < ' ') {
-      TORCH_CHECK(c != 0, source_, " is binary, not text: it has a zero character");
-      controls += is_control(c) ? 1 : 0;
+void decode(const std::function<std::string_view()>& next_piece, const std::string& source,
+            const std::string& encoding, BadBytes bad_bytes,
+            const std::function<void(std::u32string_view)>& on_characters) {
+  std::string bytes(next_piece());  // not yet converted
+  const std::string name = encoding_of(source, bytes, encoding);
+  const std::shared_ptr<void> converter(open_converter(name), iconv_close);
+  std::u32string characters;
+  char32_t previous = 0;
+  for (std::uint64_t offset = 0; !bytes.empty();) {
+    const std::string_view next = next_piece();
+    constexpr std::size_t kMostPerByte = 4;  // one byte of TSCII can stand for four code points
+    characters.resize(kMostPerByte * (bytes.size() + 1));
+    char* in = bytes.data();
+    char* out = reinterpret_cast<char*>(characters.data());
+    std::size_t left = bytes.size();
+    std::size_t room = characters.size() * sizeof(char32_t);
+    while (iconv(converter.get(), &in, &left, &out, &room) == SIZE_MAX &&
+           (errno != EINVAL || next.empty())) {
+      const char* how = errno == EINVAL ? ", where it ends inside a character; " : "; ";
+      TORCH_CHECK(bad_bytes == BadBytes::Replaced, source, " is binary, or is not valid ", name,
+                  " at byte offset ", offset + bytes.size() - left, how, kAdvice);
+      std::memcpy(out, U"\uFFFD", sizeof(char32_t));
+      std::tie(in, left, out, room) = std::tuple(in + 1, left - 1, out + 4, room - 4);
     }
-    if (c != '\n' || !after_carriage_return_) {
-      characters[kept++] = c == '\r' ? U'\n' : c;
+    if (next.empty()) {  // some encodings hold a letter back in case an accent follows
+      iconv(converter.get(), nullptr, nullptr, &out, &room);
     }
-    after_carriage_return_ = c == '\r';
+    const std::span converted(characters.data(), characters.size() - room / sizeof(char32_t));
+    TORCH_CHECK(std::ranges::find(converted, 0) == converted.end(), source, " is binary: as ", name,
+                " it has a zero character; if it is text, ", kAdvice);
+    on_characters(tidied(converted, previous));
+    offset += bytes.size() - left;
+    bytes.erase(0, bytes.size() - left).append(next);
   }
-  TORCH_CHECK(controls <= 2 + count / 20, source_, " is binary, not text: ", controls, " of ",
-              count, " characters in a row are control codes");
-  return kept;
 }
 
 std::string decode_file(std::string_view bytes, const std::string& source,
-                        const std::string& encoding) {
-  Decoder decoder(source, bytes.substr(0, kPieceBytes), encoding, "; save it as UTF-8");
+                        const std::string& encoding, BadBytes bad_bytes) {
+  const auto next_piece = [&] {
+    const std::size_t size = std::min(bytes.size(), kPieceBytes);
+    return std::exchange(bytes, bytes.substr(size)).substr(0, size);
+  };
   std::string text;
-  for (std::size_t done = 0; done < bytes.size(); done += kPieceBytes) {
-    text += to_utf8(
-        decoder.decode(bytes.substr(done, kPieceBytes), done + kPieceBytes >= bytes.size()));
-  }
+  decode(next_piece, source, encoding, bad_bytes,
+         [&](std::u32string_view characters) { text += to_utf8(characters); });
   return text;
 }
 
@@ -167,16 +141,6 @@ std::string read_text_file(const std::filesystem::path& path, std::uint64_t most
   std::string text = decode_file(io::File(path, O_RDONLY).read_all(most_bytes), path.string());
   TORCH_CHECK(!text.empty(), path.string(), " is empty");
   return text;
-}
-
-std::u32string from_utf8(std::string_view text, const std::string& source) {
-  return transcode(text, "UTF-8", std::u32string(text.size(), 0), kCodePoints, source);
-}
-
-std::string to_utf8(std::u32string_view characters) {
-  const std::string_view bytes(reinterpret_cast<const char*>(characters.data()),
-                               characters.size() * sizeof(char32_t));
-  return transcode(bytes, kCodePoints, std::string(bytes.size(), 0), "UTF-8", "the text");
 }
 
 }  // namespace headwise::text

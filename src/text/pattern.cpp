@@ -1,58 +1,71 @@
 #include "text/pattern.h"
 
 #include <c10/util/Exception.h>
-
-#define PCRE2_CODE_UNIT_WIDTH 8
-#include <pcre2.h>
-
-#include <array>
+#include <unicode/regex.h>
 
 namespace headwise::text {
 namespace {
 
-PCRE2_SPTR as_units(std::string_view text) { return reinterpret_cast<PCRE2_SPTR>(text.data()); }
-
-std::string pcre2_reason(int error) {
-  std::array<PCRE2_UCHAR, 256> message{};
-  pcre2_get_error_message(error, message.data(), message.size());
-  return reinterpret_cast<const char*>(message.data());
+/// Runs `search(matcher, status)` over `text`, whose places count bytes.
+template <class Search>
+void run_matcher(const void* compiled, std::string_view text, const Search& search) {
+  constexpr std::int32_t kMostSteps = 2000;  // of 10,000 operations each, for one match
+  UErrorCode status = U_ZERO_ERROR;
+  const icu::LocalUTextPointer input(utext_openUTF8(nullptr, text.data(), text.size(), &status));
+  const std::unique_ptr<icu::RegexMatcher> matcher(
+      static_cast<const icu::RegexPattern*>(compiled)->matcher(status));
+  if (matcher) {
+    matcher->reset(input.getAlias()).setTimeLimit(kMostSteps, status);
+    search(*matcher, status);
+  }
+  TORCH_CHECK(U_SUCCESS(status), "a regular expression failed on this text: ", u_errorName(status));
 }
 
 }  // namespace
 
 Pattern::Pattern(const std::string& expression) {
-  int error = 0;
-  PCRE2_SIZE offset = 0;
-  pcre2_code* code =
-      pcre2_compile(as_units(expression), expression.size(),
-                    PCRE2_UTF | PCRE2_UCP | PCRE2_NEVER_BACKSLASH_C, &error, &offset, nullptr);
-  TORCH_CHECK(code != nullptr,
-              "the tokenizer's regular expression is not supported: ", pcre2_reason(error),
-              " at offset ", offset);
-  code_ = std::shared_ptr<pcre2_code>(code, pcre2_code_free);
+  UErrorCode status = U_ZERO_ERROR;
+  compiled_.reset(icu::RegexPattern::compile(icu::UnicodeString::fromUTF8(expression), 0, status));
+  TORCH_CHECK(U_SUCCESS(status), "the regular expression ", expression,
+              " is not supported: ", u_errorName(status));
 }
 
 std::vector<std::string_view> Pattern::split(std::string_view text) const {
-  const std::unique_ptr<pcre2_match_data, void (*)(pcre2_match_data*)> match(
-      pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
-  const PCRE2_SIZE* edges = pcre2_get_ovector_pointer(match.get());
   std::vector<std::string_view> pieces;
-  for (std::size_t done = 0; done < text.size();) {
-    const int found =
-        pcre2_match(static_cast<pcre2_code*>(code_.get()), as_units(text), text.size(), done,
-                    PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, match.get(), nullptr);
-    if (found == PCRE2_ERROR_NOMATCH) {
-      pieces.push_back(text.substr(done));
-      break;
+  std::int64_t done = 0;
+  const auto cut_at = [&](std::int64_t end) {
+    if (end > done) {
+      pieces.push_back(text.substr(done, end - done));
+      done = end;
     }
-    TORCH_CHECK(found >= 0, "the tokenizer's regular expression failed: ", pcre2_reason(found));
-    if (edges[0] > done) {
-      pieces.push_back(text.substr(done, edges[0] - done));
+  };
+  run_matcher(compiled_.get(), text, [&](icu::RegexMatcher& matcher, UErrorCode& status) {
+    while (matcher.find(status) != 0) {
+      cut_at(matcher.start64(status));
+      cut_at(matcher.end64(status));
+      if (matcher.end64(status) > matcher.start64(status)) {
+        matcher.reset(done, status);  // so that the next match has its own steps
+      }
     }
-    pieces.push_back(text.substr(edges[0], edges[1] - edges[0]));
-    done = edges[1];
-  }
+  });
+  cut_at(std::ssize(text));
   return pieces;
+}
+
+std::string_view Pattern::prefix_of(std::string_view text) const {
+  std::int64_t end = 0;
+  run_matcher(compiled_.get(), text, [&](icu::RegexMatcher& matcher, UErrorCode& status) {
+    end = matcher.lookingAt(status) != 0 ? matcher.end64(status) : 0;
+  });
+  return text.substr(0, end);
+}
+
+bool Pattern::matches(std::string_view text) const {
+  bool found = false;
+  run_matcher(compiled_.get(), text, [&](icu::RegexMatcher& matcher, UErrorCode& status) {
+    found = matcher.matches(status) != 0;
+  });
+  return found;
 }
 
 }  // namespace headwise::text

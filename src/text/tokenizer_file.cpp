@@ -3,7 +3,7 @@
 
 #include "io/json.h"
 #include "text/bpe.h"
-#include "text/decoder.h"
+#include "text/unicode.h"
 
 namespace headwise::text {
 namespace {

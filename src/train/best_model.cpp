@@ -4,6 +4,7 @@
 
 #include "io/files.h"
 #include "io/json.h"
+#include "train/checkpoint.h"
 
 namespace headwise::train {
 namespace {
@@ -14,7 +15,7 @@ constexpr std::uint64_t kLargestRecord = 1 << 16;
 }  // namespace
 
 BestModel::BestModel(const std::filesystem::path& run_directory, bool resumes)
-    : folder_(run_directory / "best") {
+    : folder_(run_directory / kBestFolder) {
   if (!std::filesystem::exists(folder_)) {
     return;
   }

@@ -6,6 +6,7 @@
 #include <cerrno>
 
 #include "headwise/io/safetensors.h"
+#include "train/metrics.h"
 
 namespace headwise::train {
 namespace {
@@ -20,18 +21,28 @@ std::filesystem::path made_directory(const std::filesystem::path& path) {
   return path;
 }
 
+bool is_lower_rate(const std::string& key, const std::string& before, const std::string& now) {
+  return (key == "train.learning_rate" || key == "train.muon_rate") &&
+         io::Json::parse(now) < io::Json::parse(before);
+}
+
 void check_same_run(const RunDirectory::Identity& before, const RunDirectory::Identity& now,
-                    const std::string& source) {
+                    bool steps_remain, const std::string& source) {
   std::vector<std::string> differences;
+  std::vector<std::string> lowered;
   for (const auto& [key, value] : before) {
-    const auto found = now.find(key);
-    if (found == now.end() || found->second != value) {
-      differences.push_back(c10::str(key, " was ", value, " and is now ",
-                                     found == now.end() ? "absent" : found->second));
+    const bool is_absent = !now.contains(key);
+    if (is_absent ? key != kBaseModelKey : now.at(key) != value) {
+      (steps_remain && !is_absent && is_lower_rate(key, value, now.at(key)) ? lowered : differences)
+          .push_back(
+              c10::str(key, " was ", value, " and is now ", is_absent ? "absent" : now.at(key)));
     }
   }
   TORCH_CHECK(differences.empty(), "cannot resume from ", source,
               ", which is of a different run: ", c10::Join("; ", differences));
+  for (const std::string& change : lowered) {
+    TORCH_WARN(change);
+  }
 }
 
 void copy_state(const StateDict& saved, const StateDict& state, const std::string& source) {
@@ -61,7 +72,8 @@ void check_format_version(const io::Json& json, const std::string& source) {
               "); upgrade headwise to open it");
 }
 
-RunDirectory::RunDirectory(const std::filesystem::path& path, bool resume)
+RunDirectory::RunDirectory(const std::filesystem::path& path, bool resume,
+                           const std::vector<std::string>& exported_files)
     : lock_(made_directory(path), O_RDONLY | O_DIRECTORY) {
   if (::flock(lock_.descriptor(), LOCK_EX | LOCK_NB) != 0) {
     const int reason = errno;
@@ -69,20 +81,28 @@ RunDirectory::RunDirectory(const std::filesystem::path& path, bool resume)
     TORCH_CHECK(false, "cannot lock ", path.string(), ": ",
                 std::generic_category().message(reason));
   }
-  const auto holds = [&](const char* name) { return std::filesystem::exists(path / name); };
+  const auto holds = [&](const std::string& name) { return std::filesystem::exists(path / name); };
   // The checkpoint is written first, so a model without one is not from an unfinished save.
   TORCH_CHECK(holds(kCheckpointFile) || !(holds(kWeightsFile) || holds(kModelFile)), path.string(),
               " already holds a model, and no ", kCheckpointFile,
               " to resume it from; choose another directory");
-  TORCH_CHECK(resume || !(holds(kCheckpointFile) || holds(kMetricsFile) || holds(kChartFile)),
-              path.string(),
+  std::vector<std::string> written_later = exported_files;
+  written_later.emplace_back(kChartFile);
+  for (const std::string& name : written_later) {
+    TORCH_CHECK(holds(kCheckpointFile) || !holds(name), path.string(), " already has a ", name,
+                " that no run wrote; move it, or choose another directory");
+  }
+  if (!resume && holds(kMetricsFile)) {
+    read_metrics(path / kMetricsFile);  // whose refusal, of another tool's file, is the truer one
+  }
+  TORCH_CHECK(resume || !(holds(kCheckpointFile) || holds(kMetricsFile)), path.string(),
               " already holds a run; continue it with --resume, or choose another directory");
   io::remove_unfinished_writes(path);
 }
 
 void RunDirectory::save(const StateDict& state, const Progress& progress,
                         const Identity& identity) const {
-  const io::Json header{{"format_version", kFirstFormat},
+  const io::Json header{{"format_version", kFormatWithChecksums},
                         {"step", progress.step},
                         {"planned_steps", progress.planned_steps},
                         {"seconds", progress.seconds},
@@ -90,8 +110,8 @@ void RunDirectory::save(const StateDict& state, const Progress& progress,
   save_safetensors(path() / kCheckpointFile, state, {{kHeaderKey, header.dump()}});
 }
 
-std::optional<Progress> RunDirectory::restore(const StateDict& state,
-                                              const Identity& identity) const {
+std::optional<Progress> RunDirectory::restore(const StateDict& state, const Identity& identity,
+                                              std::int64_t steps) const {
   const std::filesystem::path file = path() / kCheckpointFile;
   if (!std::filesystem::exists(file)) {
     return std::nullopt;
@@ -102,9 +122,9 @@ std::optional<Progress> RunDirectory::restore(const StateDict& state,
   const io::Json header = io::parse_json(metadata.at(kHeaderKey), "the header of " + source);
   check_format_version(header, source);
   return io::reading("the header of " + source, [&] {
-    check_same_run(header.at("identity").get<Identity>(), identity, source);
     const Progress progress{header.at("step"), header.at("planned_steps"), header.at("seconds")};
     TORCH_CHECK(progress.step >= 0, "the header of ", source, " is damaged: its step is negative");
+    check_same_run(header.at("identity").get<Identity>(), identity, progress.step < steps, source);
     copy_state(load_safetensors(file), state, source);
     return progress;
   });

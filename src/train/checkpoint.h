@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "headwise/nn/projections.h"
 #include "io/files.h"
@@ -17,11 +18,16 @@ constexpr const char* kWeightsFile = "model.safetensors";
 constexpr const char* kModelFile = "model.json";
 constexpr const char* kMetricsFile = "metrics.jsonl";
 constexpr const char* kChartFile = "loss.svg";
+constexpr const char* kBestFolder = "best";
+
+/// A key of a run's identity that only some who resume it can know.
+constexpr const char* kBaseModelKey = "the base model";
 
 /// The versions of `model.json` and of the checkpoint's header. A file has the lowest that holds
 /// it.
 constexpr std::int64_t kFirstFormat = 1;
 constexpr std::int64_t kFormatWithTables = 2;  // models of pairs and labels, and `head_width`
+constexpr std::int64_t kFormatWithChecksums = 2;
 constexpr std::int64_t kNewestFormat = kFormatWithTables;
 
 /// Throws unless `json` has a `format_version` that this release reads.
@@ -38,14 +44,18 @@ class RunDirectory {
  public:
   using Identity = std::map<std::string, std::string>;
 
-  /// Throws if it is locked, or if using it would overwrite a run or a model.
-  RunDirectory(const std::filesystem::path& path, bool resume);
+  /// Throws if it is locked, or if using it would overwrite a run, a model, or one of the
+  /// `exported_files` that no run wrote.
+  RunDirectory(const std::filesystem::path& path, bool resume,
+               const std::vector<std::string>& exported_files);
 
   const std::filesystem::path& path() const { return lock_.path(); }
 
   void save(const StateDict& state, const Progress& progress, const Identity& identity) const;
   /// Copies the checkpoint, if there is one, into `state`. Throws if it is of another run.
-  std::optional<Progress> restore(const StateDict& state, const Identity& identity) const;
+  /// Until it has done `steps`, a learning rate may be lowered, with a warning.
+  std::optional<Progress> restore(const StateDict& state, const Identity& identity,
+                                  std::int64_t steps) const;
 
  private:
   io::File lock_;

@@ -40,30 +40,51 @@ std::optional<StepReport> report_in(const std::string& line) {
   return report;
 }
 
-/// Rewrites the file with only the lines to keep, and returns them.
-std::vector<StepReport> keep_until(const std::filesystem::path& path, std::int64_t last_step) {
-  std::vector<StepReport> kept;
-  std::string content;
+}  // namespace
+
+std::vector<StepReport> read_metrics(const std::filesystem::path& path) {
+  constexpr std::string_view kStart = R"({"step":)";
+  std::vector<StepReport> reports;
   std::ifstream file(path);
   for (std::string line; std::getline(file, line);) {
     const std::optional<StepReport> report = report_in(line);
-    if (report && report->step <= last_step && (kept.empty() || report->step > kept.back().step)) {
-      kept.push_back(*report);
-      content += line + '\n';
+    // A kill can cut the last line short, and a crash can leave zeros for the rest.
+    const std::string written = line.substr(0, line.find('\0'));
+    const bool is_cut = (file.eof() || written != line || line.empty()) &&
+                        !io::Json::accept(line) &&
+                        kStart.starts_with(written.substr(0, kStart.size()));
+    TORCH_CHECK(report || is_cut, path.string(), " has a line that no run wrote, ", io::brief(line),
+                "; move the file, or choose another directory");
+    if (report && (reports.empty() || report->step > reports.back().step)) {
+      reports.push_back(*report);
     }
   }
-  io::write_atomically(path, content);
-  return kept;
+  return reports;
 }
 
-}  // namespace
-
 Metrics::Metrics(const std::filesystem::path& path, std::int64_t last_step)
-    : history_(keep_until(path, last_step)), file_(path, O_WRONLY | O_APPEND) {}
+    : path_(path), history_(read_metrics(path)) {
+  std::erase_if(history_, [&](const StepReport& report) { return report.step > last_step; });
+  rewrite();
+}
 
 void Metrics::add(const StepReport& report) {
-  file_.write(line_of(report));
-  history_.push_back(report);
+  if (!history_.empty() && history_.back().step == report.step) {
+    history_.back() = report;
+    rewrite();
+  } else {
+    file_->write(line_of(report));
+    history_.push_back(report);
+  }
+}
+
+void Metrics::rewrite() {
+  std::string content;
+  for (const StepReport& report : history_) {
+    content += line_of(report);
+  }
+  io::write_atomically(path_, content);
+  file_ = std::make_unique<io::File>(path_, O_WRONLY | O_APPEND);
 }
 
 std::string Metrics::chart() const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <memory>
 #include <vector>
 
 #include "headwise/train/trainer.h"
@@ -8,23 +9,30 @@
 
 namespace headwise::train {
 
+/// The whole lines of a `metrics.jsonl`, if there is one. Throws if it is another tool's.
+std::vector<StepReport> read_metrics(const std::filesystem::path& path);
+
 /// `metrics.jsonl`: one line for each step, once and in order.
 class Metrics {
  public:
   /// Keeps the whole lines up to `last_step`, and drops what a killed run wrote after them.
   Metrics(const std::filesystem::path& path, std::int64_t last_step);
 
+  /// Replaces the last line if it is of the same step.
   void add(const StepReport& report);
   /// Puts the lines on the disk, so that no checkpoint is ever ahead of them.
-  void sync() { file_.sync(); }
+  void sync() { file_->sync(); }
 
   const std::vector<StepReport>& history() const { return history_; }
   /// The loss curves as SVG.
   std::string chart() const;
 
  private:
+  void rewrite();
+
+  std::filesystem::path path_;
   std::vector<StepReport> history_;
-  io::File file_;
+  std::unique_ptr<io::File> file_;
 };
 
 }  // namespace headwise::train

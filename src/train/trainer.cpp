@@ -55,42 +55,40 @@ class Trainer::Loop {
         options_(options),
         save_every_(run.save_every),
         step_(objective_, options, run),
-        directory_(run.directory, run.resume),
+        directory_(run.directory, run.resume, objective_.exported_files),
         saved_(restore()),
         progress_{saved_.step, options.steps, saved_.seconds},
         earlier_steps_(saved_.planned_steps),
-        metrics_(directory_.path() / train::kMetricsFile, saved_.step) {
-    if (run.keep_best) {
-      best_.emplace(directory_.path(), /*resumes=*/saved_.step > 0);
-    }
-  }
+        best_(run.keep_best ? std::make_optional<train::BestModel>(directory_.path(),
+                                                                   /*resumes=*/saved_.step > 0)
+                            : std::nullopt),
+        metrics_(directory_.path() / train::kMetricsFile, saved_.step) {}
 
   bool run(const std::function<bool(const StepReport&)>& on_step) {
     const c10::DeviceGuard on_device(step_.device());
     const at::AutoGradMode grad_mode(true);
     objective_.model->train();
+    is_cut_short_ = false;
     bool go_on = true;
-    while (go_on && !finished()) {
-      std::vector<StepReport> reports = run_steps(steps_until_a_pause());
-      if (objective_.evaluate && (finished() || is_due(options_.eval_every))) {
-        const Evaluation evaluation = evaluate(/*whole=*/finished());
-        reports.back().evaluation = evaluation;
-        if (best_) {  // only losses of the same sample can be compared
-          best_->consider(objective_, progress_.step,
-                          (finished() ? evaluate(/*whole=*/false) : evaluation).loss);
-        }
+    const auto record = [&](StepReport report) {
+      if (lacks_evaluation(report)) {
+        add_evaluation(report);
       }
-      for (const StepReport& report : reports) {
-        metrics_.add(report);
-        go_on = (!on_step || on_step(report)) && go_on;
-      }
-      if (go_on && !finished() && is_due(save_every_)) {
+      metrics_.add(report);
+      go_on = (!on_step || on_step(report)) && go_on;
+    };
+    if (!history().empty() && lacks_evaluation(history().back())) {
+      record(history().back());
+    }
+    while (go_on && !is_cut_short_ && !finished()) {
+      std::ranges::for_each(run_steps(steps_until_a_pause()), record);
+      if (go_on && !is_cut_short_ && !finished() && is_due(save_every_)) {
         save();
       }
     }
     save();
     io::write_atomically(directory_.path() / train::kChartFile, metrics_.chart());
-    return finished();
+    return finished() && !is_cut_short_;
   }
 
   std::int64_t steps_done() const { return progress_.step; }
@@ -101,11 +99,15 @@ class Trainer::Loop {
 
  private:
   train::Progress restore() const {
-    const train::Progress found = directory_.restore(step_.state(), objective_.identity)
-                                      .value_or(train::Progress{.planned_steps = options_.steps});
+    const train::Progress found =
+        directory_.restore(step_.state(), objective_.identity, options_.steps)
+            .value_or(train::Progress{.planned_steps = options_.steps});
     TORCH_CHECK(found.step <= options_.steps, "cannot resume the run in ",
                 directory_.path().string(), ": it has done ", found.step,
                 " steps, but train.steps is now ", options_.steps);
+    if (found.step > 0) {
+      train::check_finite(*objective_.model, directory_.path() / train::kCheckpointFile);
+    }
     return found;
   }
 
@@ -124,9 +126,17 @@ class Trainer::Loop {
   /// Runs the steps back to back, and shares their time out equally.
   std::vector<StepReport> run_steps(std::int64_t count) {
     const auto start = std::chrono::steady_clock::now();
-    std::vector<at::Tensor> on_device(count);
-    for (std::int64_t i = 0; i < count; ++i) {
-      on_device[i] = step_.run(progress_.step + i);
+    std::vector<at::Tensor> on_device;
+    try {
+      while (std::ssize(on_device) < count) {
+        on_device.push_back(step_.run(progress_.step + std::ssize(on_device)));
+      }
+    } catch (const StopTraining&) {
+      is_cut_short_ = true;
+      count = std::ssize(on_device);
+    }
+    if (count == 0) {
+      return {};
     }
     const at::Tensor losses = at::stack(on_device).cpu();
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
@@ -139,6 +149,30 @@ class Trainer::Loop {
       require_finite(std::isfinite(reports.back().loss), "the loss");
     }
     return reports;
+  }
+
+  bool lacks_evaluation(const StepReport& report) const {
+    return objective_.evaluate && !report.evaluation && report.step == progress_.step &&
+           (finished() || is_due(options_.eval_every));
+  }
+
+  void add_evaluation(StepReport& report) {
+    try {
+      std::optional<Evaluation> sample;
+      if (!finished() || best_) {
+        sample = evaluate(/*whole=*/false);
+      }
+      if (best_ && sample) {  // only losses of the same sample can be compared
+        best_->consider(objective_, progress_.step, sample->loss);
+      }
+      if (finished()) {  // the whole may take long
+        metrics_.add(report);
+        save();
+      }
+      report.evaluation = finished() ? evaluate(/*whole=*/true) : sample;
+    } catch (const StopTraining&) {
+      is_cut_short_ = true;
+    }
   }
 
   Evaluation evaluate(bool whole) const {
@@ -178,8 +212,9 @@ class Trainer::Loop {
   train::Progress saved_;
   train::Progress progress_;
   std::int64_t earlier_steps_;
-  train::Metrics metrics_;
   std::optional<train::BestModel> best_;
+  train::Metrics metrics_;
+  bool is_cut_short_ = false;
 };
 
 Trainer::Trainer(Objective objective, const TrainOptions& options, const RunOptions& run)

@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 
 #include <csignal>
+#include <fstream>
 
 #include "support/testing.h"
 
@@ -74,6 +75,22 @@ TEST(Safetensors, TrustsNothingInAFile) {
   }
   EXPECT_TRUE(refuses([&] { load_safetensors(folder / "absent"); }, {"No such file"}));
   EXPECT_TRUE(refuses([&] { load_safetensors(folder.path()); }, {"directory"}));
+}
+
+TEST(Safetensors, NoticesAChangeToANameANumberOrOurOwnMetadata) {
+  const ScratchFolder folder;
+  save_safetensors(folder / "a", {{"weight", at::full({5}, 'x', at::kByte)}},
+                   {{"headwise.step", "seven"}, {"note", "eight"}});
+  const auto load_with_a_changed = [&](const char* word) {
+    std::string bytes = c10::str(std::ifstream(folder / "a").rdbuf());
+    ++bytes.at(bytes.find(word) + 1);
+    return load_safetensors(folder.write("changed", bytes));
+  };
+  for (const char* word : {"weight", "xxxxx", "seven"}) {
+    EXPECT_TRUE(refuses([&] { load_with_a_changed(word); }, {"changed is damaged"})) << word;
+  }
+  EXPECT_EQ(load_with_a_changed("note").size(), 1);
+  EXPECT_FALSE(load_safetensors_metadata(folder / "a").contains("headwise.checksum"));
 }
 
 TEST(Safetensors, AFailedWriteLeavesTheOldFileWhole) {

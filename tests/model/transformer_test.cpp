@@ -115,6 +115,14 @@ TEST_P(Transformers, GenerateGreedilyPastTheContextInEitherForm) {
   EXPECT_EQ(generated(model, {.top_k = 1}), generated(model, {.temperature = 0}));
 }
 
+TEST(Transformer, GeneratesInACacheOfTheSamplesSize) {
+  TransformerOptions architecture = architectures()[0];
+  architecture.positions = Positions::Alibi;
+  architecture.context = INT32_MAX;
+  architecture.head_width = 1 << 14;  // so the whole context's cache would outgrow the addresses
+  EXPECT_FALSE(generated(Transformer(architecture), {}).empty());
+}
+
 TEST(Transformer, KeepsItsBackendInACloneAndWhileGenerating) {
   TransformerOptions architecture = architectures()[0];
   architecture.attention = AttentionForm::PerHead;

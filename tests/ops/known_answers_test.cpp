@@ -179,6 +179,20 @@ TEST_P(KnownAnswers, AlibiHalvesAWeightForEachStepAway) {
   EXPECT_TRUE(holds(Means(3, 3).attend(options().alibi(floats({kLn2}))), {11.0 / 7, 2, 17.0 / 7}));
 }
 
+TEST_P(KnownAnswers, AlibiIsAsAccurateFarFromTheKeys) {
+  constexpr std::int64_t kFar = 1 << 25;
+  const AttentionOptions halving = options().alibi(floats({kLn2}));
+  const auto at_offset = [](AttentionOptions with, std::int64_t offset) {
+    return Means(2, 3).attend(with.query_offset(offset));
+  };
+  EXPECT_TRUE(holds(at_offset(halving, kFar), {17.0 / 7, 17.0 / 7}));
+  EXPECT_TRUE(holds(at_offset(halving, -kFar), {11.0 / 7, 11.0 / 7}));
+  EXPECT_TRUE(holds(at_offset(AttentionOptions(halving).window(kFar), kFar), {8.0 / 3, 3}));
+  // Each key's score is within 1e-7 of -1, as the sink's is.
+  EXPECT_TRUE(holds(at_offset(options().alibi(floats({1.0 / kFar})).sinks(floats({-1})), kFar),
+                    {1.5, 1.5}));
+}
+
 TEST_P(KnownAnswers, SoftcapBoundsTheScores) {
   const at::Tensor out =
       attention(column({1}), column({100, 0}), column({1, 2}), options().scale(1).softcap(2));

@@ -5,10 +5,24 @@
 namespace headwise::test {
 namespace {
 
-at::Tensor table(std::string_view text) { return arrays::parse_table(text, "t.csv"); }
+arrays::Array saved_as(std::string_view text, const arrays::TableOptions& options = {}) {
+  const ScratchFolder folder;
+  return arrays::read_array(folder.write("t.csv", text), "q", options);
+}
+
+at::Tensor table(std::string_view text) { return saved_as(text).values; }
+
+at::Tensor given(const std::string& argument, const std::string& role = "q") {
+  return arrays::read_array(argument, role).values;
+}
+
+testing::AssertionResult refused(const char* text, std::string_view place, std::string_view words) {
+  return refuses([&] { table(text); }, {"t.csv", place, words}) << "\n" << text;
+}
+
+at::Tensor three_rows() { return at::tensor({1.5, -2.0, 0.0, 30.0, 4.0, 0.25}).view({3, 2}); }
 
 TEST(Tables, AreReadAsPeopleSaveThem) {
-  const at::Tensor expected = at::tensor({1.5, -2.0, 0.0, 30.0, 4.0, 0.25}).view({3, 2});
   for (const char* text : {
            "1.5,-2\n0,30\n4,0.25",
            "1.5, -2,\n\n0, 3e1,\n,,\n+4, .25,\n",
@@ -28,17 +42,27 @@ TEST(Tables, AreReadAsPeopleSaveThem) {
            "\"V1\" \"V2\"\n\"1\" 1.5 -2\n\"2\" 0 30\n\"3\" 4 0.25\n",
            "id;x;y\n1;1,5;-2\n2;0;30\n3;4;0,25\n",
            ",,\n,1.5,-2\n,0,30\n,4,0.25\n",
+           "1.5,–2\n0,30\n4,0.25\n",
+           "1.5\u00a0—2\n0\u00a030\n4\u00a00.25\n",
+           "piece,x,y\nwalk,1.5,-2\n##ed,0,30\n!,4,0.25\n",
+           "#tag 1.5 -2\n##s 0 30\n[SEP] 4 0.25\n",
+           "token,x,y\n\",\",1.5,-2\n1984,0,30\n-,4,0.25\n",
+           "| x | y |\n|--:|:-:|\n| 1.5 | -2 |\n| 0 | 30 |\n| 4 | 0.25 |\n",
+           "| | 1 | 2 |\n|-|-|-|\n| the | 1.5 | -2 |\n| old | 0 | 30 |\n| cat | 4 | 0.25 |\n",
+           "x | y\n--- | ---\n1.5 | -2\n0 | 30\n4 | 0.25\n",
+           "     0      1\n0  1.5  -2.00\n1  0.0  30.00\n2  4.0   0.25\n",
+           "     [,1]  [,2]\n[1,]  1.5 -2.00\n[2,]  0.0 30.00\n[3,]  4.0  0.25\n",
+           "\"\",\"V1\",\"V2\"\n\"1\",1.5,-2\n\"2\",0,30\n\"3\",4,0.25\n",
+           " 1.5000 -2.0000\n 0.0000 30.0000\n 4.0000  0.2500\n[ CPUFloatType{3,2} ]\n",
+           "x,y\n1.5,-2\n0,30\n4,0.25\n\nSource: the first layer\n",
        }) {
-    EXPECT_TRUE(close(table(text), expected, 0)) << text;
+    EXPECT_TRUE(close(table(text), three_rows(), 0)) << text;
   }
   EXPECT_TRUE(close(table("1,0\n0,1\n"), at::eye(2), 0));
   EXPECT_TRUE(holds(table("1,234;0,5"), {1.234, 0.5}, 0));
 }
 
 TEST(Tables, ThatCouldBeMisreadAreRefusedWithThePlace) {
-  const auto refused = [](const char* text, std::string_view place, std::string_view words) {
-    return refuses([&] { table(text); }, {"t.csv", place, words});
-  };
   EXPECT_TRUE(refused("1,2\n\n3\n4,5", "line 3, column 2", "ragged"));
   EXPECT_TRUE(refused("1,2\n3,4,5", "line 2, column 3", "ragged"));
   EXPECT_TRUE(refused("1,,2\n3,4,5", "line 1, column 2", "not a number"));
@@ -47,7 +71,7 @@ TEST(Tables, ThatCouldBeMisreadAreRefusedWithThePlace) {
   EXPECT_TRUE(refused("#N/A,0\n3,4", "line 1, column 1", "not a number"));
   EXPECT_TRUE(refused("1,2\n3,4\ntotal,6", "line 3, column 1", "not a number"));
   EXPECT_TRUE(refused("a,1\nb,2\nTotal,3", "line 3, column 1", "totals"));
-  EXPECT_TRUE(refused("1;2\n3,4", "line 1, column 1", "not a number"));
+  EXPECT_TRUE(refused("1;2\n3,4", "line 2, column 2", "ragged"));
   EXPECT_TRUE(refused("1;1,234\n2;3", "line 1, column 2", "thousands"));
   EXPECT_TRUE(refused("1.5;2\n3;4,5", "line 2, column 2", "decimal point"));
   EXPECT_TRUE(refused("1,05\n2,50", "line 1, column 2", "semicolons"));
@@ -55,17 +79,70 @@ TEST(Tables, ThatCouldBeMisreadAreRefusedWithThePlace) {
   EXPECT_TRUE(refused("\n\n", "", "no numbers"));
 }
 
+TEST(Tables, NeverLoseWhatCouldBeANumberOrAMissingOne) {
+  for (const std::string cell : {"NA", "n/a", "null", "#DIV/0!", "####", "¾", "5%", "$3", "2kg"}) {
+    const std::string pair = cell + ',' + cell;
+    for (const std::string& text :
+         {pair + "\n1,2\n3,4\n", "1,2\n" + pair + "\n3,4\n", "1,2\n3,4\n\n" + pair,
+          c10::str("1,2,", cell, "\n3,4,", cell), c10::str(cell, ",1,2\n", cell, ",3,4"),
+          "word,x,y\nthe," + pair + "\nold,1,2\ncat,3,4"}) {
+      EXPECT_TRUE(refused(text.c_str(), "line ", "not a number"));
+    }
+  }
+  EXPECT_TRUE(refused(",x,y,z\n0,1,2,\n1,3,4,\n", "line 2, column 4", "not a number"));
+  EXPECT_TRUE(refused("word,x,y\nthe,,\nold,1,2\n", "line 2, column 2", "not a number"));
+}
+
+TEST(Tables, NameWhatTheyLeaveOutAndTakeFlagsForTheRest) {
+  const arrays::Array read = saved_as("Keys\n\nword,x,note\nthe,1,ok\ncat,2,new\n");
+  EXPECT_EQ(c10::Join("; ", read.notes),
+            R"(left out line 1: "Keys"; left out line 3: "word,x,note"; )"
+            R"(left out column 1: ["the","cat"]; left out column 3: ["ok","new"])");
+  EXPECT_EQ(read.labels, (std::vector<std::string>{"the", "cat"}));
+  EXPECT_TRUE(saved_as("1,2\n\n3,4\n").notes.empty());
+
+  EXPECT_TRUE(holds(saved_as("id,x\n7,1\n9,2", {.labels = 1}).values, {1, 2}));
+  EXPECT_TRUE(holds(saved_as("id,x\n7,1\n9,2", {.labels = 0}).values, {7, 1, 9, 2}));
+  EXPECT_TRUE(holds(saved_as("2023,2024\n1,2", {.skip = 1}).values, {1, 2}));
+  EXPECT_TRUE(holds(saved_as("1,5\n2,5", {.separator = ';'}).values, {1.5, 2.5}));
+  EXPECT_EQ(saved_as("caf\xE9,1\nth\xE9,2", {.encoding = "latin1"}).labels[0], "café");
+  EXPECT_TRUE(holds(table("caf\xE9,1\nth\xE9,2"), {1, 2}));
+}
+
+TEST(Arrays, AreReadAsPythonPrintsThemAndAsPeopleWriteThem) {
+  for (const char* text : {
+           "[[ 1.5  -2.  ]\n [ 0.   30.  ]\n [ 4.    0.25]]",
+           "array([[ 1.5 , -2.  ],\n       [ 0.  , 30.  ],\n       [ 4.  ,  0.25]], dtype=float32)",
+           "tensor([[1.5, -2.], [0., 3.0e+01], [4., .25]], device='cuda:0', grad_fn=<MmBackward0>)",
+           "Parameter containing:\ntensor([[1.5, -2], [0, 30], [4, 0.25]], requires_grad=True)",
+           "np.array([[1.5, -2], [0, 30], [4, .25]], dtype=np.float64)",
+           "import torch\nQ = torch.tensor([\n  [1.5, -2],  # the\n  [0, 30],\n  [4, 0.25],\n])",
+           "K = np.array([[9]])\nQ = np.array(((1.5, -2), (0, 30), (4, 0.25)))\nprint(Q)",
+           "[1.5 -2; 0 30; 4 0.25]",
+       }) {
+    EXPECT_TRUE(close(table(text), three_rows(), 0)) << text;
+    EXPECT_TRUE(close(given(text), three_rows(), 0)) << text;
+  }
+  EXPECT_TRUE(holds(given("np.array([0, -np.inf, -float('inf')])").exp(), {1, 0, 0}));
+  EXPECT_TRUE(holds(given("[[ True False]]"), {1, 0}));
+  EXPECT_TRUE(refused("[[1 2 ... 9]\n [1 2 ... 9]]", "line 1", "leaves numbers out"));
+  for (const char* changed : {"np.array([[1, 2]]).T", "np.array([[1, 2]]) / 2", "[[1 - 2, 3]]",
+                              "[[1, 2 -3]]", "-np.array([[1, 2]])", "[[1, 2]] * 2"}) {
+    EXPECT_TRUE(refused(changed, "line 1", ""));
+  }
+}
+
 TEST(Arrays, AreTypedInlineOrChosenFromAFile) {
   const ScratchFolder folder;
   for (const char* typed : {"1,0;0,1", "1 0; 0 1", "[1 0; 0 1]", "[[1, 0], [0, true]]"}) {
-    EXPECT_TRUE(close(arrays::read_array(typed, "q"), at::eye(2), 0)) << typed;
+    EXPECT_TRUE(close(given(typed), at::eye(2), 0)) << typed;
   }
   const std::string file = folder.write("both.json", R"({"q": [1], "other": [[2], [3, 4]]})");
-  EXPECT_TRUE(holds(arrays::read_array(file, "q"), {1}));
-  EXPECT_TRUE(holds(arrays::read_array(file + ":q", "k"), {1}));
+  EXPECT_TRUE(holds(given(file), {1}));
+  EXPECT_TRUE(holds(given(file + ":q", "k"), {1}));
   EXPECT_TRUE(refuses([&] { arrays::read_array(file, "k"); }, {"no array named k", "other"}));
   EXPECT_TRUE(refuses([&] { arrays::read_array(file, "other"); }, {"[1] must be a list of 1"}));
-  EXPECT_TRUE(refuses([] { arrays::read_array("1,0;1", "q"); }, {"row 2, column 2"}));
+  EXPECT_TRUE(refuses([] { arrays::read_array("1,0;1", "q"); }, {"line 2, column 2"}));
   EXPECT_TRUE(refuses([] { arrays::read_array("absent.csv", "q"); }, {"neither a file"}));
 }
 
@@ -73,9 +150,9 @@ TEST(JsonArray, TakesTheWordsThatPythonWritesForNonFiniteNumbers) {
   const ScratchFolder folder;
   const std::string file =
       folder.write("bias.json", R"({"NaN \"Infinity": [0, -Infinity, Infinity, NaN]})");
-  const at::Tensor values = arrays::read_array(file + R"(:NaN "Infinity)", "bias");
+  const at::Tensor values = given(file + R"(:NaN "Infinity)", "bias");
   EXPECT_TRUE(holds(values.nan_to_num(3, 2, -1), {0, -1, 2, 3}));
-  EXPECT_TRUE(holds(arrays::read_array("[[0, -Infinity]]", "bias").exp(), {1, 0}));
+  EXPECT_TRUE(holds(given("[[0, -Infinity]]", "bias").exp(), {1, 0}));
 }
 
 TEST(Npy, TrustsNothingInAFile) {

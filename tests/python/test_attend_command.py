@@ -2,10 +2,12 @@
 
 import json
 import math
+import re
+import subprocess
 
 import numpy as np
 import pytest
-from conftest import ROOT, headwise, refusal
+from conftest import PROGRAM, ROOT, headwise, refusal
 from safetensors.numpy import load_file, save_file
 
 EXAMPLES = json.loads((ROOT / "tests/nn/worked_examples.json").read_text())
@@ -121,3 +123,38 @@ def test_a_tables_row_labels_are_kept(tmp_path):
         ["the", "0.67", "0.33"],
         ["cat", "0.33", "0.67"],
     ]
+
+
+@pytest.mark.parametrize(("shape", "scale"), [((3, 2), 1e-6), ((40,), 1), ((2, 3, 4, 30), 1)])
+def test_what_numpy_and_pytorch_print_is_read(shape, scale, tmp_path):
+    torch = pytest.importorskip("torch")
+    values = np.random.default_rng(0).integers(-99, 99, shape) / 4 * scale
+    tensor = torch.tensor(values, requires_grad=True)
+    for text in (values, repr(np.float32(values)), tensor, tensor * 1, torch.nn.Parameter(tensor)):
+        (tmp_path / "q.txt").write_text(f"{text}\n")
+        read = json.loads(headwise("attend", "--q", tmp_path / "q.txt", "--k", text, "--json"))
+        np.testing.assert_allclose([read["q"], read["k"]], [np.atleast_2d(values)] * 2, rtol=1e-6)
+
+
+def test_what_is_left_out_is_named_and_flags_settle_the_rest(tmp_path):
+    (tmp_path / "q.csv").write_text("Run 7\nid,x\n7,1\n9,2\n")
+    command = ["attend", "--q", tmp_path / "q.csv", "--json"]
+    assert "--labels" in refusal(*command)
+    result = subprocess.run([PROGRAM, *command, "--labels", "1"], capture_output=True, text=True)
+    assert json.loads(result.stdout)["q"] == [[1], [2]]
+    assert re.findall(r"left out (\w+ \d)", result.stderr) == ["line 1", "line 2", "column 1"]
+    assert "--skip is for a table" in refusal("attend", "--q", "1,2", "--skip", 1)
+
+
+def test_json_can_be_read_back_with_its_infinities(tmp_path):
+    saved = tmp_path / "steps.json"
+    saved.write_text(headwise("attend", "--q", "1,0;0,1;1,1", "--causal", "--json"))
+    flags = ["--q", "0,0;0,0;0,0", "--k", saved, "--v", saved, "--bias", f"{saved}:final_scores"]
+    again = json.loads(headwise("attend", *flags, "--json"))
+    np.testing.assert_allclose(again["output"], json.loads(saved.read_text())["output"])
+
+
+@pytest.mark.parametrize("cell", ["1,", "1\n", "1 "])
+def test_an_oversized_table_is_refused(cell, tmp_path):
+    (tmp_path / "q.csv").write_text(cell * 20_000_000)
+    assert "save it as .npy" in refusal("attend", "--q", tmp_path / "q.csv")

@@ -20,7 +20,12 @@ def tiny_run(story, directory, steps):
 
 
 def start_and_wait_for(arguments, directory, lines):
-    process = subprocess.Popen([PROGRAM, *map(str, arguments)], stdout=subprocess.PIPE, text=True)
+    process = subprocess.Popen(
+        [PROGRAM, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # even under nohup
+    )
     assert process.stdout.readline().startswith("Training on cpu")
     while process.poll() is None:
         if (directory / "metrics.jsonl").read_text().count("\n") >= lines:
@@ -69,19 +74,77 @@ def test_a_run_killed_at_random_moments_ends_bit_for_bit_the_same(story, tmp_pat
     assert {file.name for file in killed.iterdir()} == {file.name for file in alone.iterdir()}
 
 
-def test_ctrl_c_saves_and_a_second_run_is_kept_out(story, tmp_path):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_saves_and_a_second_run_is_kept_out(stop, story, tmp_path):
     arguments = tiny_run(story, tmp_path, 10**6)
     process = start_and_wait_for(arguments, tmp_path, 5)
     try:
         assert "another run" in refusal(*arguments, "--resume")
     finally:
-        process.send_signal(signal.SIGINT)
+        process.send_signal(stop)
         output = process.communicate()[0]
     step = metrics(tmp_path)[-1]["step"]
-    assert process.returncode == 130 and f"saved at step {step}" in output
+    assert process.returncode == 128 + stop and f"saved at step {step}" in output
     assert f"Resuming after step {step}" in headwise(
         *tiny_run(story, tmp_path, step + 1), "--resume"
     )
+
+
+def test_a_closed_pipe_saves(story, tmp_path):
+    process = start_and_wait_for(tiny_run(story, tmp_path, 10**6), tmp_path, 5)
+    process.stdout.close()
+    assert process.wait(60) == 128 + signal.SIGPIPE
+    step = metrics(tmp_path)[-1]["step"]
+    assert f"after step {step}" in headwise(*tiny_run(story, tmp_path, step + 1), "--resume")
+
+
+def test_a_signal_does_not_wait_for_the_rest_of_a_step(story, tmp_path):
+    arguments = [*tiny_run(story, tmp_path, 5), "--set", f"accumulation={10**8}"]
+    process = start_and_wait_for(arguments, tmp_path, 0)
+    process.terminate()
+    assert "saved at step 0" in process.communicate(timeout=60)[0]
+
+
+def test_the_last_evaluation_comes_after_a_save_shows_progress_and_can_be_stopped(story, tmp_path):
+    (tmp_path / "long.txt").write_bytes(story.read_bytes() * 3000)
+    run = ["--text", tmp_path / "long.txt", "--out", tmp_path / "run", "--steps", "1"]
+    command = [PROGRAM, "train", "char-small", *run, "--device", "cpu", "--threads", "1"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert "% of the held-out data scored" in process.stderr.readline()
+            assert headwise("generate", tmp_path / "run", "--tokens", 1)
+        finally:
+            process.send_signal(signal.SIGINT)
+    assert process.returncode == 130 and "val_loss" not in metrics(tmp_path / "run")[-1]
+
+
+def test_a_run_that_diverged_resumes_with_a_lower_rate(story, tmp_path):
+    def train(steps, rate):
+        settings = ["optimizer=adamw", "warmup=2000", "weight_decay=1", f"learning_rate={rate}"]
+        return [*tiny_run(story, tmp_path, steps), "--resume", "--set", *settings]
+
+    headwise(*train(1, 1000))
+    assert "lower learning rate" in refusal(*train(200, 1000))
+    assert "Resuming after step 1" in headwise(*train(200, 0.01))
+    assert metrics(tmp_path)[-1]["step"] == 200
+
+
+def test_a_run_resumes_only_from_its_own_base_and_never_overwrites_it(story, story_model, tmp_path):
+    def tune(base, out):
+        return ["train", "--init", base, "--text", story, "--out", out, "--steps", 1, "--resume"]
+
+    headwise(*tune(story_model, tmp_path / "first"))
+    headwise(*tune(story_model, tmp_path / "second"))
+    assert "the base model was" in refusal(*tune(tmp_path / "first", tmp_path / "second"))
+    assert "would overwrite" in refusal(*tune(tmp_path / "first", tmp_path / "first"))
+    moved = shutil.copytree(story_model, tmp_path / "moved")
+    assert "Resuming" in headwise(*tune(moved, tmp_path / "second"))
+
+
+def test_a_runs_folder_inside_its_text_folder_is_not_text(story, tmp_path):
+    shutil.copy(story, tmp_path)
+    headwise(*tiny_run(tmp_path, tmp_path / "run", 2))
+    assert "Resuming" in headwise(*tiny_run(tmp_path, tmp_path / "run", 4), "--resume")
 
 
 def test_a_full_disk_leaves_the_checkpoint_whole(story, tmp_path):
@@ -112,6 +175,7 @@ def test_generate_streams_utf8_past_the_context(story_model):
     text = headwise(*arguments)
     assert text.startswith("7 匹の猫 😺") and len(text) == 3 + 300 + 1
     assert headwise(*arguments) == text
+    assert headwise("generate", story_model, "--prompt", "mat 1.\r\n2", "--tokens", 1)
     assert "'犬' (U+72AC)" in refusal("generate", story_model, "--prompt", "犬")
 
 

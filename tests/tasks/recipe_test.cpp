@@ -11,7 +11,8 @@ TEST(Recipes, ThatShipAreValid) {
   int count = 0;
   for (const auto& file : std::filesystem::directory_iterator(HEADWISE_TESTS "/../models")) {
     Recipe recipe = read_recipe(file.path());
-    recipe.model.vocab_size = 65;
+    recipe.model.vocab_size = 65;  // the data gives this, and a context that is 0
+    recipe.model.context = std::max<std::int64_t>(recipe.model.context, 1);
     recipe.model.check();
     recipe.train.check();
     EXPECT_EQ(tasks::to_json(tasks::recipe_from_json(tasks::to_json(recipe), "")),
@@ -52,6 +53,10 @@ TEST(Recipes, CanBeOverriddenFromText) {
   recipe.set("scaled", "off");
   recipe.set("learning_rate", "3e-4");
   recipe.set("seed", "9007199254740993");
+  recipe.set("muon_rate", ".01");
+  recipe.set("clip", "2.");
+  EXPECT_EQ(recipe.train.muon_rate, 0.01);
+  EXPECT_EQ(recipe.train.clip, 2);
   EXPECT_EQ(recipe.model.positions, Positions::Alibi);
   EXPECT_FALSE(recipe.model.scaled);
   EXPECT_EQ(recipe.train.learning_rate, 3e-4);

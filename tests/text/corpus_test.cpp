@@ -1,7 +1,7 @@
 #include "headwise/text/corpus.h"
 
 #include "support/testing.h"
-#include "text/decoder.h"
+#include "text/unicode.h"
 
 namespace headwise::test {
 namespace {
@@ -50,12 +50,15 @@ TEST(ReadCorpus, GivesTheSameTextForEveryEncodingAndLineEnd) {
             plain.fingerprint);
 }
 
-TEST(ReadCorpus, ReadsOtherEncodingsOnlyWhenTheyAreNamed) {
+TEST(ReadCorpus, ReadsOtherEncodingsThatAreNamedOrDetected) {
   const ScratchFolder folder;
   const std::filesystem::path latin = folder.write("latin", "un caf\xE9 noir");
   EXPECT_EQ(text_of(read_corpus({latin}, "latin-1")), "un café noir");
   EXPECT_EQ(text_of(read_corpus({folder.write("sjis", "\x94\x4C")}, "shift_jis")), "猫");
-  EXPECT_TRUE(refuses([&] { read_corpus({latin}); }, {"latin", "offset 6", "--encoding"}));
+  EXPECT_TRUE(refuses([&] { read_corpus({latin}, "utf-8"); }, {"latin", "offset 6", "--encoding"}));
+  const std::string french = " de la gare est ouvert, et les enfants de la ville sont dans la rue.";
+  EXPECT_EQ(text_of(read_corpus({folder.write("long", "Le caf\xE9" + french)})),
+            "Le café" + french);
   EXPECT_TRUE(refuses([&] { read_corpus({latin}, "klingon"); }, {"klingon", "unknown"}));
 }
 
@@ -95,6 +98,17 @@ TEST(ReadCorpus, TakesFoldersInOrderWithoutHiddenFiles) {
             "one\ntwo\nthree");
 }
 
+TEST(ReadCorpus, FollowsLinksToEachFolderOnceAndLeavesOutWhatItIsToldTo) {
+  const ScratchFolder folder;
+  folder.write("books/a.txt", "one");
+  folder.write("books/run/metrics.jsonl", "{}");
+  folder.write("elsewhere/b.txt", "two");
+  std::filesystem::create_directory_symlink(folder / "elsewhere", folder / "books/linked");
+  std::filesystem::create_directory_symlink(folder / "books", folder / "elsewhere/back");
+  const auto is_run = [](const std::filesystem::path& path) { return path.filename() == "run"; };
+  EXPECT_EQ(text_of(read_corpus({folder / "books"}, "", is_run)), "one\ntwo");
+}
+
 TEST(ReadCorpus, SaysWhatIsWrongWithAFile) {
   const ScratchFolder folder;
   const auto refused = [&](const std::string& bytes, std::string_view word) {
@@ -103,7 +117,7 @@ TEST(ReadCorpus, SaysWhatIsWrongWithAFile) {
   EXPECT_TRUE(refused("", "empty"));
   EXPECT_TRUE(refused("\xEF\xBB\xBF", "empty"));
   EXPECT_TRUE(refused("\x89PNG\r\n\x1a\n\0\0\0\rIHDR"s, "binary"));
-  EXPECT_TRUE(refused("\1\0\2\0\3\0\4\0"s, "binary"));
+  EXPECT_TRUE(refused("\1\0\2\0\0\0\0\0"s, "binary"));
   EXPECT_TRUE(refused("cut \xE7\x8C", "inside a character"));
   EXPECT_TRUE(refused("\xED\xA0\x80", "offset 0"));
   EXPECT_TRUE(refuses([&] { read_corpus({folder / "absent"}); }, {"absent", "No such file"}));
@@ -115,6 +129,13 @@ TEST(CharacterTokenizer, NamesTheCharactersThatItLacks) {
   EXPECT_TRUE(refuses([&] { vocabulary.encode("a😀\t"); }, {"'😀' (U+1F600)", "U+0009"}));
   EXPECT_TRUE(refuses([&] { vocabulary.encode("a\xFF"); }, {"UTF-8", "byte 1"}));
   EXPECT_TRUE(refuses([] { CharacterTokenizer("aba"); }, {"twice"}));
+}
+
+TEST(CharacterTokenizer, TakesOtherSpellingsOfWhatItKnows) {
+  using Tokens = std::vector<std::int64_t>;
+  EXPECT_EQ(CharacterTokenizer("\ne\u0301").encode("é\r\ne\r"), (Tokens{1, 2, 0, 1, 0}));
+  EXPECT_EQ(CharacterTokenizer("eé").encode("e\u0301e"), (Tokens{1, 0}));
+  EXPECT_EQ(CharacterTokenizer("\n\reé\u0301").encode("e\u0301é\r\n"), (Tokens{2, 4, 3, 1, 0}));
 }
 
 TEST(Utf8Stream, HoldsBackPartsOfCharactersAndReplacesBadBytes) {

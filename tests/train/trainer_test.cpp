@@ -219,6 +219,45 @@ TEST_P(Training, StopsAtALossThatIsNotFiniteAndKeepsTheLastCheckpoint) {
   EXPECT_TRUE(refuses([&] { Trainer(objective, {}, run).run(); }, {"step 26", "step 20 is kept"}));
   EXPECT_EQ(Trainer(objective, {}, run).steps_done(), 20);
   EXPECT_TRUE(objective.model->parameters()[0].isfinite().all().item<bool>());
+  EXPECT_EQ(Trainer(objective, {.learning_rate = 1e-5}, run).steps_done(), 20);
+  EXPECT_TRUE(refuses([&] { Trainer(objective, {.learning_rate = 1}, run); }, {"learning_rate"}));
+}
+
+TEST_P(Training, StoppedBetweenBatchesOrInAnEvaluationEndsAsIfUnbroken) {
+  std::int64_t calls_left = -1;
+  const auto train = [&](const std::string& name) {
+    Objective objective = line_fit(5);
+    objective.loss = [&, loss = objective.loss](std::int64_t batch) {
+      return calls_left-- == 0 ? throw StopTraining() : loss(batch);
+    };
+    objective.evaluate = [&, model = objective.model](bool /*whole*/) {
+      const auto sum = model->parameters()[0].sum().item<double>();
+      return calls_left-- == 0 ? throw StopTraining() : Evaluation{sum};
+    };
+    TrainOptions options{.steps = 4, .learning_rate = 0.1, .warmup = 0, .eval_every = 2};
+    options.accumulation = 2;
+    Trainer trainer(objective, options, {.directory = folder / name, .resume = true});
+    std::vector<double> figures{trainer.run() ? 1.0 : 0.0};
+    for (const StepReport& report : trainer.history()) {
+      figures.insert(figures.end(), {report.loss, report.evaluation.value_or(Evaluation()).loss});
+    }
+    return figures;
+  };
+  const std::vector<double> unbroken = train("unbroken");
+  for (std::int64_t call = 0; call < 10; ++call) {  // eight batches and two evaluations
+    calls_left = call;
+    EXPECT_EQ(train(c10::str(call))[0], 0) << call;
+    EXPECT_EQ(train(c10::str(call)), unbroken) << call;
+  }
+}
+
+TEST_P(Training, IsSavedBeforeItsLastEvaluation) {
+  Objective objective = line_fit(5);
+  objective.evaluate = [](bool /*whole*/) -> Evaluation { TORCH_CHECK(false, "it broke"); };
+  const RunOptions run{.directory = folder.path(), .resume = true};
+  EXPECT_TRUE(refuses([&] { Trainer(objective, {.steps = 3}, run).run(); }, {"it broke"}));
+  EXPECT_EQ(Trainer(objective, {.steps = 3}, run).steps_done(), 3);
+  EXPECT_TRUE(std::filesystem::exists(folder / "model.safetensors"));
 }
 
 TEST(Muon, KeepsSingularVectorsAndEvensOutTheirValues) {

@@ -40,7 +40,8 @@ class TransformerImpl : public torch::nn::Cloneable<TransformerImpl>,
   /// The logits [B,vocab_size] for what follows `tokens`, which continue those in `cache`.
   /// Needs a causal model in the fused form, and no gradients. Any padding goes on the left.
   at::Tensor next_logits(const at::Tensor& tokens, Cache& cache, const at::Tensor& key_mask = {});
-  Cache make_cache(std::int64_t batch) const;
+  /// It starts with room for `capacity` tokens, by default the whole context.
+  Cache make_cache(std::int64_t batch, std::optional<std::int64_t> capacity = {}) const;
 
   /// For each layer, the attention weights [B,H,L,L].
   std::vector<at::Tensor> attention_weights(const at::Tensor& tokens,

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -18,15 +19,18 @@ struct Corpus {
   std::string fingerprint;
 };
 
-/// Reads files, folders (all files below, by name, except hidden and empty ones) and "-" for
-/// standard input, with a line end between files. CRLF and CR become LF. The tokens are the
-/// characters that occur, in the order of their code points.
+using PathFilter = std::function<bool(const std::filesystem::path&)>;
+
+/// Reads files, folders and "-" for standard input, with a line end between files. A folder gives
+/// all files below it by name, through links too, except what is hidden, empty or `is_left_out`.
+/// CRLF and CR become LF. The tokens are the characters that occur, in the order of their code
+/// points.
 ///
 /// A byte order mark decides a file's encoding. Without one it is `encoding`, any name that
-/// iconv knows; or, if that is empty, UTF-8 or else UTF-16 where the zero bytes show it.
+/// iconv knows; or, if that is empty, what ICU detects, with a warning unless that is Unicode.
 /// Throws c10::Error for a file that is unreadable, empty, binary or wrongly encoded.
 Corpus read_corpus(const std::vector<std::filesystem::path>& sources,
-                   const std::string& encoding = "");
+                   const std::string& encoding = "", const PathFilter& is_left_out = {});
 
 /// The same text in another tokenizer's tokens. Throws as `Tokenizer::encode` does.
 Corpus retokenize(const Corpus& corpus, std::shared_ptr<const Tokenizer> tokenizer);

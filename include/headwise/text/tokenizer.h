@@ -22,7 +22,8 @@ class Tokenizer {
   virtual std::string decode(std::int64_t token) const = 0;
 };
 
-/// Each token is one Unicode code point.
+/// Each token is one Unicode code point. Where it lacks a word's characters, it encodes the word
+/// composed or decomposed; and if it lacks CR, any line end as LF.
 class CharacterTokenizer : public Tokenizer {
  public:
   /// Token `i` is the `i`-th code point of `characters`. Throws c10::Error if that is not valid

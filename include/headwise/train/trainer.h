@@ -4,6 +4,7 @@
 #include <torch/nn/module.h>
 
 #include <cstdint>
+#include <exception>
 #include <filesystem>
 #include <functional>
 #include <map>
@@ -37,7 +38,13 @@ struct Objective {
   /// Writes the model for its users, at each checkpoint. The default writes its parameters and
   /// buffers to `model.safetensors`.
   std::function<void(const std::filesystem::path& directory)> export_model;
+  /// The names of other files that `export_model` writes. A new run will not replace them.
+  std::vector<std::string> exported_files;
 };
+
+/// An objective's `loss` or `evaluate` may throw this, to stop a run sooner than `on_step` can. The
+/// last whole step is saved, and a resumed run does again what was cut short.
+struct StopTraining : std::exception {};
 
 struct RunOptions {
   /// Where metrics and checkpoints go. It is made if need be.
@@ -66,7 +73,8 @@ struct StepReport {
 class Trainer {
  public:
   /// Locks the directory, and restores its checkpoint if the run resumes. Throws c10::Error if
-  /// another run is using it, if it holds a run and `resume` is not set, or if that run differs.
+  /// another run is using it, if it holds a run and `resume` is not set, or if that run differs
+  /// in more than its length, its evaluations, or a lower learning rate.
   Trainer(Objective objective, const TrainOptions& options, const RunOptions& run);
   ~Trainer();
   Trainer(const Trainer&) = delete;
@@ -74,7 +82,7 @@ class Trainer {
 
   /// Trains until the last step, or until `on_step` returns false, and saves a checkpoint either
   /// way. Returns whether it finished. Throws c10::Error if the loss or a weight stops being
-  /// finite, leaving the last good checkpoint.
+  /// finite, leaving the last good checkpoint. It also saves before the last evaluation.
   bool run(const std::function<bool(const StepReport&)>& on_step = {});
 
   std::int64_t steps_done() const;

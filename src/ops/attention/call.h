@@ -25,6 +25,8 @@ struct Settings {
   std::int64_t query_offset = 0;
   std::int64_t reach_back = kUnlimited;
   std::int64_t reach_ahead = kUnlimited;
+  // The distance that ALiBi leaves out of every score, and by which `sinks` were raised to match.
+  std::int64_t alibi_gap = 0;
   // Where a block lies in the call that it was cut from; dropout counts from there.
   std::int64_t first_query = 0;
   std::int64_t first_key = 0;

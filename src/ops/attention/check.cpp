@@ -39,6 +39,9 @@ class Checker {
   Call check_all(const AttentionOptions& options) {
     check_tensors(options);
     check_numbers(options);
+    if (call_.alibi.defined()) {
+      move_queries_next_to_keys();
+    }
     return std::move(call_);
   }
 
@@ -114,6 +117,24 @@ class Checker {
     call_.reach_back = std::min(window, kUnlimited) - 1;
     call_.reach_ahead = options.causal() ? 0 : call_.reach_back;
     call_.all_queries = call_.queries();
+  }
+
+  /// Softmax ignores what a whole row shares. So where all queries lie to one side of the keys, the
+  /// gap is taken out of ALiBi's distances, in which it would round the rest of a score away.
+  void move_queries_next_to_keys() {
+    const std::int64_t offset =
+        std::min(std::max(call_.query_offset, 1 - call_.queries()), call_.keys() - 1);
+    const std::int64_t gap = std::abs(call_.query_offset - offset);
+    std::int64_t& reach = offset < call_.query_offset ? call_.reach_back : call_.reach_ahead;
+    if (gap == 0 || gap > reach) {  // beyond its reach a query sees nothing
+      return;
+    }
+    reach -= gap;
+    call_.query_offset = offset;
+    call_.alibi_gap = gap;
+    if (call_.sinks.defined()) {
+      call_.sinks = (call_.sinks + call_.alibi.to(at::kDouble) * gap).to(call_.sum_type());
+    }
   }
 
   void check_masks(const AttentionOptions& options) {

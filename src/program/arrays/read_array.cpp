@@ -1,31 +1,34 @@
 #include "program/arrays/read_array.h"
 
+#include <ATen/ops/atleast_2d.h>
 #include <ATen/ops/tensor.h>
 #include <fcntl.h>
 
 #include "headwise/io/tensors.h"
 #include "io/files.h"
-#include "io/json.h"
-#include "program/arrays/number.h"
 #include "text/decoder.h"
+#include "text/pattern.h"
+#include "text/unicode.h"
 
 namespace headwise::arrays {
 namespace {
 
 namespace fs = std::filesystem;
 
-/// A saved view can have far more elements than its file has bytes.
-constexpr std::int64_t kLargestTensor = std::int64_t{1} << 28;
+constexpr std::uint64_t kLargestFile = 64 << 20;
+constexpr std::int64_t kLargestTensor = 1 << 28;  // a saved view can be far larger than its file
+constexpr std::int64_t kMostCells = 1 << 22;
+constexpr std::int64_t kMostLines = 1 << 17;
 
 template <class Named>
 const auto& choose_array(const Named& arrays, const std::string& name, const std::string& role,
                          const std::string& source) {
-  const auto found = arrays.find(name.empty() ? role : name);
-  if (found == arrays.end() && name.empty() && arrays.size() == 1) {
-    return arrays.begin()->second;
-  }
+  const text::Pattern like_role("(?i)" + (role[0] == 'w' ? "w_?" + role.substr(1) : role));
+  auto found = arrays.find(name.empty() ? role : name);
   std::vector<std::string> names;
   for (auto entry = arrays.begin(); entry != arrays.end() && names.size() < 20; ++entry) {
+    const bool suits = arrays.size() == 1 || like_role.matches(entry->first);
+    found = found == arrays.end() && name.empty() && suits ? entry : found;
     names.push_back(io::brief(entry->first));
   }
   TORCH_CHECK(found != arrays.end(), source, " has no array named ", name.empty() ? role : name,
@@ -40,33 +43,25 @@ void flatten(const io::Json& value, at::IntArrayRef shape, const std::string& pl
         value.is_number()
             ? std::optional(value.get<double>())
             : parse_number(value.is_string() ? value.get<std::string>() : value.dump());
-    TORCH_CHECK(number.has_value(), place, " is ", io::brief(value), ", not a number");
+    TORCH_CHECK(number.has_value(), place, " has ", io::brief(value), ", which is not a number");
     numbers.push_back(*number);
     return;
   }
   TORCH_CHECK(value.is_array() && std::ssize(value) == shape[0], place, " must be a list of ",
               shape[0], " like the first, but is ", io::brief(value));
   for (std::size_t i = 0; i < value.size(); ++i) {
-    flatten(value[i], shape.slice(1), c10::str(place, "[", i, "]"), numbers);
+    flatten(value[i], shape.slice(1), shape.size() > 1 ? c10::str(place, "[", i, "]") : place,
+            numbers);
   }
 }
 
 /// Python's json module writes NaN and the infinities as bare words, which JSON does not allow.
 io::Json parse_python_json(std::string_view text, const std::string& source) {
+  static const text::Pattern kStringOrWord(R"("(?:[^"\\]++|\\.)*+"|NaN|-?Infinity)");
   std::string strict;
-  bool in_string = false;
-  while (!text.empty()) {
-    std::size_t length = in_string && text[0] == '\\' ? 2 : 1;
-    const char* quote = "";
-    for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
-      if (!in_string && text.starts_with(word)) {
-        length = word.size();
-        quote = "\"";
-      }
-    }
-    in_string = in_string != (text[0] == '"');
-    strict.append(quote).append(text.substr(0, length)).append(quote);
-    text.remove_prefix(std::min(length, text.size()));
+  for (const std::string_view piece : kStringOrWord.split(text)) {
+    const char* quote = piece == "NaN" || piece == "Infinity" || piece == "-Infinity" ? "\"" : "";
+    strict.append(quote).append(piece).append(quote);
   }
   return io::parse_json(strict, source, io::Comments::Allowed);
 }
@@ -82,71 +77,86 @@ at::Tensor from_json(const io::Json& value, const std::string& source) {
   return at::tensor(numbers).view(shape);
 }
 
-/// Numbers are ASCII, so for text that is not Unicode any 8-bit encoding gives the same array.
-std::string decode_table(const std::string& bytes, const std::string& source) {
-  try {
-    return text::decode_file(bytes, source);
-  } catch (const c10::Error&) {
-    return text::decode_file(bytes, source, "ISO-8859-1");
+Array from_text(const std::string& text, const std::string& source, const std::string& name,
+                const std::string& role, const TableOptions& options) {
+  std::int64_t cells = 0;
+  for (std::size_t i = 1; i < text.size(); ++i) {
+    const bool is_after_word = text[i] == ' ' && std::isalnum(text[i - 1] & 0xff) != 0;
+    cells += is_after_word || std::string_view(",;|\t\n").find(text[i]) < 5 ? 1 : 0;
   }
+  TORCH_CHECK(cells <= kMostCells && std::ranges::count(text, '\n') <= kMostLines, source,
+              " has over ", kMostCells, " cells or ", kMostLines, " lines; save it as .npy");
+  Array array;
+  io::Json lists;
+  if (options.separator == 0) {
+    const bool is_json = text[std::min(text.find_first_not_of(" \t\n"), text.size())] == '{';
+    lists = is_json ? parse_python_json(text, source) : parse_lists(text, source, array.notes);
+  }
+  if (lists.is_null()) {
+    TORCH_CHECK(name.empty(), source, " holds one array, which has no name");
+    return parse_table(text, source, options);
+  }
+  array.values =
+      from_json(choose_array(lists.get_ref<io::Json::object_t&>(), name, role, source), source);
+  return array;
 }
 
-at::Tensor from_file(const fs::path& path, const std::string& name, const std::string& role,
-                     Labels* labels) {
+Array from_file(const fs::path& path, const std::string& name, const std::string& role,
+                const TableOptions& options) {
   const std::string source = path.string();
-  const auto from_tensors = [&] {
+  const bool is_named_so = path.extension() == ".safetensors" || path.extension() == ".pt" ||
+                           path.extension() == ".pth" || path.extension() == ".ckpt";
+  const std::string bytes = is_named_so ? "" : io::File(path, O_RDONLY).read_all(kLargestFile);
+  const bool is_zip = bytes.starts_with("PK\3\4");
+  TORCH_CHECK(!is_zip || bytes.find("/data.pkl") != std::string::npos, source,
+              " is a zip archive, such as .npz or .xlsx; save the matrix as .npy or CSV");
+  if (is_named_so || is_zip || bytes.rfind("\0\0\0\0{", 4, 5) == 4) {
     const at::Tensor tensor = choose_array(load_tensors(path), name, role, source);
     TORCH_CHECK(!tensor.is_complex(), source, " holds complex numbers");
     TORCH_CHECK(tensor.numel() <= kLargestTensor, source, " holds ", tensor.numel(),
                 " numbers, but the limit is ", kLargestTensor);
-    return tensor.to(at::kDouble);
-  };
-  if (path.extension() == ".safetensors" || path.extension() == ".pt" ||
-      path.extension() == ".pth" || path.extension() == ".ckpt") {
-    return from_tensors();
+    return {tensor.to(at::kDouble)};
   }
-  const std::string bytes = io::File(path, O_RDONLY).read_all(kLargestArrayFile);
-  const bool is_zip = bytes.starts_with("PK\3\4");
-  TORCH_CHECK(!is_zip || bytes.find("/data.pkl") != std::string::npos, source,
-              " is a zip archive, such as .npz or .xlsx; save the matrix as .npy or CSV");
-  if (is_zip || (bytes.size() > 8 && bytes.compare(4, 5, std::string_view("\0\0\0\0{", 5)) == 0)) {
-    return from_tensors();
-  }
-  const bool is_npy = bytes.starts_with("\x93NUMPY");
-  const std::string text = is_npy ? "" : decode_table(bytes, source);
-  const std::size_t start = text.find_first_not_of(" \t\n");
-  if (path.extension() == ".json" ||
-      (start != std::string::npos && (text[start] == '[' || text[start] == '{'))) {
-    const io::Json json = parse_python_json(text, source);
-    if (json.is_object()) {
-      return from_json(choose_array(json.get_ref<const io::Json::object_t&>(), name, role, source),
-                       source);
-    }
+  if (bytes.starts_with("\x93NUMPY")) {
     TORCH_CHECK(name.empty(), source, " holds one array, which has no name");
-    return from_json(json, source);
+    return {parse_npy(bytes, source)};
   }
-  TORCH_CHECK(name.empty(), source, " holds one array, which has no name");
-  return is_npy ? parse_npy(bytes, source) : parse_table(text, source, labels);
+  // Numbers are ASCII, so a byte of another encoding can spoil only a label.
+  return from_text(text::decode_file(bytes, source, options.encoding, text::BadBytes::Replaced),
+                   source, name, role, options);
 }
 
 }  // namespace
 
-at::Tensor read_array(const std::string& argument, const std::string& role, Labels* labels) {
+Array parse_inline(std::string text, const std::string& source) {
+  Array array;
+  if (const io::Json lists = parse_lists(text, source, array.notes); !lists.is_null()) {
+    const auto& named = lists.get_ref<const io::Json::object_t&>();
+    array.values = at::atleast_2d(from_json(choose_array(named, "", source, source), source));
+    return array;
+  }
+  std::ranges::replace(text, ';', '\n');
+  const char separator = text.find(',') == std::string::npos ? ' ' : ',';
+  array = parse_table(text, source, {.separator = separator, .skip = 0, .labels = 0});
+  TORCH_CHECK(array.notes.empty(), source, " must hold only numbers");
+  return {array.values};
+}
+
+Array read_array(const std::string& argument, const std::string& role,
+                 const TableOptions& options) {
   std::error_code too_long;  // numbers may be longer than any file name
-  if (fs::exists(argument, too_long)) {
-    return from_file(argument, "", role, labels);
-  }
-  const std::size_t colon = argument.rfind(':');
-  if (colon != std::string::npos && fs::exists(argument.substr(0, colon), too_long)) {
-    return from_file(argument.substr(0, colon), argument.substr(colon + 1), role, labels);
-  }
-  if (argument.starts_with("[[")) {
-    return from_json(parse_python_json(argument, role), role);
+  for (const std::size_t end : {argument.size(), argument.rfind(':')}) {
+    if (const std::string file = argument.substr(0, end); fs::exists(file, too_long)) {
+      Array array =
+          from_file(file, argument.substr(std::min(end + 1, argument.size())), role, options);
+      array.file = file;
+      return array;
+    }
   }
   const bool is_one_word = argument.find_first_of(",; \t\n[") == std::string::npos;
   TORCH_CHECK(!is_one_word || parse_number(argument), role,
               " is neither a file nor numbers: ", argument);
-  return parse_inline(argument, role);
+  return parse_inline(text::valid_utf8(argument), role);
 }
 
 }  // namespace headwise::arrays

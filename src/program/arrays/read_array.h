@@ -1,28 +1,41 @@
-// Small arrays of numbers, as people type and save them. docs/attend.md lists the forms.
+// Small arrays of numbers, as people type and save them. docs/attend.md states the rules.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
-#include <string>
-#include <string_view>
-#include <vector>
+#include "io/json.h"
 
 namespace headwise::arrays {
 
-/// For working by hand, and so far above any real use.
-constexpr std::uint64_t kLargestArrayFile = 64 << 20;
+/// What is not set is told from the file.
+struct TableOptions {
+  char separator = 0;        // ' ' stands for any run of spaces
+  std::int64_t skip = -1;    // lines above the first row
+  std::int64_t labels = -1;  // columns before the first number
+  std::string encoding;
+};
 
-using Labels = std::vector<std::string>;
+struct Array {
+  at::Tensor values;                // float64
+  std::vector<std::string> labels;  // of a table's rows
+  std::vector<std::string> notes;   // on what was left out
+  std::string file;                 // empty if the numbers were typed
+  bool is_table = false;
+};
 
-/// The float64 array that `argument` gives: "FILE", "FILE:NAME", or numbers such as "1,0;0,1".
+/// The array that `argument` gives: "FILE", "FILE:NAME", or numbers such as "1,0;0,1".
 /// From a file of several arrays it takes NAME, or else the one called `role`.
-/// A table's row labels, if it has any, go into `labels`.
-at::Tensor read_array(const std::string& argument, const std::string& role,
-                      Labels* labels = nullptr);
+Array read_array(const std::string& argument, const std::string& role,
+                 const TableOptions& options = {});
 
 /// Each throws, naming `source` and the place of the fault.
-at::Tensor parse_inline(std::string_view text, const std::string& source);
-at::Tensor parse_table(std::string_view text, const std::string& source, Labels* labels = nullptr);
+Array parse_inline(std::string text, const std::string& source);
+Array parse_table(std::string text, const std::string& source, const TableOptions& options = {});
 at::Tensor parse_npy(std::string_view bytes, const std::string& source);
+/// The lists that Python code or its output has, by name; or null if `text` is not of that kind.
+io::Json parse_lists(std::string_view text, const std::string& source,
+                     std::vector<std::string>& notes);
+/// All of `text` as a number: "inf", "nan", "true" and "false" too, and with any dash for a minus.
+std::optional<double> parse_number(std::string text);
 
 }  // namespace headwise::arrays

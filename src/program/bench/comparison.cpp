@@ -115,7 +115,8 @@ std::vector<ContenderResult> compare_modules(const ModuleCase& problem, double s
   return results;
 }
 
-std::vector<std::vector<double>> compare_learning(const ModuleCase& problem, std::int64_t steps) {
+std::vector<std::vector<double>> compare_learning(const ModuleCase& problem, std::int64_t steps,
+                                                  const std::function<void(double)>& on_progress) {
   TORCH_CHECK(problem.type != at::kHalf,
               "training needs float32, float64 or bfloat16: float16 cannot hold Adam's moments");
   torch::manual_seed(0);
@@ -123,7 +124,9 @@ std::vector<std::vector<double>> compare_learning(const ModuleCase& problem, std
   const Contender teacher =
       fused_contender(new_module(problem), AttentionOptions().causal(problem.causal));
   std::vector<std::vector<double>> curves;
-  for (const Contender& contender : all_contenders(source, problem.length, problem.causal)) {
+  const auto contenders = all_contenders(source, problem.length, problem.causal);
+  double done = 0;
+  for (const Contender& contender : contenders) {
     torch::manual_seed(1);
     train::Optimizer optimizer(*contender.module, {}, {.weight_decay = 0});
     std::vector<double>& losses = curves.emplace_back();
@@ -135,6 +138,7 @@ std::vector<std::vector<double>> compare_learning(const ModuleCase& problem, std
       loss.backward();
       optimizer.step();
       losses.push_back(loss.item<double>());
+      on_progress(++done / static_cast<double>(steps * std::ssize(contenders)));
     }
   }
   return curves;

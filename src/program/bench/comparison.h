@@ -43,6 +43,8 @@ struct ContenderResult {
 std::vector<ContenderResult> compare_modules(const ModuleCase& problem, double seconds);
 
 /// Each contender's loss at each step of learning to imitate another module, on the same batches.
-std::vector<std::vector<double>> compare_learning(const ModuleCase& problem, std::int64_t steps);
+/// `on_progress` gets the share that is done.
+std::vector<std::vector<double>> compare_learning(const ModuleCase& problem, std::int64_t steps,
+                                                  const std::function<void(double)>& on_progress);
 
 }  // namespace headwise::bench

@@ -23,6 +23,7 @@ const char* plural_of(char separator) {
 }
 
 void add_row(std::vector<Record>& rows, Record row) {
+  row.width = row.cells.size();
   while (!row.cells.empty() && row.cells.back().empty()) {
     row.cells.pop_back();
   }
@@ -37,13 +38,15 @@ enum class Quotes : std::uint8_t { Strict, Lenient, AreText };
 std::pair<std::vector<Record>, std::int64_t> parse_csv(std::string_view text, char separator,
                                                        Quotes quotes) {
   struct State {
+    bool keeps_empty_cells;
     std::vector<Record> rows;
     Record row{1};
     std::int64_t line = 1;
-  } state;
+  } state{separator != ' '};
   const auto on_cell = [](void* bytes, std::size_t size, void* data) {
-    static_cast<State*>(data)->row.cells.push_back(
-        size > 0 ? std::string(static_cast<char*>(bytes), size) : "");
+    if (State& now = *static_cast<State*>(data); size > 0 || now.keeps_empty_cells) {
+      now.row.cells.push_back(size > 0 ? std::string(static_cast<char*>(bytes), size) : "");
+    }
   };
   const auto on_row_end = [](int /*character*/, void* data) {
     State& now = *static_cast<State*>(data);
@@ -75,26 +78,10 @@ const Record* first_with_line_end(const std::vector<Record>& rows, std::string_v
   return found == rows.end() ? nullptr : &*found;
 }
 
-/// People type stray quotes, and TSV often has no quoting at all. Both are read, so long as no
-/// quote can join two rows in silence.
-std::vector<Record> csv_rows(std::string_view text, char separator, const std::string& source) {
-  auto [rows, broken_line] = parse_csv(text, separator, Quotes::Strict);
-  if (separator == '\t' && (broken_line > 0 || first_with_line_end(rows, "\t") != nullptr)) {
-    return parse_csv(text, separator, Quotes::AreText).first;
-  }
-  if (broken_line > 0) {
-    rows = parse_csv(text, separator, Quotes::Lenient).first;
-    const Record* joined = first_with_line_end(rows);
-    TORCH_CHECK(joined == nullptr, source, ", line ", std::max(joined->line, broken_line),
-                ": a quote is not closed, or is not doubled inside a quoted cell");
-  }
-  return std::move(rows);
-}
-
 char separator_of(std::string_view text, const std::string& source) {
   constexpr std::size_t kSampleBytes = 1 << 18;
   const auto rows_by = [&](char separator) {
-    return parse_csv(text.substr(0, kSampleBytes), separator, Quotes::Lenient).first;
+    return sample_rows(text.substr(0, kSampleBytes), separator);
   };
   const auto suits_quotes = [&](char separator) {
     return !parse_csv(text.substr(0, kSampleBytes), separator, Quotes::Strict).first.empty();
@@ -162,6 +149,24 @@ Records json_lines(std::string_view text, const std::string& source) {
 }
 
 }  // namespace
+
+std::vector<Record> csv_rows(std::string_view text, char separator, const std::string& source) {
+  auto [rows, broken_line] = parse_csv(text, separator, Quotes::Strict);
+  if (separator == '\t' && (broken_line > 0 || first_with_line_end(rows, "\t") != nullptr)) {
+    return parse_csv(text, separator, Quotes::AreText).first;
+  }
+  if (broken_line > 0) {
+    rows = parse_csv(text, separator, Quotes::Lenient).first;
+    const Record* joined = first_with_line_end(rows);
+    TORCH_CHECK(joined == nullptr, source, ", line ", std::max(joined->line, broken_line),
+                ": a quote is not closed, or is not doubled inside a quoted cell");
+  }
+  return std::move(rows);
+}
+
+std::vector<Record> sample_rows(std::string_view text, char separator) {
+  return parse_csv(text, separator, Quotes::Lenient).first;
+}
 
 Records split_into_records(std::string_view text, char separator, const std::string& source) {
   const std::string_view start =

@@ -4,7 +4,7 @@
 
 #include "headwise/io/tensors.h"
 #include "tasks/hugging_face/import.h"
-#include "text/decoder.h"
+#include "text/unicode.h"
 
 namespace headwise::tasks {
 namespace {

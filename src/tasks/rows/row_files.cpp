@@ -5,6 +5,7 @@
 #include "tasks/recipe.h"
 #include "tasks/rows/row_model.h"
 #include "train/checkpoint.h"
+#include "train/divergence.h"
 #include "train/memory.h"
 
 namespace headwise::tasks {
@@ -62,6 +63,7 @@ RowModel load_row_model(const std::filesystem::path& directory) {
                               "loading " + directory.string(), "");
   model.network = std::make_shared<RowNetwork>(options, model.inputs, model.answers);
   load_module(*model.network, directory / train::kWeightsFile);
+  train::check_finite(*model.network, directory);
   model.network->eval();
   return model;
 }

@@ -40,8 +40,10 @@ struct RowPlan {
 /// Takes the tokens and the context from the table. Throws if the recipe does not suit it.
 RowPlan plan_for(const Recipe& recipe, const Table& table);
 
-/// Gives the plan's model its network, with weights drawn from the recipe's seed.
-Objective row_objective(RowPlan& plan, at::Device device);
+/// Gives the plan's model its network, with weights drawn from the recipe's seed. Its
+/// evaluations call `on_progress` as `score` does.
+Objective row_objective(RowPlan& plan, at::Device device,
+                        const std::function<void(double)>& on_progress = {});
 
 /// The loss for each token or label, and the share of rows whose answer is exactly right. The
 /// `wanted` rows are spread evenly over all. `on_progress` gets the share that is done.

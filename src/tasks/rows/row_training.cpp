@@ -130,7 +130,8 @@ RowPlan plan_for(const Recipe& recipe, const Table& table) {
   return plan;
 }
 
-Objective row_objective(RowPlan& plan, at::Device device) {
+Objective row_objective(RowPlan& plan, at::Device device,
+                        const std::function<void(double)>& on_progress) {
   RowModel& model = plan.model;
   const TrainOptions options = model.recipe.train;
   torch::manual_seed(options.seed);
@@ -160,12 +161,13 @@ Objective row_objective(RowPlan& plan, at::Device device) {
     return totals[0] / totals[1];
   };
   objective.evaluate = [=](bool whole) {
-    return score(model, *held_out, whole ? INT64_MAX : options.eval_sequences);
+    return score(model, *held_out, whole ? INT64_MAX : options.eval_sequences, on_progress);
   };
   objective.export_model = [=](const std::filesystem::path& directory) {
     save_row_model(model, directory);
     io::write_atomically(directory / kHeldOutFile, *held_out_lines);
   };
+  objective.exported_files = {kHeldOutFile};
   return objective;
 }
 

@@ -1,7 +1,9 @@
 #include "tasks/rows/vocabulary.h"
 
+#include <algorithm>
+
 #include "io/json.h"
-#include "text/decoder.h"
+#include "text/unicode.h"
 
 namespace headwise::tasks {
 
@@ -38,8 +40,13 @@ Vocabulary::Vocabulary(Cut cut, std::vector<std::string> pieces)
 }
 
 std::vector<std::int64_t> Vocabulary::encode(std::string_view text, Unseen& unseen) const {
+  const auto is_known = [&](std::string_view part) {
+    return std::ranges::all_of(pieces_of(part, cut_),
+                               [&](const std::string& piece) { return tokens_.contains(piece); });
+  };
   std::vector<std::int64_t> tokens;
-  for (const std::string& piece : pieces_of(text, cut_)) {
+  for (const std::string& piece :
+       pieces_of(is_known(text) ? std::string(text) : text::respelled(text, is_known), cut_)) {
     if (const auto found = tokens_.find(piece); found != tokens_.end()) {
       tokens.push_back(found->second);
     } else {

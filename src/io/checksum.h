@@ -1,0 +1,17 @@
+// The checksum in a safetensors file's metadata; docs/checkpoints.md gives its definition.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <map>
+#include <string>
+
+namespace headwise::io {
+
+constexpr const char* kChecksumKey = "headwise.checksum";
+
+/// Covers the names and bytes of tensors on the CPU, and headwise's own entries of `metadata`.
+std::string checksum_of(const std::map<std::string, at::Tensor>& tensors,
+                        const std::map<std::string, std::string>& metadata = {});
+
+}  // namespace headwise::io

@@ -1,0 +1,21 @@
+// UTF-8 text as code points, and what Unicode says of them.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+
+namespace headwise::text {
+
+/// Exactly the code points of `text`. Throws if it is not valid UTF-8.
+std::u32string from_utf8(std::string_view text, const std::string& source);
+std::string to_utf8(std::u32string_view characters);
+
+/// With U+FFFD for bytes that are not UTF-8.
+std::string valid_utf8(std::string_view bytes);
+
+/// Each word or line end that is not known becomes an equivalent that is, if there is one: the
+/// word composed or decomposed, or the line end as '\n'.
+std::string respelled(std::string_view text, const std::function<bool(std::string_view)>& is_known);
+
+}  // namespace headwise::text
