@@ -13,6 +13,7 @@ option(HEADWISE_INSTALL "Add install rules" ${PROJECT_IS_TOP_LEVEL})
 option(HEADWISE_KERNEL_ONLY "Build only the CPU kernel and the kernels' tests, without LibTorch" OFF)
 option(HEADWISE_PRECOMPILE "Precompile LibTorch's headers" ON)
 option(HEADWISE_REQUIRE_CUDA_GRAPHS "Fail if CUDA graphs cannot be built" OFF)
+option(HEADWISE_REQUIRE_NCCL "Fail if training on several GPUs cannot be built" OFF)
 set(HEADWISE_BUNDLE "" CACHE PATH "Dependency sources from scripts/bundle, to build offline")
 
 if(PROJECT_IS_TOP_LEVEL)
@@ -26,6 +27,7 @@ endif()
 
 include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
+include(cmake/C10d.cmake)
 add_subdirectory(src)
 
 if(HEADWISE_BUILD_TESTS)

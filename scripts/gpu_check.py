@@ -219,6 +219,21 @@ class Checks:
             )
         return f"{accuracy:.1%} exact; generate and inspect run"
 
+    def ranks(self, shell: Shell) -> str:
+        """NCCL allows one rank on each GPU, so with one GPU its group has only that rank."""
+        gpus = "import torch; print(torch.cuda.device_count())"
+        count = int(self.python(shell, "-c", gpus)) if self.on_gpu else 2
+        flags = ["--steps", 20, "--dtype", "float32"]
+        alone = self.train(shell, "reverse", *flags)[-1]["loss"]
+        launcher = ["-m", "torch.distributed.run", "--no-python", "--nproc-per-node", count]
+        out = self.scratch / "under-torchrun"
+        command = [self.program, "train", "reverse", "--out", out, "--device", self.device, *flags]
+        self.python(shell, *launcher, *command)
+        shared = json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])["loss"]
+        if abs(shared - alone) > 0.01:  # a GPU's products are in TF32
+            raise CheckFailed(f"the loss is {shared} under torchrun, and {alone} alone")
+        return f"{'NCCL' if self.on_gpu else 'Gloo'} with {count} in the group matches one process"
+
     def settings(self, recipe: str) -> list[str]:
         """Part of a run; without a GPU, only enough of char-gpu to show that it runs."""
         small = not self.on_gpu and recipe == "char-gpu"
@@ -268,6 +283,8 @@ class Checks:
             untimed[name] = partial(self.suites, group, [])
         untimed["other-tests"] = partial(self.suites, ["*"], named)
         untimed["python"] = self.package
+        if not self.on_stand_in:
+            untimed["ranks"] = self.ranks
         for suffix, flags in modes.items():
             untimed[f"reverse{suffix}"] = partial(self.reverse, flags)
         for row in PEER_ROWS if self.on_gpu else []:

@@ -55,7 +55,7 @@ class EvalCommand {
     const tasks::EncodedRows rows = model.encoded(read.table);
     unseen_ = rows.unseen();
     const nn::EvaluationMode evaluating(*model.network);
-    return tasks::score(model, rows, INT64_MAX, occasional_progress("scored"));
+    return tasks::score(model, rows, INT64_MAX, {occasional_progress("scored")});
   }
 
   Evaluation score_sequences(at::Device device) {
@@ -70,7 +70,7 @@ class EvalCommand {
     const nn::EvaluationMode evaluating(*model.transformer);
     return tasks::score(model.transformer, *data, INT64_MAX,
                         std::max<std::int64_t>(std::min(fit, recipe.train.batch), 1),
-                        occasional_progress("scored"));
+                        {occasional_progress("scored")});
   }
 
   std::shared_ptr<const Dataset> load_data(const LanguageModel& model, at::Device device) {

@@ -9,6 +9,7 @@
 #include "program/sweep_report.h"
 #include "tasks/recipe.h"
 #include "train/divergence.h"
+#include "train/ranks/launch.h"
 
 namespace headwise::program {
 namespace {
@@ -27,6 +28,8 @@ class SweepCommand {
   }
 
   void run() {
+    TORCH_CHECK(train::Launch::from_environment().count == 1,
+                "sweep runs in one process; under torchrun, use train");
     flags_.begin();
     SweepReport report;
     const std::vector<Settings> all = combinations();

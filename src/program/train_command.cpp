@@ -1,8 +1,10 @@
+#include <cstdio>
 #include <iostream>
 
 #include "program/commands.h"
 #include "program/run_training.h"
 #include "program/stop_signals.h"
+#include "train/ranks/launch.h"
 
 namespace headwise::program {
 namespace {
@@ -12,18 +14,31 @@ class TrainCommand {
   void declare(CLI::App& parser) { flags_.declare(parser, "The run's directory"); }
 
   void run() {
+    launch_ = train::Launch::from_environment();
+    if (launch_.rank > 0) {
+      leave_printing_to_rank_0();
+    }
     const Training training = prepared(flags_);
     catch_stop_signals();
     Trainer trainer(training.objective, training.recipe.train, training.run);
     print_start(training);
     run_training(trainer, training, "Add --resume to continue.");
-    if (!trainer.history().empty()) {
+    if (launch_.rank == 0 && !trainer.history().empty()) {
       training.print_summary(trainer.history().back());
     }
     std::cout << "\nThe model, metrics.jsonl and loss.svg are in " << flags_.directory() << '\n';
   }
 
  private:
+  /// Only an error is still shown, since it may be this rank's alone.
+  static void leave_printing_to_rank_0() {
+    static struct : c10::WarningHandler {
+      void process(const c10::Warning& /*warning*/) override {}
+    } silence;
+    c10::WarningUtils::set_warning_handler(&silence);
+    TORCH_CHECK(std::freopen("/dev/null", "w", stdout) != nullptr, "cannot open /dev/null");
+  }
+
   /// The flags are a copy, so that what they load, such as a base model, is freed on return.
   static Training prepared(TrainingFlags flags) {
     flags.begin();
@@ -34,7 +49,9 @@ class TrainCommand {
     std::cout << "Training on " << describe(training.objective.model->parameters().front().device())
               << ", " << (training.run.bfloat16 ? "bfloat16" : "float32") << ", "
               << backend_name(training.backend) << " backend"
-              << (training.run.cuda_graph ? ", CUDA graph" : "") << ": " << training.sizes << '\n';
+              << (training.run.cuda_graph ? ", CUDA graph" : "")
+              << (launch_.count > 1 ? c10::str(", ", launch_.count, " processes") : "") << ": "
+              << training.sizes << '\n';
     if (!flags_.base_directory().empty()) {
       std::cout << "The architecture, tokenizer and first weights are those of "
                 << flags_.base_directory() << '\n';
@@ -42,6 +59,7 @@ class TrainCommand {
   }
 
   TrainingFlags flags_;
+  train::Launch launch_;
 };
 
 }  // namespace

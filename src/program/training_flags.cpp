@@ -17,6 +17,7 @@
 #include "tasks/recipe.h"
 #include "tasks/unseen_characters.h"
 #include "train/checkpoint.h"
+#include "train/ranks/launch.h"
 
 namespace headwise::program {
 namespace {
@@ -59,8 +60,11 @@ Corpus in_tokens_of(LanguageModel& base, const Corpus& corpus) {
 }
 
 std::function<void(double)> progress_of_evaluation() {
-  return [show = occasional_progress("of the held-out data scored")](double done) {
-    show(done);
+  return [show = occasional_progress("of the held-out data scored"),
+          prints = train::Launch::from_environment().rank == 0](double done) {
+    if (prints) {
+      show(done);
+    }
     if (done < 1) {
       stop_if_signalled();
     }

@@ -4,15 +4,15 @@
 #include <functional>
 
 #include "headwise/train/language_model.h"
+#include "tasks/batches.h"
 
 namespace headwise::tasks {
 
-/// Scores `wanted` held-out sequences, spread evenly over all of them. After each batch it calls
-/// `on_progress` with the share that is done.
+/// Scores `wanted` held-out sequences, spread evenly over all of them.
 Evaluation score(Transformer transformer, const Dataset& data, std::int64_t wanted,
-                 std::int64_t batch_size, const std::function<void(double)>& on_progress = {});
+                 std::int64_t batch_size, const Scoring& scoring);
 
-/// `score` as an `Objective` takes it.
+/// `score` as an `Objective` takes it, shared among the ranks.
 std::function<Evaluation(bool whole)> evaluator(
     const LanguageModel& model, const std::shared_ptr<const Dataset>& data,
     const std::function<void(double)>& on_progress = {});

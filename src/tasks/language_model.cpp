@@ -11,11 +11,9 @@
 namespace headwise {
 namespace {
 
-/// The sum over all targets, and their number.
-std::pair<at::Tensor, at::Tensor> summed_loss(const at::Tensor& logits, const Batch& batch) {
-  return {at::cross_entropy_loss(logits.flatten(0, 1), batch.targets.flatten(), {},
-                                 at::Reduction::Sum, Batch::kNoTarget),
-          (batch.targets != Batch::kNoTarget).sum()};
+at::Tensor summed_loss(const at::Tensor& logits, const at::Tensor& targets) {
+  return at::cross_entropy_loss(logits.flatten(0, 1), targets.flatten(), {}, at::Reduction::Sum,
+                                Batch::kNoTarget);
 }
 
 bool same_tokens(const Tokenizer& a, const Tokenizer& b) {
@@ -47,27 +45,18 @@ void check_trainable(const Recipe& recipe, const Dataset& data, at::Device devic
 }  // namespace
 
 Evaluation tasks::score(Transformer transformer, const Dataset& data, std::int64_t wanted,
-                        std::int64_t batch_size, const std::function<void(double)>& on_progress) {
+                        std::int64_t batch_size, const Scoring& scoring) {
   const std::int64_t count = std::min(wanted, data.held_out_sequences());
   const at::Device device = transformer->parameters().front().device();
-  const at::Tensor numbers =
-      (at::arange(count, device) * data.held_out_sequences()).floor_divide(count);
-  at::Tensor totals = at::zeros({3}, at::device(device).dtype(at::kDouble));
-  std::int64_t done = 0;
-  for (const at::Tensor& part : numbers.split(batch_size)) {
-    const Batch batch = data.held_out(part);
-    const at::Tensor logits = transformer(batch.inputs);
-    const auto [loss, targets] = summed_loss(logits, batch);
-    const at::Tensor right =
-        (logits.argmax(-1) == batch.targets) | (batch.targets == Batch::kNoTarget);
-    totals[0] += loss;
-    totals[1] += targets;
-    totals[2] += right.all(1).sum();
-    done += part.numel();
-    if (on_progress) {
-      on_progress(static_cast<double>(done) / static_cast<double>(count));
-    }
-  }
+  const at::Tensor totals = scoring.sum_over(
+      count, data.held_out_sequences(), batch_size, device, [&](const at::Tensor& numbers) {
+        const Batch batch = data.held_out(numbers);
+        const at::Tensor logits = transformer(batch.inputs);
+        const at::Tensor is_scored = batch.targets != Batch::kNoTarget;
+        const at::Tensor right = ((logits.argmax(-1) == batch.targets) | ~is_scored).all(1);
+        return at::stack({summed_loss(logits, batch.targets).to(at::kDouble),
+                          is_scored.sum(at::kDouble), right.sum(at::kDouble)});
+      });
   return {(totals[0] / totals[1]).item<double>(),
           data.has_answers() ? std::optional((totals[2] / count).item<double>()) : std::nullopt};
 }
@@ -75,9 +64,10 @@ Evaluation tasks::score(Transformer transformer, const Dataset& data, std::int64
 std::function<Evaluation(bool whole)> tasks::evaluator(
     const LanguageModel& model, const std::shared_ptr<const Dataset>& data,
     const std::function<void(double)>& on_progress) {
+  const Scoring scoring{on_progress, ProcessGroup()};
   return [=, transformer = model.transformer, options = model.recipe.train](bool whole) {
     return score(transformer, *data, whole ? INT64_MAX : options.eval_sequences, options.batch,
-                 on_progress);
+                 scoring);
   };
 }
 
@@ -137,10 +127,14 @@ Objective language_objective(const LanguageModel& model,
                       .identity = tasks::fields_in("model", model.recipe)};
   objective.identity.merge(tasks::fields_in("data", model.recipe));
   objective.identity["the text"] = data->fingerprint();
-  objective.loss = [=, transformer = model.transformer](std::int64_t /*batch*/) mutable {
+  objective.shares_batches = true;
+  const ProcessGroup group;
+  objective.loss = [=, transformer = model.transformer](std::int64_t number) mutable {
     const Batch batch = data->draw(options.batch);
-    const auto [loss, targets] = summed_loss(transformer(batch.inputs), batch);
-    return loss / targets.clamp_min(1);
+    const at::Tensor targets = (batch.targets != Batch::kNoTarget).sum().clamp_min(1);
+    return tasks::loss_of_share(group, number, batch.inputs, targets, [&](const at::Tensor& own) {
+      return summed_loss(transformer(own), group.share_of(batch.targets));
+    });
   };
   objective.evaluate = tasks::evaluator(model, data);
   objective.export_model = [model](const std::filesystem::path& directory) {

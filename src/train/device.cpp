@@ -5,6 +5,8 @@
 
 #include <filesystem>
 
+#include "train/ranks/launch.h"
+
 namespace headwise {
 namespace {
 
@@ -26,8 +28,14 @@ c10::Device select_device(const std::string& name) {
   if (name == "cpu" || (name == "auto" && count == 0)) {
     return c10::kCPU;
   }
+  if (count > 0 && (name == "auto" || name == "cuda")) {
+    const std::int64_t own = train::Launch::from_environment().local_rank;
+    TORCH_CHECK(own < count, "local rank ", own, " needs a GPU of its own, but this machine has ",
+                count, "; start fewer processes, or choose the device cpu");
+    return {c10::kCUDA, static_cast<c10::DeviceIndex>(own)};
+  }
   for (c10::Device gpu(c10::kCUDA, 0); gpu.index() < count; gpu.set_index(gpu.index() + 1)) {
-    if (name == "auto" || name == "cuda" || name == gpu.str()) {
+    if (name == gpu.str()) {
       return gpu;
     }
   }

@@ -68,22 +68,32 @@ Metrics::Metrics(const std::filesystem::path& path, std::int64_t last_step)
   rewrite();
 }
 
-void Metrics::add(const StepReport& report) {
-  if (!history_.empty() && history_.back().step == report.step) {
-    history_.back() = report;
-    rewrite();
-  } else {
-    file_->write(line_of(report));
-    history_.push_back(report);
+Metrics::Metrics(const std::string& lines) {
+  for (const std::string_view line : c10::split(lines, '\n')) {
+    if (const std::optional<StepReport> report = report_in(std::string(line))) {
+      history_.push_back(*report);
+    }
   }
 }
 
-void Metrics::rewrite() {
+void Metrics::add(const StepReport& report) {
+  const bool replaces = !history_.empty() && history_.back().step == report.step;
+  (replaces ? history_.back() : history_.emplace_back()) = report;
+  if (file_) {
+    replaces ? rewrite() : file_->write(line_of(report));
+  }
+}
+
+std::string Metrics::lines() const {
   std::string content;
   for (const StepReport& report : history_) {
     content += line_of(report);
   }
-  io::write_atomically(path_, content);
+  return content;
+}
+
+void Metrics::rewrite() {
+  io::write_atomically(path_, lines());
   file_ = std::make_unique<io::File>(path_, O_WRONLY | O_APPEND);
 }
 

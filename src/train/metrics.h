@@ -17,6 +17,8 @@ class Metrics {
  public:
   /// Keeps the whole lines up to `last_step`, and drops what a killed run wrote after them.
   Metrics(const std::filesystem::path& path, std::int64_t last_step);
+  /// A copy of another's `lines`, with no file.
+  explicit Metrics(const std::string& lines);
 
   /// Replaces the last line if it is of the same step.
   void add(const StepReport& report);
@@ -24,6 +26,7 @@ class Metrics {
   void sync() { file_->sync(); }
 
   const std::vector<StepReport>& history() const { return history_; }
+  std::string lines() const;
   /// The loss curves as SVG.
   std::string chart() const;
 

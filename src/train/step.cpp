@@ -2,28 +2,11 @@
 
 #include <ATen/ATen.h>
 
-#include <array>
-#include <random>
-
 #include "ops/autocast.h"
 #include "train/cuda_graph.h"
+#include "train/seeds.h"
 
 namespace headwise::train {
-namespace {
-
-/// A step's random numbers depend only on the seed and its number. So the step count is the
-/// whole of the random state and of the position in the data, on any device.
-void seed_for_step(at::Device device, std::int64_t seed, std::int64_t step) {
-  std::array<std::uint32_t, 2> mixed{};
-  std::seed_seq{seed, seed >> 32, step}.generate(mixed.begin(), mixed.end());
-  for (const at::Device where : {at::Device(at::kCPU), device}) {
-    at::Generator generator = at::globalContext().defaultGenerator(where);
-    const std::scoped_lock lock(generator.mutex());
-    generator.set_current_seed(std::uint64_t{mixed[0]} << 32 | mixed[1]);
-  }
-}
-
-}  // namespace
 
 StateDict tensors_of(const torch::nn::Module& model) {
   StateDict tensors;
@@ -43,12 +26,20 @@ Step::Step(const Objective& objective, const TrainOptions& options, const RunOpt
       loss_(at::zeros({}, objective.model->parameters().front().options().dtype(at::kFloat))),
       launch_([this] { compute(); }) {
   if (run.cuda_graph) {
+    TORCH_CHECK(!Launch::from_environment().is_under_torchrun,
+                "a step cannot be a CUDA graph under torchrun");
     launch_ = as_cuda_graph(launch_, device());
   }
 }
 
 at::Tensor Step::run(std::int64_t steps_done) {
-  seed_for_step(device(), options_.seed, steps_done);
+  // A step's random numbers depend only on these. So the step count is the whole of the random
+  // state and of the position in the data, on any device.
+  std::vector<std::int64_t> seeds{options_.seed, options_.seed >> 32, steps_done};
+  if (!objective_.shares_batches && ranks_->rank() > 0) {
+    seeds.push_back(ranks_->rank());
+  }
+  seed_generators(device(), seeds);
   optimizer_.set_schedule(options_.schedule(steps_done));
   first_batch_ = steps_done * options_.accumulation;
   launch_();
@@ -59,16 +50,21 @@ void Step::compute() {
   objective_.model->zero_grad();
   loss_.zero_();
   for (std::int64_t i = 0; i < options_.accumulation; ++i) {
+    const std::int64_t batch = first_batch_ + i;
     at::Tensor loss;
     {
       const ops::AutocastScope autocast(device().type(), autocast_type_);
-      loss = objective_.loss(first_batch_ + i);
+      loss = objective_.loss(objective_.shares_batches ? batch
+                                                       : batch * ranks_->count() + ranks_->rank());
     }
     TORCH_CHECK(loss.defined() && loss.dim() == 0, "headwise::Trainer: the loss must be a scalar");
     loss = loss / options_.accumulation;
-    loss.backward();
+    if (loss.requires_grad() || !objective_.shares_batches) {  // a share may be empty
+      loss.backward();
+    }
     loss_ += loss.detach();
   }
+  ranks_->average_gradients(*objective_.model, /*also=*/{loss_});
   optimizer_.step();
 }
 

@@ -4,11 +4,13 @@
 
 #include "headwise/train/trainer.h"
 #include "train/optimizer.h"
+#include "train/ranks/ranks.h"
 
 namespace headwise::train {
 
-/// One training step: forward, backward, clipping and update. It reads nothing on the host and
-/// keeps its results in fixed tensors, so what the CPU runs is what a CUDA graph captures.
+/// One training step: forward, backward, the mean over ranks, clipping and update. It reads nothing
+/// on the host and keeps its results in fixed tensors, so what the CPU runs is what a CUDA graph
+/// captures.
 class Step {
  public:
   /// `objective` must outlive it.
@@ -29,6 +31,7 @@ class Step {
 
   const Objective& objective_;
   TrainOptions options_;
+  std::shared_ptr<Ranks> ranks_ = Ranks::joined();
   std::optional<at::ScalarType> autocast_type_;
   Optimizer optimizer_;
   at::Tensor loss_;

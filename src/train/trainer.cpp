@@ -46,6 +46,20 @@ Objective completed(Objective objective, TrainOptions options, const RunOptions&
   return objective;
 }
 
+/// What every rank must have been given.
+train::RunDirectory::Identity facts_of(const Objective& objective, const TrainOptions& options,
+                                       const RunOptions& run, at::Device device) {
+  train::RunDirectory::Identity facts = objective.identity;
+  facts.insert({{"train.steps", c10::str(options.steps)},
+                {"train.eval_every", c10::str(options.eval_every)},
+                {"train.eval_sequences", c10::str(options.eval_sequences)},
+                {"evaluating", objective.evaluate ? "on" : "off"},
+                {"keep_best", run.keep_best ? "on" : "off"},
+                {"bfloat16", run.bfloat16 ? "on" : "off"},
+                {"the device", c10::str(device.type())}});
+  return facts;
+}
+
 }  // namespace
 
 class Trainer::Loop {
@@ -53,16 +67,20 @@ class Trainer::Loop {
   Loop(Objective objective, const TrainOptions& options, const RunOptions& run)
       : objective_(completed(std::move(objective), options, run)),
         options_(options),
-        save_every_(run.save_every),
+        run_(run),
         step_(objective_, options, run),
-        directory_(run.directory, run.resume, objective_.exported_files),
-        saved_(restore()),
-        progress_{saved_.step, options.steps, saved_.seconds},
-        earlier_steps_(saved_.planned_steps),
-        best_(run.keep_best ? std::make_optional<train::BestModel>(directory_.path(),
-                                                                   /*resumes=*/saved_.step > 0)
-                            : std::nullopt),
-        metrics_(directory_.path() / train::kMetricsFile, saved_.step) {}
+        saved_{.planned_steps = options.steps} {
+    const c10::DeviceGuard on_device(step_.device());
+    if (ranks_->count() > 1) {
+      ranks_->check_same(facts_of(objective_, options, run, step_.device()));
+    }
+    if (ranks_->rank() == 0) {
+      open_directory();
+    }
+    follow_rank_0();
+    progress_ = {saved_.step, options.steps, saved_.seconds};
+    earlier_steps_ = saved_.planned_steps;
+  }
 
   bool run(const std::function<bool(const StepReport&)>& on_step) {
     const c10::DeviceGuard on_device(step_.device());
@@ -82,12 +100,18 @@ class Trainer::Loop {
     }
     while (go_on && !is_cut_short_ && !finished()) {
       std::ranges::for_each(run_steps(steps_until_a_pause()), record);
-      if (go_on && !is_cut_short_ && !finished() && is_due(save_every_)) {
+      if (go_on && !is_cut_short_ && !finished() && is_due(run_.save_every)) {
         save();
       }
     }
+    if (!is_cut_short_ && !finished()) {
+      ranks_->announce_stop();
+    }
     save();
-    io::write_atomically(directory_.path() / train::kChartFile, metrics_.chart());
+    if (directory_) {
+      io::write_atomically(directory_->path() / train::kChartFile, metrics_.chart());
+    }
+    ranks_->broadcast(objective_.model->buffers());  // which also waits for that save
     return finished() && !is_cut_short_;
   }
 
@@ -98,17 +122,35 @@ class Trainer::Loop {
   }
 
  private:
-  train::Progress restore() const {
-    const train::Progress found =
-        directory_.restore(step_.state(), objective_.identity, options_.steps)
-            .value_or(train::Progress{.planned_steps = options_.steps});
-    TORCH_CHECK(found.step <= options_.steps, "cannot resume the run in ",
-                directory_.path().string(), ": it has done ", found.step,
+  void open_directory() {
+    const train::RunDirectory& directory =
+        directory_.emplace(run_.directory, run_.resume, objective_.exported_files);
+    saved_ = directory.restore(step_.state(), objective_.identity, options_.steps).value_or(saved_);
+    TORCH_CHECK(saved_.step <= options_.steps, "cannot resume the run in ",
+                directory.path().string(), ": it has done ", saved_.step,
                 " steps, but train.steps is now ", options_.steps);
-    if (found.step > 0) {
-      train::check_finite(*objective_.model, directory_.path() / train::kCheckpointFile);
+    if (saved_.step > 0) {
+      train::check_finite(*objective_.model, directory.path() / train::kCheckpointFile);
     }
-    return found;
+    if (run_.keep_best) {
+      best_.emplace(directory.path(), /*resumes=*/saved_.step > 0);
+    }
+    metrics_ = {directory.path() / train::kMetricsFile, saved_.step};
+  }
+
+  /// Gives the other ranks all that rank 0 starts from.
+  void follow_rank_0() {
+    std::vector<at::Tensor> state{at::from_blob(&saved_.step, 1, at::kLong),
+                                  at::from_blob(&saved_.planned_steps, 1, at::kLong),
+                                  at::from_blob(&saved_.seconds, 1, at::kDouble)};
+    for (const auto& named : step_.state()) {
+      state.push_back(named.second);
+    }
+    ranks_->broadcast(state);
+    const std::string lines = ranks_->gather(metrics_.lines())[0];
+    if (!directory_) {
+      metrics_ = train::Metrics(lines);
+    }
   }
 
   bool finished() const { return progress_.step == options_.steps; }
@@ -117,7 +159,7 @@ class Trainer::Loop {
   std::int64_t steps_until_a_pause() const {
     std::int64_t steps = options_.steps - progress_.step;
     for (const std::int64_t every :
-         {options_.eval_every, save_every_, step_.device().is_cpu() ? 1 : kGpuStepsPerRead}) {
+         {options_.eval_every, run_.save_every, step_.device().is_cpu() ? 1 : kGpuStepsPerRead}) {
       steps = every > 0 ? std::min(steps, every - progress_.step % every) : steps;
     }
     return steps;
@@ -127,14 +169,12 @@ class Trainer::Loop {
   std::vector<StepReport> run_steps(std::int64_t count) {
     const auto start = std::chrono::steady_clock::now();
     std::vector<at::Tensor> on_device;
-    try {
+    is_cut_short_ = !ranks_->unless_stopped([&] {
       while (std::ssize(on_device) < count) {
         on_device.push_back(step_.run(progress_.step + std::ssize(on_device)));
       }
-    } catch (const StopTraining&) {
-      is_cut_short_ = true;
-      count = std::ssize(on_device);
-    }
+    });
+    count = std::ssize(on_device);
     if (count == 0) {
       return {};
     }
@@ -157,9 +197,9 @@ class Trainer::Loop {
   }
 
   void add_evaluation(StepReport& report) {
-    try {
+    is_cut_short_ = !ranks_->unless_stopped([&] {
       std::optional<Evaluation> sample;
-      if (!finished() || best_) {
+      if (!finished() || run_.keep_best) {
         sample = evaluate(/*whole=*/false);
       }
       if (best_ && sample) {  // only losses of the same sample can be compared
@@ -170,15 +210,17 @@ class Trainer::Loop {
         save();
       }
       report.evaluation = finished() ? evaluate(/*whole=*/true) : sample;
-    } catch (const StopTraining&) {
-      is_cut_short_ = true;
-    }
+    });
   }
 
   Evaluation evaluate(bool whole) const {
     const nn::EvaluationMode evaluating(*objective_.model);
     const ops::AutocastScope autocast(step_.device().type(), step_.autocast_type());
-    const Evaluation evaluation = objective_.evaluate(whole);
+    ranks_->broadcast(objective_.model->buffers());
+    Evaluation evaluation = objective_.evaluate(whole);
+    std::array figures{evaluation.loss, evaluation.accuracy.value_or(NAN)};
+    ranks_->broadcast({at::from_blob(figures.data(), std::ssize(figures), at::kDouble)});
+    evaluation = {figures[0], std::isnan(figures[1]) ? std::nullopt : std::optional(figures[1])};
     require_finite(std::isfinite(evaluation.loss), "the held-out loss");
     return evaluation;
   }
@@ -187,10 +229,12 @@ class Trainer::Loop {
     for (const auto& parameter : objective_.model->named_parameters()) {
       require_finite(parameter->isfinite().all().item<bool>(), parameter.key());
     }
-    metrics_.sync();
-    directory_.save(step_.state(), progress_, objective_.identity);
+    if (directory_) {
+      metrics_.sync();
+      directory_->save(step_.state(), progress_, objective_.identity);
+      objective_.export_model(directory_->path());
+    }
     saved_ = progress_;
-    objective_.export_model(directory_.path());
   }
 
   void require_finite(bool finite, const std::string& what) const {
@@ -206,14 +250,15 @@ class Trainer::Loop {
 
   Objective objective_;
   TrainOptions options_;
-  std::int64_t save_every_;
+  RunOptions run_;
+  std::shared_ptr<train::Ranks> ranks_ = train::Ranks::joined();
   train::Step step_;
-  train::RunDirectory directory_;
+  std::optional<train::RunDirectory> directory_;  // on rank 0 alone, like `best_`
   train::Progress saved_;
   train::Progress progress_;
-  std::int64_t earlier_steps_;
+  std::int64_t earlier_steps_ = 0;
   std::optional<train::BestModel> best_;
-  train::Metrics metrics_;
+  train::Metrics metrics_{""};
   bool is_cut_short_ = false;
 };
 

@@ -12,12 +12,15 @@
 //       the tokens of each text in TEXTS' metadata
 //   probe model DIR TEXTS RESULTS
 //       a model's logits and attention weights for the text called "prompt"
+//   probe ranks DIR
+//       a run of a user's own model; each rank writes what it ends with to DIR.RANK
 #include <ATen/ATen.h>
 
 #include <iostream>
 
 #include "headwise/headwise.h"
 #include "headwise/train/language_model.h"
+#include "headwise/train/process_group.h"
 
 namespace {
 
@@ -139,6 +142,49 @@ void probe_training(const Paths& paths) {
   headwise::save_safetensors(paths[1] / "record.safetensors", record);
 }
 
+/// Its rows are all alike, so only dropout can make the ranks' losses differ.
+at::Tensor loss_with_dropout() {
+  const headwise::Recipe recipe{.model = {.context = 8, .dropout = 0.5}, .train = {.batch = 6}};
+  const auto tokens = std::make_shared<headwise::CharacterTokenizer>("ab");
+  const auto data = headwise::text_dataset({at::zeros(100, at::kByte), tokens}, recipe.data,
+                                           recipe.model, at::kCPU);
+  return headwise::language_objective(headwise::new_language_model(recipe, *data, at::kCPU), data)
+      .loss(0);
+}
+
+/// Three batches make a step, on one process or on three. Each uses one of four parameters, so
+/// ranks have different gradients, and one parameter has none.
+void probe_ranks(const Paths& paths) {
+  const headwise::ProcessGroup group;
+  torch::manual_seed(group.rank());
+  const auto model = std::make_shared<torch::nn::Module>();
+  for (const char* name : {"a", "b", "c", "d"}) {
+    model->register_parameter(name, at::randn({2, 3}));
+  }
+  model->register_parameter("tied", model->parameters()[0]);
+  const at::Tensor buffer = model->register_buffer("buffer", at::zeros({}));
+  const auto loss = [&](std::int64_t batch) {
+    buffer.add_(batch);
+    return (model->parameters()[batch % 4] - std::sin(batch)).square().sum();
+  };
+  headwise::TrainOptions options{.steps = 30, .learning_rate = 0.1, .warmup = 0};
+  options.accumulation = 3 / group.count();
+  headwise::Trainer trainer({model, loss}, options, {paths[0]});
+  trainer.run([&](const auto& report) { return report.step < 10 || group.rank() > 0; });
+  trainer.run(
+      [&](const auto& report) { return report.step < 20 || group.rank() + 1 < group.count(); });
+  std::vector<double> losses;
+  for (const headwise::StepReport& report : trainer.history()) {
+    losses.push_back(report.loss);
+  }
+  headwise::save_safetensors(c10::str(paths[0].string(), '.', group.rank()),
+                             {{"weights", at::stack(model->parameters())},
+                              {"losses", at::tensor(losses)},
+                              {"buffer", buffer},
+                              {"loss_with_dropout", loss_with_dropout()},
+                              {"next_random_number", at::rand({})}});
+}
+
 void probe_tokenizer(const Paths& paths) {
   const auto tokenizer = headwise::load_tokenizer(paths[0]);
   headwise::StateDict results;
@@ -172,6 +218,8 @@ int main(int argc, char** argv) try {
     probe_loading(paths);
   } else if (mode == "tokenize" && paths.size() == 3) {
     probe_tokenizer(paths);
+  } else if (mode == "ranks" && paths.size() == 1) {
+    probe_ranks(paths);
   } else if (mode == "model" && paths.size() == 3) {
     probe_model(paths);
   } else {

@@ -1,6 +1,6 @@
 add_library(stand_in OBJECT
   attention.cpp device.cpp dispatch.cpp fused_problem.cpp graph.cpp kernels.cpp memory.cpp
-  own_kernels.cpp)
+  own_kernels.cpp ${PROJECT_SOURCE_DIR}/src/train/ranks/without_c10d.cpp)
 headwise_configure_with_torch(stand_in)
 target_include_directories(stand_in PRIVATE ..)
 

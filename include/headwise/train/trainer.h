@@ -40,6 +40,10 @@ struct Objective {
   std::function<void(const std::filesystem::path& directory)> export_model;
   /// The names of other files that `export_model` writes. A new run will not replace them.
   std::vector<std::string> exported_files;
+  /// Under torchrun the ranks' losses and gradients are averaged. By default each rank has its own
+  /// seed and its own numbers for `batch`. With this they all have those of one process, and `loss`
+  /// takes its rank's share of the batch through a `ProcessGroup`.
+  bool shares_batches = false;
 };
 
 /// An objective's `loss` or `evaluate` may throw this, to stop a run sooner than `on_step` can. The
@@ -70,6 +74,9 @@ struct StepReport {
   std::optional<Evaluation> evaluation;
 };
 
+/// Under torchrun each process makes one, and together they train one model from the weights of
+/// rank 0. That rank alone uses the directory. Every rank runs `evaluate` and `on_step`, and has
+/// the same history; if any of them stops, all do.
 class Trainer {
  public:
   /// Locks the directory, and restores its checkpoint if the run resumes. Throws c10::Error if

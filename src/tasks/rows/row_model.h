@@ -6,6 +6,7 @@
 #include "headwise/model/sampling.h"
 #include "headwise/train/recipe.h"
 #include "headwise/train/trainer.h"
+#include "tasks/batches.h"
 #include "tasks/rows/row_network.h"
 
 namespace headwise::tasks {
@@ -41,14 +42,14 @@ struct RowPlan {
 RowPlan plan_for(const Recipe& recipe, const Table& table);
 
 /// Gives the plan's model its network, with weights drawn from the recipe's seed. Its
-/// evaluations call `on_progress` as `score` does.
+/// evaluations call `on_progress` with the share that is done.
 Objective row_objective(RowPlan& plan, at::Device device,
                         const std::function<void(double)>& on_progress = {});
 
 /// The loss for each token or label, and the share of rows whose answer is exactly right. The
-/// `wanted` rows are spread evenly over all. `on_progress` gets the share that is done.
+/// `wanted` rows are spread evenly over all.
 Evaluation score(const RowModel& model, const EncodedRows& rows, std::int64_t wanted,
-                 const std::function<void(double)>& on_progress = {});
+                 const Scoring& scoring);
 
 struct Answer {
   std::string text;

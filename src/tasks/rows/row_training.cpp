@@ -154,14 +154,18 @@ Objective row_objective(RowPlan& plan, at::Device device,
   objective.identity["the table"] =
       c10::str(training->size() + held_out->size(), " rows with hash ",
                c10::sha1(as_json_lines(plan.training) + *held_out_lines).str().substr(0, 16));
-  objective.loss = [=, network = model.network](std::int64_t /*batch*/) {
+  objective.shares_batches = true;
+  const ProcessGroup group;
+  objective.loss = [=, network = model.network](std::int64_t batch) {
     const at::Tensor numbers =
         at::randint(training->size(), {options.batch}, at::device(device).dtype(at::kLong));
-    const at::Tensor totals = totals_of(*network, *training, numbers);
-    return totals[0] / totals[1];
+    return loss_of_share(
+        group, batch, numbers, training->targets_in(numbers),
+        [&](const at::Tensor& own) { return totals_of(*network, *training, own)[0]; });
   };
   objective.evaluate = [=](bool whole) {
-    return score(model, *held_out, whole ? INT64_MAX : options.eval_sequences, on_progress);
+    return score(model, *held_out, whole ? INT64_MAX : options.eval_sequences,
+                 {on_progress, group});
   };
   objective.export_model = [=](const std::filesystem::path& directory) {
     save_row_model(model, directory);
@@ -172,18 +176,11 @@ Objective row_objective(RowPlan& plan, at::Device device,
 }
 
 Evaluation score(const RowModel& model, const EncodedRows& rows, std::int64_t wanted,
-                 const std::function<void(double)>& on_progress) {
+                 const Scoring& scoring) {
   const std::int64_t count = std::min(wanted, rows.size());
-  const at::Tensor numbers = (at::arange(count, model.device()) * rows.size()).floor_divide(count);
-  at::Tensor totals = at::zeros({3}, at::device(model.device()).dtype(at::kDouble));
-  std::int64_t done = 0;
-  for (const at::Tensor& part : numbers.split(model.recipe.train.batch)) {
-    totals += totals_of(*model.network, rows, part);
-    done += part.numel();
-    if (on_progress) {
-      on_progress(static_cast<double>(done) / static_cast<double>(count));
-    }
-  }
+  const at::Tensor totals = scoring.sum_over(
+      count, rows.size(), model.recipe.train.batch, model.device(),
+      [&](const at::Tensor& numbers) { return totals_of(*model.network, rows, numbers); });
   TORCH_CHECK(totals[1].item<double>() > 0, "no row has a label that the model knows");
   return {(totals[0] / totals[1]).item<double>(), (totals[2] / count).item<double>()};
 }

@@ -84,6 +84,10 @@ double EncodedRows::mean_tokens() const {
          static_cast<double>(size());
 }
 
+at::Tensor EncodedRows::targets_in(const at::Tensor& numbers) const {
+  return answers_.lengths.index_select(0, numbers).sum();
+}
+
 std::vector<RowBatch> EncodedRows::batches(const at::Tensor& numbers) const {
   constexpr std::int64_t kLeastRows =
       32;  // in a smaller batch, the calls cost more than the padding

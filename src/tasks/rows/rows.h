@@ -41,6 +41,8 @@ class EncodedRows {
   std::int64_t size() const { return is_whole_.numel(); }
   double mean_tokens() const;
   const Unseen& unseen() const { return unseen_; }
+  /// How many targets the rows with these numbers have.
+  at::Tensor targets_in(const at::Tensor& numbers) const;
 
   /// The rows with these numbers. A CPU gets a few batches of rows of like length, each padded only
   /// as far as it needs. A GPU gets one batch, whose sizes never change.

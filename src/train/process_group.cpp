@@ -1,0 +1,55 @@
+#include "headwise/train/process_group.h"
+
+#include <ATen/ATen.h>
+#include <c10/util/ScopeExit.h>
+
+#include "train/ranks/ranks.h"
+#include "train/seeds.h"
+
+namespace headwise {
+
+ProcessGroup::ProcessGroup() : ranks_(train::Ranks::joined()) {}
+
+std::int64_t ProcessGroup::rank() const { return ranks_->rank(); }
+
+std::int64_t ProcessGroup::count() const { return ranks_->count(); }
+
+void ProcessGroup::broadcast_parameters(const torch::nn::Module& model) const {
+  ranks_->broadcast(model.parameters());
+  ranks_->broadcast(model.buffers());
+}
+
+void ProcessGroup::average_gradients(const torch::nn::Module& model) const {
+  ranks_->average_gradients(model);
+}
+
+at::Tensor ProcessGroup::sum(const at::Tensor& values) const {
+  at::Tensor total = values.detach().clone();
+  ranks_->sum({total});
+  return total;
+}
+
+at::Tensor ProcessGroup::share_of(const at::Tensor& rows) const {
+  return rows.tensor_split(count())[rank()];
+}
+
+at::Tensor ProcessGroup::with_own_seed(std::int64_t batch, at::Device device,
+                                       const std::function<at::Tensor()>& work) const {
+  if (count() == 1) {
+    return work();
+  }
+  std::vector<at::Tensor> states;
+  std::int64_t seed = 0;
+  train::for_each_generator(device, [&](at::Generator& generator) {
+    states.push_back(generator.get_state());
+    seed = static_cast<std::int64_t>(generator.current_seed());
+  });
+  const auto put_back = c10::make_scope_exit([&] {
+    auto state = states.begin();
+    train::for_each_generator(device, [&](at::Generator& each) { each.set_state(*state++); });
+  });
+  train::seed_generators(device, {seed, seed >> 32, batch, rank()});
+  return work();
+}
+
+}  // namespace headwise

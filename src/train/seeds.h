@@ -1,0 +1,28 @@
+// LibTorch's default generators: the CPU's, and that of the device in use.
+#pragma once
+
+#include <ATen/Context.h>
+
+#include <array>
+#include <random>
+
+namespace headwise::train {
+
+inline void for_each_generator(at::Device device, const std::function<void(at::Generator&)>& use) {
+  for (const at::Device where : {at::Device(at::kCPU), device}) {
+    at::Generator generator = at::globalContext().defaultGenerator(where);
+    const std::scoped_lock lock(generator.mutex());
+    use(generator);
+  }
+}
+
+/// Only the lower 32 bits of each part count.
+inline void seed_generators(at::Device device, const std::vector<std::int64_t>& parts) {
+  std::array<std::uint32_t, 2> mixed{};
+  std::seed_seq(parts.begin(), parts.end()).generate(mixed.begin(), mixed.end());
+  for_each_generator(device, [&](at::Generator& generator) {
+    generator.set_current_seed(std::uint64_t{mixed[0]} << 32 | mixed[1]);
+  });
+}
+
+}  // namespace headwise::train
