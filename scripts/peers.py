@@ -1,12 +1,14 @@
 """Side-by-side timings that `headwise bench` cannot make. Run with scripts/python."""
 
 import argparse
+import functools
 import itertools
 import json
 import random
 import signal
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 import timeit
@@ -121,6 +123,34 @@ def training() -> None:
     report("run", fast * ours, small * theirs)
 
 
+def median_step(launcher: list[str], copies: int, batch: int) -> float:
+    """The slowest of some simultaneous runs of char-small, each with one thread."""
+    with tempfile.TemporaryDirectory() as folder:
+        text = Path(folder, "text.txt")
+        text.write_text("".join(random.choices(CHARACTERS, k=10_000)))
+        flags = ["--text", str(text), "--steps", "60", "--set", f"batch={batch}", "--device", "cpu"]
+        command = [*launcher, str(PROGRAM), "train", "char-small", *flags, "--threads", "1"]
+        outs = [Path(folder, str(copy)) for copy in range(copies)]
+        runs = [subprocess.Popen([*command, "--out", out], stdout=subprocess.PIPE) for out in outs]
+        medians = []
+        for run, out in zip(runs, outs, strict=True):
+            if run.wait() != 0:
+                raise SystemExit("headwise train failed")
+            lines = (out / "metrics.jsonl").read_text().splitlines()
+            times = itertools.pairwise(json.loads(line)["seconds"] for line in lines)
+            medians.append(statistics.median(b - a for a, b in times))
+    return max(medians)
+
+
+def ranks() -> None:
+    """A char-small step on two processes against one, and on two halves that exchange nothing."""
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nproc-per-node=2"]
+    forms = ([], 1, 12), (torchrun, 1, 12), ([], 2, 6)
+    one, two, apart = medians_in_turn([functools.partial(median_step, *x) for x in forms], 5)
+    report("step on two ranks", two, one)
+    report("half step, side by side", apart, one)
+
+
 def drop_in() -> None:
     """The baseline's char-small step with headwise's attention and with PyTorch's, in turn."""
     forms = headwise.scaled_dot_product_attention, torch.nn.functional.scaled_dot_product_attention
@@ -176,6 +206,7 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("scaling", help=scaling.__doc__)
     commands.add_parser("training", help=training.__doc__)
+    commands.add_parser("ranks", help=ranks.__doc__)
     commands.add_parser("drop-in", help=drop_in.__doc__)
     commands.add_parser("decode", help=decoding.__doc__).add_argument("folder", type=Path)
     arguments = parser.parse_args()
@@ -183,6 +214,8 @@ def main() -> None:
         scaling()
     elif arguments.command == "training":
         training()
+    elif arguments.command == "ranks":
+        ranks()
     elif arguments.command == "drop-in":
         drop_in()
     else:

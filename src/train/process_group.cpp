@@ -20,7 +20,7 @@ void ProcessGroup::broadcast_parameters(const torch::nn::Module& model) const {
 }
 
 void ProcessGroup::average_gradients(const torch::nn::Module& model) const {
-  ranks_->average_gradients(model);
+  ranks_->sum_gradients(model, /*loss=*/{}, 1 / static_cast<double>(count()));
 }
 
 at::Tensor ProcessGroup::sum(const at::Tensor& values) const {

@@ -58,13 +58,13 @@ void Step::compute() {
                                                        : batch * ranks_->count() + ranks_->rank());
     }
     TORCH_CHECK(loss.defined() && loss.dim() == 0, "headwise::Trainer: the loss must be a scalar");
-    loss = loss / options_.accumulation;
+    loss = loss / (options_.accumulation * ranks_->count());
     if (loss.requires_grad() || !objective_.shares_batches) {  // a share may be empty
       loss.backward();
     }
     loss_ += loss.detach();
   }
-  ranks_->average_gradients(*objective_.model, /*also=*/{loss_});
+  ranks_->sum_gradients(*objective_.model, loss_);
   optimizer_.step();
 }
 

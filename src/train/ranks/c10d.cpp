@@ -8,12 +8,14 @@
 #include <c10/util/ScopeExit.h>
 #include <c10/util/env.h>
 #include <netdb.h>
+#include <sched.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 #include <unistd.h>
 
+#include <future>
 #include <thread>
 
 #include "train/ranks/transport.h"
@@ -90,7 +92,13 @@ std::string own_address(const Launch& launch) {
   TORCH_CHECK(false, "there is no route to ", launch.store_host);
 }
 
+/// It needs a thread of its own, whose scheduling it changes.
 c10::intrusive_ptr<c10d::Backend> new_gloo(const Launch& launch, const StorePointer& store) {
+  // Gloo's threads inherit this policy, under which waking one does not displace another. Its
+  // socket thread would otherwise spin on a lock whose holder it has just displaced.
+  const sched_param no_priority{};
+  sched_setscheduler(0, SCHED_BATCH, &no_priority);
+
   using Gloo = c10d::ProcessGroupGloo;
   const auto options = Gloo::Options::create(launch.timeout);
   const std::string interfaces = c10::utils::get_env("GLOO_SOCKET_IFNAME").value_or("");
@@ -121,7 +129,9 @@ class C10dTransport : public Transport {
   explicit C10dTransport(const Launch& launch)
       : launch_(launch),
         store_(in_contact(launch, [&] { return store_of_this_attempt(launch); })),
-        gloo_(in_contact(launch, [&] { return new_gloo(launch, store_); })) {}
+        gloo_(in_contact(launch, [&] {
+          return std::async(std::launch::async, new_gloo, launch, store_).get();
+        })) {}
 
   ~C10dTransport() override {
     if (nccl_) {

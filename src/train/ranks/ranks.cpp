@@ -29,34 +29,46 @@ std::size_t subject_of(Exchange exchange, const std::vector<at::Tensor>& tensors
   return hash;
 }
 
-/// Calls `exchange` on a few flat copies of the tensors, and copies its results back.
+/// Calls `exchange` on a few flat copies of the tensors, and then `take` with each tensor's index
+/// and its part of the result.
 void in_buffers(const std::vector<at::Tensor>& tensors,
-                const std::function<void(const at::Tensor&)>& exchange) {
+                const std::function<void(const at::Tensor&)>& exchange,
+                const std::function<void(std::size_t, const at::Tensor&)>& take) {
   const torch::NoGradGuard no_grad;
   struct Buffer {
     std::vector<at::Tensor> parts;
+    std::vector<std::size_t> indices;
     std::size_t bytes = 0;
   };
   std::vector<Buffer> buffers;
   std::set<const c10::TensorImpl*> seen;  // a tied weight comes twice
-  for (const at::Tensor& tensor : tensors) {
-    TORCH_CHECK(!tensor.is_sparse(), "ranks cannot exchange sparse tensors or gradients");
-    if (!seen.insert(tensor.unsafeGetTensorImpl()).second) {
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const at::Tensor& tensor = tensors[i];
+    if (!tensor.defined() || !seen.insert(tensor.unsafeGetTensorImpl()).second) {
       continue;
     }
+    TORCH_CHECK(!tensor.is_sparse(), "ranks cannot exchange sparse tensors or gradients");
     const auto found = std::ranges::find_if(buffers, [&](const Buffer& buffer) {
       return buffer.bytes < kBufferBytes && buffer.parts[0].dtype() == tensor.dtype() &&
              buffer.parts[0].device() == tensor.device();
     });
     Buffer& buffer = found == buffers.end() ? buffers.emplace_back() : *found;
     buffer.parts.push_back(tensor);
+    buffer.indices.push_back(i);
     buffer.bytes += tensor.nbytes();
   }
   for (const Buffer& buffer : buffers) {
     const at::Tensor flat = at::flatten_dense_tensors(buffer.parts);
     exchange(flat);
-    at::_foreach_copy_(buffer.parts, at::unflatten_dense_tensors(flat, buffer.parts));
+    for (std::int64_t start = 0; const std::size_t i : buffer.indices) {
+      take(i, flat.narrow(0, start, tensors[i].numel()).view_as(tensors[i]));
+      start += tensors[i].numel();
+    }
   }
+}
+
+auto copying_into(const std::vector<at::Tensor>& tensors) {
+  return [&tensors](std::size_t i, const at::Tensor& result) { tensors[i].copy_(result); };
 }
 
 }  // namespace
@@ -80,18 +92,21 @@ Ranks::Ranks(const Launch& launch)
 void Ranks::sum(const std::vector<at::Tensor>& tensors) {
   if (transport_) {
     roll_call(subject_of(Exchange::Sum, tensors));
-    in_buffers(tensors, [&](const at::Tensor& flat) { transport_->sum(flat); });
+    in_buffers(
+        tensors, [&](const at::Tensor& flat) { transport_->sum(flat); }, copying_into(tensors));
   }
 }
 
 void Ranks::broadcast(const std::vector<at::Tensor>& tensors) {
   if (transport_) {
     roll_call(subject_of(Exchange::Broadcast, tensors));
-    in_buffers(tensors, [&](const at::Tensor& flat) { transport_->broadcast(flat); });
+    in_buffers(
+        tensors, [&](const at::Tensor& flat) { transport_->broadcast(flat); },
+        copying_into(tensors));
   }
 }
 
-void Ranks::average_gradients(const torch::nn::Module& model, std::vector<at::Tensor> also) {
+void Ranks::sum_gradients(const torch::nn::Module& model, const at::Tensor& loss, double scale) {
   if (!transport_) {
     return;
   }
@@ -104,13 +119,24 @@ void Ranks::average_gradients(const torch::nn::Module& model, std::vector<at::Te
   if (std::ranges::count(patterns, patterns[0]) != count_) {
     transport_->sum(at::from_blob(holders.data(), std::ssize(holders), at::kLong));
   }
+  std::vector<at::Tensor> sent;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
-    if (at::Tensor& gradient = parameters[i].mutable_grad(); holders[i] > 0) {
-      gradient = gradient.defined() ? gradient : at::zeros_like(parameters[i]);
-      also.push_back(gradient);
+    at::Tensor& gradient = parameters[i].mutable_grad();
+    if (holders[i] > 0 && !gradient.defined()) {
+      gradient = at::zeros_like(parameters[i]);
     }
+    sent.push_back(gradient);
   }
-  in_buffers(also, [&](const at::Tensor& flat) { transport_->sum(flat.div_(count_)); });
+  sent.push_back(loss);
+  in_buffers(
+      sent, [&](const at::Tensor& flat) { transport_->sum(scale == 1 ? flat : flat.mul_(scale)); },
+      [&](std::size_t i, const at::Tensor& total) {
+        if (i < parameters.size()) {
+          parameters[i].mutable_grad() = total.detach();  // which saves a copy
+        } else {
+          loss.copy_(total);
+        }
+      });
 }
 
 std::vector<std::string> Ranks::gather(const std::string& text) {

@@ -23,10 +23,11 @@ class Ranks {
   std::int64_t rank() const { return rank_; }
   std::int64_t count() const { return count_; }
 
-  /// These three work in place.
+  /// These work in place.
   void sum(const std::vector<at::Tensor>& tensors);
   void broadcast(const std::vector<at::Tensor>& tensors);
-  void average_gradients(const torch::nn::Module& model, std::vector<at::Tensor> also = {});
+  /// Any `loss` is summed in the same message, and all is multiplied by `scale`.
+  void sum_gradients(const torch::nn::Module& model, const at::Tensor& loss, double scale = 1);
 
   /// Each rank's text.
   std::vector<std::string> gather(const std::string& text);
