@@ -42,6 +42,7 @@ TEST(Tables, AreReadAsPeopleSaveThem) {
            "\"V1\" \"V2\"\n\"1\" 1.5 -2\n\"2\" 0 30\n\"3\" 4 0.25\n",
            "id;x;y\n1;1,5;-2\n2;0;30\n3;4;0,25\n",
            ",,\n,1.5,-2\n,0,30\n,4,0.25\n",
+           "```csv\n1.5,-2\n0,30\n4,0.25\n```\n",
            "1.5,–2\n0,30\n4,0.25\n",
            "1.5\u00a0—2\n0\u00a030\n4\u00a00.25\n",
            "piece,x,y\nwalk,1.5,-2\n##ed,0,30\n!,4,0.25\n",
@@ -89,6 +90,8 @@ TEST(Tables, NeverLoseWhatCouldBeANumberOrAMissingOne) {
       EXPECT_TRUE(refused(text.c_str(), "line ", "not a number"));
     }
   }
+  EXPECT_TRUE(refused("1,2 metres\n3,4 metres\n", "line 1, column 2", "not a number"));
+  EXPECT_TRUE(refused("| 5 | 6 |\n|---|---|\n| 3 | 4 |\n", "line 1", "headings are numbers"));
   EXPECT_TRUE(refused(",x,y,z\n0,1,2,\n1,3,4,\n", "line 2, column 4", "not a number"));
   EXPECT_TRUE(refused("word,x,y\nthe,,\nold,1,2\n", "line 2, column 2", "not a number"));
 }

@@ -13,8 +13,6 @@
 namespace headwise::arrays {
 namespace {
 
-namespace fs = std::filesystem;
-
 constexpr std::uint64_t kLargestFile = 64 << 20;
 constexpr std::int64_t kLargestTensor = 1 << 28;  // a saved view can be far larger than its file
 constexpr std::int64_t kMostCells = 1 << 22;
@@ -101,11 +99,10 @@ Array from_text(const std::string& text, const std::string& source, const std::s
   return array;
 }
 
-Array from_file(const fs::path& path, const std::string& name, const std::string& role,
+Array from_file(const std::filesystem::path& path, const std::string& name, const std::string& role,
                 const TableOptions& options) {
   const std::string source = path.string();
-  const bool is_named_so = path.extension() == ".safetensors" || path.extension() == ".pt" ||
-                           path.extension() == ".pth" || path.extension() == ".ckpt";
+  const bool is_named_so = text::Pattern(R"(.*\.(?:safetensors|pth?|ckpt))").matches(source);
   const std::string bytes = is_named_so ? "" : io::File(path, O_RDONLY).read_all(kLargestFile);
   const bool is_zip = bytes.starts_with("PK\3\4");
   TORCH_CHECK(!is_zip || bytes.find("/data.pkl") != std::string::npos, source,
@@ -146,7 +143,7 @@ Array read_array(const std::string& argument, const std::string& role,
                  const TableOptions& options) {
   std::error_code too_long;  // numbers may be longer than any file name
   for (const std::size_t end : {argument.size(), argument.rfind(':')}) {
-    if (const std::string file = argument.substr(0, end); fs::exists(file, too_long)) {
+    if (const std::string file = argument.substr(0, end); std::filesystem::exists(file, too_long)) {
       Array array =
           from_file(file, argument.substr(std::min(end + 1, argument.size())), role, options);
       array.file = file;

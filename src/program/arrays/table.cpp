@@ -22,7 +22,7 @@ const Pattern kAlmostNumber(R"((?i)n\.?/?a\.?|<na>|null|none|nil|missing|#+|#(?:
                             R"((?!\d+(?:st|nd|rd|th)$|\[\d*,\d*\]$))"
                             R"([^\p{L}\p{N}]*+[\p{N}∞]\P{L}*+(?:\p{L}\P{L}*+){0,3})");
 const Pattern kLetter(R"(\P{L}*+\p{L}|\[\d*,\d*\])");
-const Pattern kComment(R"( *#(?: +[^ ,;|\t].*|\p{L}\p{Ll}[^\d,;|\t]*|$)|\[ \w+Type\{.*)");
+const Pattern kComment(R"( *#(?: +[^ ,;|\t].*|\p{L}\p{Ll}[^\d,;|\t]*|$)|\[ \w+Type\{.*|```\w*)");
 const Pattern kMarkdownRule(R"((?=.*\|)[\s|:]*+-[-\s|:]*+)");
 const Pattern kRowName(R"((?i)|#|id|index|row|pos(?:ition)?|tokens?|words?|no\.?|Unnamed: 0)");
 
@@ -41,6 +41,11 @@ bool is_word(const std::string& cell) {
 bool is_filled(const std::string& cell) { return !cell.empty(); }
 bool is_text(Cells cells) {
   return std::ranges::none_of(cells, could_be_number) && std::ranges::any_of(cells, is_word);
+}
+
+bool is_text_column(Cells cells) {  // "2 metres" can be a title, but not a label
+  static const Pattern kAmount(R"([^\p{L}\d]?[\d.,]*\d\s.*)");
+  return is_text(cells) && std::ranges::none_of(cells, [](auto& x) { return kAmount.matches(x); });
 }
 
 /// Whether the cells are 0, 1, 2, ... or 1, 2, 3, ...
@@ -179,12 +184,15 @@ class Table {
       --end;
     }
     TORCH_CHECK(end != rows_.begin() && end[-1].line > skip, source_, " holds no numbers");
+    const auto filled = std::ranges::count_if(end[-1].cells, is_filled);
     auto top = rows_.begin();
     for (; top + 1 != end; ++top) {
       const bool is_ruled = top + 2 != end && kMarkdownRule.matches(line_of(top[1]));
       if (skip >= 0 ? top->line > skip : !is_ruled && !is_title_or_headings(*top, end[-1])) {
         break;
       }
+      require(skip >= 0 || !is_ruled || std::ranges::count_if(top->cells, is_number) < filled, *top,
+              0, "these headings are numbers; remove the rule below them, or give --skip");
       leave_out(*top);
       headings_ = top->width > 1 ? *top : headings_;
       top += is_ruled ? 1 : 0;
@@ -210,7 +218,7 @@ class Table {
               place, "this column could hold labels or numbers", kAdvice);
       return true;
     }
-    return is_text(cells) ||
+    return is_text_column(cells) ||
            (std::ranges::none_of(cells, is_filled) && (!has_headings || heading.empty()));
   }
 
@@ -234,7 +242,8 @@ class Table {
               "this could be a row of totals; remove it, or keep it with --labels");
       leave_out(first_++);
     }
-    while (first_ + 1 < end_ && (rows_.size() > 1 || headed > 0) && is_text(column(end_ - 1))) {
+    while (first_ + 1 < end_ && (rows_.size() > 1 || headed > 0) &&
+           is_text_column(column(end_ - 1))) {
       leave_out(--end_);
     }
   }
