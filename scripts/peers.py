@@ -132,7 +132,7 @@ def median_step(launcher: list[str], copies: int, batch: int) -> float:
         command = [*launcher, str(PROGRAM), "train", "char-small", *flags, "--threads", "1"]
         outs = [Path(folder, str(copy)) for copy in range(copies)]
         runs = [subprocess.Popen([*command, "--out", out], stdout=subprocess.PIPE) for out in outs]
-        medians = []
+        medians: list[float] = []
         for run, out in zip(runs, outs, strict=True):
             if run.wait() != 0:
                 raise SystemExit("headwise train failed")
@@ -145,7 +145,7 @@ def median_step(launcher: list[str], copies: int, batch: int) -> float:
 def ranks() -> None:
     """A char-small step on two processes against one, and on two halves that exchange nothing."""
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nproc-per-node=2"]
-    forms = ([], 1, 12), (torchrun, 1, 12), ([], 2, 6)
+    forms: list[tuple[list[str], int, int]] = [([], 1, 12), (torchrun, 1, 12), ([], 2, 6)]
     one, two, apart = medians_in_turn([functools.partial(median_step, *x) for x in forms], 5)
     report("step on two ranks", two, one)
     report("half step, side by side", apart, one)
