@@ -21,7 +21,7 @@ int main() {
     group.average_gradients(*model);
     optimizer.step();
   }
-  const float mean = (group.sum(loss) / group.count()).item<float>();
+  const auto mean = (group.sum(loss) / group.count()).item<float>();
   if (group.rank() == 0) {
     std::cout << "loss " << mean << '\n';
   }

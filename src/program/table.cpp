@@ -16,7 +16,8 @@ namespace {
 std::string with_pictures(std::string_view bytes, std::u32string_view kept) {
   std::u32string characters = text::from_utf8(text::valid_utf8(bytes), "the text");
   for (char32_t& c : characters) {
-    if (u_charType(static_cast<UChar32>(c)) == U_CONTROL_CHAR && kept.find(c) == kept.npos) {
+    if (u_charType(static_cast<UChar32>(c)) == U_CONTROL_CHAR &&
+        kept.find(c) == std::u32string_view::npos) {
       const char32_t picture = c < ' ' ? U'␀' + c : U'\uFFFD';
       c = c == '\n' ? U'↵' : picture;
     }

@@ -28,7 +28,7 @@ std::u32string from_utf8(std::string_view text, const std::string& source) {
   for (std::size_t next = 0; next < text.size();) {
     const std::size_t start = next;
     UChar32 character = 0;
-    U8_NEXT(text, next, text.size(), character);
+    U8_NEXT(text, next, text.size(), character);  // NOLINT(bugprone-inc-dec-in-conditions)
     TORCH_CHECK(character >= 0, source, " is not valid UTF-8 at byte ", start);
     characters += static_cast<char32_t>(character);
   }

@@ -82,7 +82,7 @@ TEST(Tables, ThatCouldBeMisreadAreRefusedWithThePlace) {
 
 TEST(Tables, NeverLoseWhatCouldBeANumberOrAMissingOne) {
   for (const std::string cell : {"NA", "n/a", "null", "#DIV/0!", "####", "¾", "5%", "$3", "2kg"}) {
-    const std::string pair = cell + ',' + cell;
+    const std::string pair = c10::str(cell, ',', cell);
     for (const std::string& text :
          {pair + "\n1,2\n3,4\n", "1,2\n" + pair + "\n3,4\n", "1,2\n3,4\n\n" + pair,
           c10::str("1,2,", cell, "\n3,4,", cell), c10::str(cell, ",1,2\n", cell, ",3,4"),

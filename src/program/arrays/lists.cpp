@@ -37,8 +37,8 @@ struct ListReader {
   }
 
   void require(bool holds, const char* fault) const {
-    TORCH_CHECK(holds, source, ", line ", std::count(start, rest.data(), '\n'), ": ", fault, " at ",
-                io::brief(rest.substr(0, std::min<std::size_t>(rest.find('\n'), 40))));
+    TORCH_CHECK(holds, source, ", line ", std::count(start, rest.begin(), '\n'), ": ", fault,
+                " at ", io::brief(rest.substr(0, std::min<std::size_t>(rest.find('\n'), 40))));
   }
 
   io::Json value(int depth) {
@@ -90,7 +90,7 @@ struct ListReader {
 
   const std::string& source;
   std::string_view rest;
-  const char* start = rest.data();
+  std::string_view::iterator start = rest.begin();
 };
 
 }  // namespace

@@ -76,7 +76,9 @@ StorePointer store_of_this_attempt(const Launch& launch) {
 std::string own_address(const Launch& launch) {
   const addrinfo wanted{.ai_socktype = SOCK_DGRAM};  // connecting one sends nothing
   addrinfo* found = nullptr;
-  getaddrinfo(launch.store_host.c_str(), c10::str(launch.store_port).c_str(), &wanted, &found);
+  const int error =
+      getaddrinfo(launch.store_host.c_str(), c10::str(launch.store_port).c_str(), &wanted, &found);
+  TORCH_CHECK(error == 0, launch.store_host, ": ", gai_strerror(error));
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> all(found, freeaddrinfo);
   for (; found != nullptr; found = found->ai_next) {
     const int probe = socket(found->ai_family, SOCK_DGRAM, 0);
