@@ -79,7 +79,7 @@ file(GLOB program_sources CONFIGURE_DEPENDS program/*.cpp)
 add_library(headwise_commands OBJECT ${program_sources})
 headwise_configure_with_torch(headwise_commands)
 target_link_libraries(headwise_commands PUBLIC
-  headwise_arrays headwise_bench headwise_inspect CLI11::CLI11 ICU::uc)
+  headwise_arrays headwise_bench headwise_inspect CLI11::CLI11 ICU::uc ICU::data)
 target_compile_definitions(headwise_commands PRIVATE HEADWISE_VERSION="${PROJECT_VERSION}")
 set_target_properties(headwise_commands PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 

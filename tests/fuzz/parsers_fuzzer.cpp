@@ -14,7 +14,7 @@
 #include "io/pickled_tensors.h"
 #include "program/arrays/read_array.h"
 #include "program/tables/read_table.h"
-#include "text/decoder.h"
+#include "text/unicode.h"
 
 namespace {
 
