@@ -12,6 +12,7 @@ struct Range {
 
   constexpr std::int64_t size() const { return std::max<std::int64_t>(end - begin, 0); }
   constexpr bool empty() const { return end <= begin; }
+  constexpr bool has(std::int64_t index) const { return index >= begin && index < end; }
   constexpr Range within(Range other) const {
     return {std::max(begin, other.begin), std::min(end, other.end)};
   }
@@ -28,6 +29,11 @@ constexpr std::int64_t round_up(std::int64_t n, std::int64_t step) {
 /// The `index`-th run of `length` indices, cut off at `total`.
 constexpr Range nth_range(std::int64_t index, std::int64_t length, std::int64_t total) {
   return {index * length, std::min((index + 1) * length, total)};
+}
+
+/// The `index`-th of `parts` nearly equal runs of `total` indices.
+constexpr Range nth_part(std::int64_t index, std::int64_t parts, std::int64_t total) {
+  return {total * index / parts, total * (index + 1) / parts};
 }
 
 }  // namespace headwise::kernel

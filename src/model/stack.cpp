@@ -6,6 +6,7 @@
 
 #include "nn/layers/normalization.h"
 #include "nn/weights/parts.h"
+#include "ops/layers/tokens.h"
 
 namespace headwise::model {
 namespace {
@@ -101,11 +102,12 @@ at::Tensor embedded(const TransformerOptions& options, const Embeddings& tables,
   const std::int64_t length = tokens.size(1) + (cache ? cache->length() : 0);
   TORCH_CHECK(length <= options.context, kStackName, ": the context is ", options.context,
               " tokens, but got ", length);
-  at::Tensor x = at::embedding(tables.tokens, key_mask.defined() ? tokens * key_mask : tokens);
+  if (options.positions == Positions::Learned && !key_mask.defined() && !cache) {
+    return ops::embedding(tables.tokens, tokens, tables.positions.narrow(0, 0, length));
+  }
+  at::Tensor x = ops::embedding(tables.tokens, key_mask.defined() ? tokens * key_mask : tokens);
   if (options.positions == Positions::Learned) {
-    x = x + (key_mask.defined() || cache
-                 ? at::embedding(tables.positions, positions_of(tokens, key_mask, cache))
-                 : tables.positions.narrow(0, 0, length));
+    x = x + ops::embedding(tables.positions, positions_of(tokens, key_mask, cache));
   } else if (options.positions == Positions::Sinusoidal) {
     // Scaled as in the original transformer, or the positions would drown the tokens.
     x = x * std::sqrt(options.width) + sinusoids(positions_of(tokens, key_mask, cache), x);

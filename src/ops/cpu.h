@@ -1,16 +1,13 @@
-// What lies between LibTorch's tensors and threads and any of headwise's CPU kernels.
+// What lies between LibTorch's tensors and any of headwise's CPU kernels.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/grad_mode.h>
 
-#include "kernel/cpu/machine.h"
 #include "ops/node.h"
+#include "ops/threads.h"
 
 namespace headwise::ops {
-
-/// LibTorch's thread pool, in the form that the kernels take.
-kernel::Workers torch_workers();
 
 /// Whether `x` is float32 values in the CPU's memory and no more, which a kernel can read.
 inline bool suits_kernel(const at::Tensor& x) {

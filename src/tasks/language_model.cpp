@@ -11,11 +11,6 @@
 namespace headwise {
 namespace {
 
-at::Tensor summed_loss(const at::Tensor& logits, const at::Tensor& targets) {
-  return at::cross_entropy_loss(logits.flatten(0, 1), targets.flatten(), {}, at::Reduction::Sum,
-                                Batch::kNoTarget);
-}
-
 bool same_tokens(const Tokenizer& a, const Tokenizer& b) {
   for (std::int64_t token = 0; token < std::max(a.size(), b.size()); ++token) {
     if (a.decode(token) != b.decode(token)) {
@@ -51,11 +46,7 @@ Evaluation tasks::score(Transformer transformer, const Dataset& data, std::int64
   const at::Tensor totals = scoring.sum_over(
       count, data.held_out_sequences(), batch_size, device, [&](const at::Tensor& numbers) {
         const Batch batch = data.held_out(numbers);
-        const at::Tensor logits = transformer(batch.inputs);
-        const at::Tensor is_scored = batch.targets != Batch::kNoTarget;
-        const at::Tensor right = ((logits.argmax(-1) == batch.targets) | ~is_scored).all(1);
-        return at::stack({summed_loss(logits, batch.targets).to(at::kDouble),
-                          is_scored.sum(at::kDouble), right.sum(at::kDouble)});
+        return totals_of(transformer(batch.inputs), batch.targets);
       });
   return {(totals[0] / totals[1]).item<double>(),
           data.has_answers() ? std::optional((totals[2] / count).item<double>()) : std::nullopt};
@@ -133,7 +124,7 @@ Objective language_objective(const LanguageModel& model,
     const Batch batch = data->draw(options.batch);
     const at::Tensor targets = (batch.targets != Batch::kNoTarget).sum().clamp_min(1);
     return tasks::loss_of_share(group, number, batch.inputs, targets, [&](const at::Tensor& own) {
-      return summed_loss(transformer(own), group.share_of(batch.targets));
+      return tasks::summed_loss(transformer(own), group.share_of(batch.targets));
     });
   };
   objective.evaluate = tasks::evaluator(model, data);

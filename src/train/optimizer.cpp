@@ -1,14 +1,15 @@
 #include "train/optimizer.h"
 
 #include <ATen/ATen.h>
+#include <ATen/Parallel.h>
 #include <torch/utils.h>
 
 #include <algorithm>
 #include <cmath>
 
 #include "gpu/runtime.h"
-#include "ops/cpu.h"
-#include "ops/layers/linear.h"
+#include "ops/layers/fused.h"
+#include "ops/layers/product.h"
 
 namespace headwise::train {
 
@@ -24,6 +25,13 @@ constexpr double kLeastNorm = 1e-7;
 /// Matrices [...,rows,columns], transposed if `like` is tall.
 at::Tensor flat_like(const at::Tensor& like, const at::Tensor& matrices) {
   return like.size(-2) > like.size(-1) ? matrices.mT() : matrices;
+}
+
+/// a b. The kernel, unlike a BLAS, gives a task the same result on whichever thread it runs.
+at::Tensor times(const at::Tensor& a, const at::Tensor& b) {
+  const bool in_kernel =
+      ops::suit_kernels({a, b}) && (at::get_num_threads() == 1 || ops::kernel_beats_blas(a.size(0), b));
+  return in_kernel ? ops::matrix_product(a, b) : a.mm(b);
 }
 
 /// `orthogonalize` for matrices [N,rows,columns], in three launches a step for them all.
@@ -47,7 +55,6 @@ struct MuonBatch {
 };
 
 void update_with_muon(const MuonBatch& batch, const at::Tensor& rate, const TrainOptions& options) {
-  const torch::NoGradGuard no_grad;  // each thread has its own mode
   const auto& [weights, grads, means] = batch;
   at::_foreach_lerp_(means, grads, 1 - options.muon_momentum);
   const std::vector<at::Tensor> directions = at::_foreach_lerp(grads, means, options.muon_momentum);
@@ -70,10 +77,10 @@ void update_with_muon(const MuonBatch& batch, const at::Tensor& rate, const Trai
 at::Tensor orthogonalize(const at::Tensor& matrix) {
   at::Tensor x = flat_like(matrix, matrix) / (matrix.norm() + kLeastNorm);
   for (int step = 0; step < kNewtonSchulzSteps; ++step) {
-    const at::Tensor gram = ops::matrix_product(x, x.t());
-    const at::Tensor polynomial = ops::matrix_product(gram, gram).mul_(kC).add_(gram, kB);
+    const at::Tensor gram = times(x, x.t());
+    const at::Tensor polynomial = times(gram, gram).mul_(kC).add_(gram, kB);
     polynomial.diagonal().add_(kA);
-    x = ops::matrix_product(polynomial, x);
+    x = times(polynomial, x);
   }
   return flat_like(matrix, x);
 }
@@ -118,41 +125,93 @@ void Optimizer::set_schedule(double share) {
 
 void Optimizer::step() {
   const torch::NoGradGuard no_grad;
+  const std::vector<Slots> parts = parts_to_update();
+  const auto for_each_part = [&](const auto& work) {
+    if (parts.size() == 1) {
+      return work(0);
+    }
+    ops::torch_workers().run(std::ssize(parts), [&](std::int64_t part) {
+      const torch::NoGradGuard no_grad_here;  // each thread has its own mode
+      const ops::OneThread one_thread;
+      work(part);
+    });
+  };
+
+  at::Tensor clipping;
   if (options_.clip > 0) {
-    clip();
+    TORCH_CHECK(!parts.empty(), "headwise::Trainer: the loss does not depend on the model");
+    std::vector<at::Tensor> norms(parts.size());
+    for_each_part([&](std::int64_t part) {
+      norms[part] = at::stack(at::_foreach_norm(gradients_of(parts[part])));
+    });
+    const at::Tensor norm = (parts.size() == 1 ? norms[0] : at::cat(norms)).norm();
+    clipping = (options_.clip / (norm + 1e-6)).clamp_max(1);
   }
-  step_adamw(/*matrices=*/true);
-  step_adamw(/*matrices=*/false);
-  step_muon();
+  for_each_part([&](std::int64_t part) {
+    if (clipping.defined()) {
+      at::_foreach_mul_(gradients_of(parts[part]), clipping);
+    }
+    step_adamw(parts[part], /*matrices=*/true);
+    step_adamw(parts[part], /*matrices=*/false);
+    step_muon(parts[part]);
+  });
 }
 
-void Optimizer::clip() const {
-  std::vector<at::Tensor> grads;
+/// An operation on a small tensor does not divide among threads. So a CPU gives each thread whole
+/// parameters, unless one is so large that it would hold up the others.
+std::vector<Optimizer::Slots> Optimizer::parts_to_update() const {
+  Slots all;
+  std::int64_t total = 0;
+  std::int64_t largest = 0;
+  bool suit_kernels = true;
   for (const Slot& slot : slots_) {
     if (slot.parameter.grad().defined()) {
-      grads.push_back(slot.parameter.grad());
+      all.push_back(&slot);
+      total += slot.parameter.numel();
+      largest = std::max(largest, slot.parameter.numel());
+      suit_kernels = suit_kernels && ops::suits_kernel(slot.parameter);
     }
   }
-  TORCH_CHECK(!grads.empty(), "headwise::Trainer: the loss does not depend on the model");
-  const at::Tensor norm = at::stack(at::_foreach_norm(grads)).norm();
-  at::_foreach_mul_(grads, (options_.clip / (norm + 1e-6)).clamp_max(1));
+  const std::int64_t workers = ops::torch_workers().count;
+  if (!suit_kernels || workers == 1 ||
+      largest > std::max(total / (2 * workers), kernel::l2_floats())) {
+    return all.empty() ? std::vector<Slots>() : std::vector<Slots>{all};
+  }
+  std::vector<Slots> parts;
+  std::int64_t in_last_part = total;
+  for (const Slot* slot : all) {
+    if (in_last_part * kernel::kTasksPerWorker * workers >= total) {
+      parts.emplace_back();
+      in_last_part = 0;
+    }
+    parts.back().push_back(slot);
+    in_last_part += slot->parameter.numel();
+  }
+  return parts;
+}
+
+std::vector<at::Tensor> Optimizer::gradients_of(const Slots& slots) {
+  std::vector<at::Tensor> grads;
+  for (const Slot* slot : slots) {
+    grads.push_back(slot->parameter.grad());
+  }
+  return grads;
 }
 
 /// Only matrices decay, so they and the vectors take a call each.
-void Optimizer::step_adamw(bool matrices) const {
+void Optimizer::step_adamw(const Slots& slots, bool matrices) const {
   std::vector<at::Tensor> parameters;
   std::vector<at::Tensor> grads;
   std::vector<at::Tensor> means;
   std::vector<at::Tensor> variances;
   std::vector<at::Tensor> steps;
-  for (const Slot& slot : slots_) {
-    const at::Tensor& grad = slot.parameter.grad();
-    if (!slot.uses_muon() && grad.defined() && (grad.dim() >= 2) == matrices) {
-      parameters.push_back(slot.parameter);
-      grads.push_back(grad.contiguous());
-      means.push_back(slot.mean);
-      variances.push_back(slot.variance);
-      steps.push_back(slot.steps);
+  for (const Slot* slot : slots) {
+    if (!slot->uses_muon() && (slot->parameter.dim() >= 2) == matrices) {
+      parameters.push_back(slot->parameter);
+      grads.push_back(slot->parameter.grad().contiguous());
+      means.push_back(slot->mean);
+      variances.push_back(slot->variance);
+      steps.push_back(slot->steps);
     }
   }
   if (parameters.empty()) {
@@ -164,30 +223,23 @@ void Optimizer::step_adamw(bool matrices) const {
                     /*amsgrad=*/false, /*maximize=*/false);
 }
 
-/// One matrix takes many small operations, which do not divide among threads. So a CPU with
-/// enough matrices to go round gives each thread whole ones, and a GPU takes those of one shape
-/// as a batch.
-void Optimizer::step_muon() const {
+/// One matrix takes many small operations, so a GPU takes those of one shape as a batch.
+void Optimizer::step_muon(const Slots& slots) const {
   std::vector<MuonBatch> batches;
-  for (const Slot& slot : slots_) {
-    const at::Tensor& weight = slot.parameter;
-    if (slot.uses_muon() && weight.grad().defined()) {
+  for (const Slot* slot : slots) {
+    const at::Tensor& weight = slot->parameter;
+    if (slot->uses_muon()) {
       const auto found = std::ranges::find_if(batches, [&](const MuonBatch& batch) {
         return !weight.is_cpu() && batch.weights[0].sizes() == weight.sizes();
       });
       MuonBatch& batch = found == batches.end() ? batches.emplace_back() : *found;
       batch.weights.push_back(weight);
       batch.grads.push_back(weight.grad());
-      batch.means.push_back(slot.mean);
+      batch.means.push_back(slot->mean);
     }
   }
-  const auto update = [&](std::int64_t i) { update_with_muon(batches[i], muon_rate_, options_); };
-  const auto workers = ops::torch_workers();
-  if (muon_rate_.is_cpu() && std::ssize(batches) >= 2 * workers.count) {
-    return workers.run(std::ssize(batches), update);
-  }
-  for (std::int64_t i = 0; i < std::ssize(batches); ++i) {
-    update(i);
+  for (const MuonBatch& batch : batches) {
+    update_with_muon(batch, muon_rate_, options_);
   }
 }
 

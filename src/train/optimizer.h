@@ -35,9 +35,13 @@ class Optimizer {
     bool uses_muon() const { return !variance.defined(); }
   };
 
-  void clip() const;
-  void step_adamw(bool matrices) const;
-  void step_muon() const;
+  using Slots = std::vector<const Slot*>;
+
+  /// The slots that have a gradient, in parts that can be updated at the same time.
+  std::vector<Slots> parts_to_update() const;
+  static std::vector<at::Tensor> gradients_of(const Slots& slots);
+  void step_adamw(const Slots& slots, bool matrices) const;
+  void step_muon(const Slots& slots) const;
 
   TrainOptions options_;
   std::vector<Slot> slots_;

@@ -15,6 +15,8 @@ namespace {
 
 const char* target_name() { return hwy::TargetName(HWY_TARGET); }
 
+std::int64_t lanes() { return kLanes; }
+
 double multiply_add_rounds(std::int64_t rounds) {
   Vec sums[kAccumulators];
 #pragma GCC unroll 24
@@ -45,6 +47,7 @@ HWY_AFTER_NAMESPACE();
 namespace headwise::kernel {
 
 HWY_EXPORT(target_name);
+HWY_EXPORT(lanes);
 HWY_EXPORT(multiply_add_rounds);
 
 std::int64_t l2_floats() {
@@ -55,6 +58,8 @@ std::int64_t l2_floats() {
 #endif
   return (kBytes > 0 ? kBytes : std::int64_t{512} * 1024) / std::int64_t{sizeof(float)};
 }
+
+std::int64_t vector_lanes() { return HWY_DYNAMIC_DISPATCH(lanes)(); }
 
 const char* simd_target() { return HWY_DYNAMIC_DISPATCH(target_name)(); }
 

@@ -1,8 +1,11 @@
 // What the CPU kernels know of the machine: its threads, cache and instruction set.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
+
+#include "kernel/range.h"
 
 namespace headwise::kernel {
 
@@ -20,8 +23,24 @@ struct Workers {
 /// With this many tasks for each worker, the last one to finish keeps the others waiting little.
 constexpr std::int64_t kTasksPerWorker = 8;
 
+/// Into how many tasks to cut a pass over `floats` numbers.
+inline std::int64_t tasks_for(std::int64_t floats, const Workers& workers) {
+  constexpr std::int64_t kLeastFloats = 1 << 13;  // fewer do not pay for waking a thread
+  return std::clamp<std::int64_t>(floats / kLeastFloats, 1, kTasksPerWorker * workers.count);
+}
+
+/// Calls `pass(range)` for runs of `rows` that have `width` numbers each.
+template <class Pass>
+void share_rows(std::int64_t rows, std::int64_t width, const Workers& workers, const Pass& pass) {
+  const std::int64_t tasks = std::min(rows, tasks_for(rows * width, workers));
+  workers.run(tasks, [&](std::int64_t task) { pass(nth_part(task, tasks, rows)); });
+}
+
 /// The floats that fill the L2 cache, which is taken as 512 KiB where it is unknown.
 std::int64_t l2_floats();
+
+/// The floats in a vector of the instruction set in use.
+std::int64_t vector_lanes();
 
 /// The instruction set in use, such as "AVX2".
 const char* simd_target();

@@ -1,8 +1,6 @@
 #include "nn/layers/normalization.h"
 
-#include <ATen/ops/layer_norm.h>
 #include <ATen/ops/ones.h>
-#include <ATen/ops/rms_norm.h>
 #include <ATen/ops/zeros.h>
 
 namespace headwise::nn {
@@ -26,9 +24,8 @@ void Normalization::reset_parameters() {
   }
 }
 
-at::Tensor Normalization::forward(const at::Tensor& x) const {
-  return kind_ == Norm::Layer ? at::layer_norm(x, {width_}, weight_, bias_, epsilon_)
-                              : at::rms_norm(x, {width_}, weight_, epsilon_);
+ops::NormedSum Normalization::of_sum(const at::Tensor& x, const at::Tensor& addend) const {
+  return ops::normed_sum(x, addend, {weight_, bias_, kind_ == Norm::Layer, epsilon_});
 }
 
 void Normalization::pretty_print(std::ostream& stream) const {

@@ -6,7 +6,7 @@
 
 #include "nn/linear.h"
 #include "ops/layers/dropout.h"
-#include "ops/layers/gelu.h"
+#include "ops/layers/mlp.h"
 
 namespace headwise::nn {
 namespace {
@@ -18,21 +18,23 @@ std::shared_ptr<Normalization> add_norm(torch::nn::Module& layer, const std::str
                                                        options.layer_norm_eps(), options.bias()));
 }
 
-/// `hidden` is the projection's own result, so it may be overwritten.
-at::Tensor activated(Activation activation, const at::Tensor& hidden) {
+/// The activations that `ops::mlp` has.
+std::optional<ops::Curve> curve_of(Activation activation) {
   switch (activation) {
     case Activation::Relu:
-      return hidden.relu_();
+      return ops::Curve::Relu;
     case Activation::Gelu:
-      return ops::gelu(hidden);
-    case Activation::GeluTanh:
-      return at::gelu(hidden, "tanh");
+      return ops::Curve::Gelu;
     case Activation::SquaredRelu:
-      return hidden.relu().square();
+      return ops::Curve::SquaredRelu;
     default:
-      const auto halves = hidden.chunk(2, -1);
-      return at::silu(halves[0]) * halves[1];
+      return std::nullopt;
   }
+}
+
+at::Tensor swiglu(const at::Tensor& sums) {
+  const auto halves = sums.chunk(2, -1);
+  return at::silu(halves[0]) * halves[1];
 }
 
 }  // namespace
@@ -98,11 +100,17 @@ MlpSublayer::MlpSublayer(torch::nn::Module& layer, const TransformerLayerOptions
   out_ = layer.register_module("mlp_out", make_linear(hidden, options.d_model(), options.bias()));
 }
 
-at::Tensor MlpSublayer::forward(const at::Tensor& x, double dropout) const {
-  // As a matrix, since a product of more dimensions is a view, which is costly to overwrite.
-  const at::Tensor tokens = x.flatten(0, -2);                              // [B*L,E]
-  const at::Tensor hidden = activated(activation_, project(in_, tokens));  // [B*L,dim_feedforward]
-  return project(out_, ops::dropout(hidden, dropout)).view_as(x);          // [B,L,E]
+at::Tensor MlpSublayer::forward(const at::Tensor& x, double dropout,
+                                const at::Tensor& residual) const {
+  if (const auto curve = curve_of(activation_)) {
+    return ops::mlp(x, {in_->weight, in_->bias, out_->weight, out_->bias}, *curve, dropout,
+                    residual);
+  }
+  const at::Tensor sums = project(in_, x);
+  const at::Tensor hidden =
+      activation_ == Activation::SwiGlu ? swiglu(sums) : at::gelu(sums, "tanh");
+  const at::Tensor out = project(out_, ops::dropout(hidden, dropout));
+  return residual.defined() ? residual + out : out;
 }
 
 }  // namespace headwise::nn

@@ -34,7 +34,8 @@ class MlpSublayer {
  public:
   MlpSublayer(torch::nn::Module& layer, const TransformerLayerOptions& options);
 
-  at::Tensor forward(const at::Tensor& x, double dropout) const;
+  /// Adds `residual` to the result, if it is defined.
+  at::Tensor forward(const at::Tensor& x, double dropout, const at::Tensor& residual = {}) const;
 
   std::shared_ptr<Normalization> norm;
 

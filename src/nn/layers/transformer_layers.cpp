@@ -60,15 +60,24 @@ class Stream {
   }
 
   /// What the sublayer that has this norm is given.
-  at::Tensor input_for(const nn::Normalization& norm) const {
-    return options_.norm_first() ? norm.forward(x_) : x_;
+  at::Tensor input_for(const nn::Normalization& norm) {
+    if (!options_.norm_first()) {
+      return x_;
+    }
+    const auto [sum, normed] = norm.of_sum(x_, std::exchange(to_add_, {}));
+    x_ = sum;
+    return normed;
   }
 
   /// x + f(Norm(x)), or Norm(x + f(x)).
   template <class Sublayer>
   void add(const nn::Normalization& norm, const Sublayer& f) {
-    const at::Tensor sum = x_ + at::dropout(f(input_for(norm)), options_.dropout(), training_);
-    x_ = options_.norm_first() ? sum : norm.forward(sum);
+    const at::Tensor term = at::dropout(f(input_for(norm)), options_.dropout(), training_);
+    if (options_.norm_first()) {
+      to_add_ = term;
+    } else {
+      x_ = norm.of_sum(x_, term).normed;
+    }
   }
 
   void add_self_attention(const AttentionOptions& call, KeyValueCache* cache = nullptr) {
@@ -83,9 +92,13 @@ class Stream {
     if (const auto& mlp = sublayers_.mlp) {
       const double rate =
           training_ ? options_.activation_dropout().value_or(options_.dropout()) : 0;
+      if (options_.norm_first() && !(training_ && options_.dropout() > 0)) {
+        const at::Tensor input = input_for(*mlp->norm);
+        return mlp->forward(input, rate, /*residual=*/x_);
+      }
       add(*mlp->norm, [&](const at::Tensor& x) { return mlp->forward(x, rate); });
     }
-    return x_;
+    return to_add_.defined() ? x_ + to_add_ : x_;
   }
 
  private:
@@ -93,6 +106,7 @@ class Stream {
   const detail::Sublayers& sublayers_;
   bool training_;
   at::Tensor x_;
+  at::Tensor to_add_;  // the last sublayer's term, which the next norm adds in its own pass
 };
 
 const nn::AttentionSublayer& cross_of(const detail::Sublayers& sublayers) {

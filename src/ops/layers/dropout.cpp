@@ -10,10 +10,17 @@
 #include "ops/node.h"
 
 namespace headwise::ops {
-namespace {
+
+kernel::Dropout draw_pattern(double rate) {
+  const auto seed = rate == 0 ? 0 : at::empty({}, at::kLong).random_().item<std::int64_t>();
+  return {rate, static_cast<std::uint64_t>(seed)};
+}
 
 /// Dropout multiplies by a constant, so its backward pass is the same operation.
 at::Tensor with_pattern(const at::Tensor& x, const kernel::Dropout& pattern) {
+  if (!pattern) {
+    return x;
+  }
   if (!suits_kernel(x)) {
     return x * with_pattern(at::ones(x.sizes(), at::kFloat), pattern);
   }
@@ -30,14 +37,11 @@ at::Tensor with_pattern(const at::Tensor& x, const kernel::Dropout& pattern) {
   return attach_node("DropoutBackward", {x}, {out}, {}, rule)[0];
 }
 
-}  // namespace
-
 at::Tensor dropout(const at::Tensor& x, double rate) {
   if (rate == 0 || !x.is_cpu() || x.scalar_type() != at::kFloat || x.numel() == 0) {
     return at::dropout(x, rate, /*train=*/true);
   }
-  const auto seed = at::empty({}, at::kLong).random_().item<std::int64_t>();
-  return with_pattern(x, {rate, static_cast<std::uint64_t>(seed)});
+  return with_pattern(x, draw_pattern(rate));
 }
 
 }  // namespace headwise::ops

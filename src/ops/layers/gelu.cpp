@@ -5,7 +5,7 @@
 #include <ATen/ops/gelu_backward.h>
 #include <torch/csrc/autograd/custom_function.h>
 
-#include "kernel/cpu/gelu/gelu.h"
+#include "kernel/cpu/activation/activation.h"
 #include "ops/cpu.h"
 
 namespace headwise::ops {
@@ -15,8 +15,10 @@ bool suits_gelu_kernel(const at::Tensor& x) { return suits_kernel(x) && x.is_con
 
 at::Tensor compute_gelu(const at::Tensor& x, const float* grad_out) {
   at::Tensor out = at::empty(x.sizes(), x.options());
-  kernel::gelu({x.const_data_ptr<float>(), grad_out, out.data_ptr<float>(), x.numel()},
-               torch_workers());
+  const kernel::Activation gelu{kernel::Curve::Gelu, x.const_data_ptr<float>(), grad_out,
+                                out.data_ptr<float>()};
+  kernel::share_rows(x.numel(), 1, torch_workers(),
+                     [&](kernel::Range elements) { kernel::activate(gelu, elements); });
   return out;
 }
 

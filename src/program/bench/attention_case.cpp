@@ -47,6 +47,11 @@ std::string AttentionCase::description() const {
 
 std::vector<AttentionCase> attention_suite() {
   return {
+      {.name = "by-hand", .heads = 2, .queries = 3, .width = 2, .causal = true},
+      {.name = "tiny", .batch = 256, .heads = 8, .queries = 8, .width = 8, .causal = true},
+      {.name = "task", .batch = 64, .queries = 20, .width = 16, .causal = true},
+      {.name = "narrow", .batch = 16, .queries = 64, .width = 16, .causal = true},
+      {.name = "many", .batch = 4096, .heads = 1, .queries = 16, .width = 32, .causal = true},
       {.name = "toy", .batch = 12, .heads = 4, .queries = 64, .width = 32, .causal = true},
       {.name = "char", .batch = 16, .heads = 6, .queries = 256, .causal = true},
       {.name = "encoder", .batch = 4, .heads = 12, .queries = 512},

@@ -83,25 +83,23 @@ std::string as_json_lines(const Table& table) {
   return lines;
 }
 
-/// The summed loss, the number of targets, and the number of rows that are exactly right.
-at::Tensor totals_of(const RowNetwork& network, const RowBatch& batch) {
-  const at::Tensor logits = network.forward(batch);
-  const at::Tensor is_scored = batch.targets != Batch::kNoTarget;
-  const at::Tensor loss = at::cross_entropy_loss(logits.flatten(0, 1), batch.targets.flatten(), {},
-                                                 at::Reduction::Sum, Batch::kNoTarget);
-  // If each token is the likeliest after the right ones, greedy decoding writes just this answer.
-  const at::Tensor right =
-      ((logits.argmax(-1) == batch.targets) | ~is_scored).all(1) & batch.is_whole;
-  return at::stack({loss, is_scored.sum().to(loss.dtype()), right.sum().to(loss.dtype())});
-}
-
-at::Tensor totals_of(const RowNetwork& network, const EncodedRows& rows,
-                     const at::Tensor& numbers) {
+/// The sum of `figure(logits, batch)` over the batches that hold the rows with these `numbers`.
+template <class Figure>
+at::Tensor sum_over_batches(const RowNetwork& network, const EncodedRows& rows,
+                            const at::Tensor& numbers, const Figure& figure) {
   std::vector<at::Tensor> each;
   for (const RowBatch& batch : rows.batches(numbers)) {
-    each.push_back(totals_of(network, batch));
+    each.push_back(figure(network.forward(batch), batch));
   }
   return at::stack(each).sum(0);
+}
+
+at::Tensor loss_of_batch(const at::Tensor& logits, const RowBatch& batch) {
+  return summed_loss(logits, batch.targets);
+}
+
+at::Tensor totals_of_batch(const at::Tensor& logits, const RowBatch& batch) {
+  return totals_of(logits, batch.targets, batch.is_whole);
 }
 
 }  // namespace
@@ -161,7 +159,7 @@ Objective row_objective(RowPlan& plan, at::Device device,
         at::randint(training->size(), {options.batch}, at::device(device).dtype(at::kLong));
     return loss_of_share(
         group, batch, numbers, training->targets_in(numbers),
-        [&](const at::Tensor& own) { return totals_of(*network, *training, own)[0]; });
+        [&](const at::Tensor& own) { return sum_over_batches(*network, *training, own, loss_of_batch); });
   };
   objective.evaluate = [=](bool whole) {
     return score(model, *held_out, whole ? INT64_MAX : options.eval_sequences,
@@ -180,7 +178,7 @@ Evaluation score(const RowModel& model, const EncodedRows& rows, std::int64_t wa
   const std::int64_t count = std::min(wanted, rows.size());
   const at::Tensor totals = scoring.sum_over(
       count, rows.size(), model.recipe.train.batch, model.device(),
-      [&](const at::Tensor& numbers) { return totals_of(*model.network, rows, numbers); });
+      [&](const at::Tensor& numbers) { return sum_over_batches(*model.network, rows, numbers, totals_of_batch); });
   TORCH_CHECK(totals[1].item<double>() > 0, "no row has a label that the model knows");
   return {(totals[0] / totals[1]).item<double>(), (totals[2] / count).item<double>()};
 }

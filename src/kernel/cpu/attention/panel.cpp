@@ -45,8 +45,7 @@ bool Panel::has_padding(Range keys) const {
 }
 
 Range Panel::trim(Range rows, Range keys) const {
-  keys = keys.within({position(rows.begin) - problem_.reach_back,
-                      position(rows.end - 1) + problem_.reach_ahead + 1});
+  keys = keys.within(reach_of(rows));
   if (problem_.segments != nullptr && !keys.empty()) {
     const auto ids = segment_ids(queries(rows));
     keys = strip(keys, [&](std::int64_t key) {

@@ -64,6 +64,11 @@ class Panel {
     return problem_.segments[batch_ * problem_.keys + token];
   }
 
+  /// The keys that `causal` and `window` leave to any of `rows`.
+  Range reach_of(Range rows) const {
+    return {position(rows.begin) - problem_.reach_back,
+            position(rows.end - 1) + problem_.reach_ahead + 1};
+  }
   /// `keys` without those at either end that `causal`, `window`, `key_mask` or `segments`
   /// hide from all of `rows`.
   Range trim(Range rows, Range keys) const;

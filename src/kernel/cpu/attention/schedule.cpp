@@ -95,9 +95,42 @@ class SplitResults {
   std::vector<Normalizer> normalizers_;
 };
 
+/// Whether to put a head in each vector lane. That gains more the smaller the heads are, about as
+/// the square root, until they fill the L2 cache; and it loses by the lanes that are left idle.
+bool has_small_heads(const Problem& problem, const Workers& workers) {
+  const bool needs_tiles = problem.mask || problem.bias || problem.segments != nullptr ||
+                           problem.alibi != nullptr || problem.sinks != nullptr ||
+                           problem.softcap != 0;
+  const std::int64_t lanes = vector_lanes();
+  const std::int64_t rows = problem.group_rows();
+  const bool decodes = rows <= kFewQueryRows && problem.keys > rows * lanes;
+  const std::int64_t kv_heads = problem.batch * problem.kv_heads;
+  const double idle_factor = static_cast<double>(round_up(kv_heads, lanes * workers.count)) /
+                             static_cast<double>(kv_heads);
+  const double floats_of_a_head =
+      static_cast<double>(rows + problem.keys) *
+          static_cast<double>(problem.key_width + problem.value_width) +
+      2 * static_cast<double>(rows) * static_cast<double>(problem.keys);
+  return !needs_tiles && !decodes &&
+         floats_of_a_head * static_cast<double>(lanes) * idle_factor * idle_factor <=
+             static_cast<double>(l2_floats());
+}
+
+template <class Task>
+void run_in_lanes(const Problem& problem, const Workers& workers, const Task& task) {
+  const std::int64_t kv_heads = problem.batch * problem.kv_heads;
+  const std::int64_t lanes = vector_lanes();
+  workers.run(divide_up(kv_heads, lanes),
+              [&](std::int64_t index) { task(nth_range(index, lanes, kv_heads)); });
+}
+
 }  // namespace
 
 void forward(const Problem& problem, const ForwardResult& result, const Workers& workers) {
+  if (has_small_heads(problem, workers)) {
+    return run_in_lanes(problem, workers,
+                        [&](Range kv_heads) { run_small_forward(problem, kv_heads, result); });
+  }
   const std::int64_t groups = problem.batch * problem.kv_heads;
   const std::int64_t wanted = workers.count == 1 ? 1 : kTasksPerWorker * workers.count;
   const std::int64_t most_rows = l2_floats() / 2 / (problem.key_width + problem.value_width);
@@ -146,6 +179,11 @@ void forward(const Problem& problem, const ForwardResult& result, const Workers&
 
 void backward(const Problem& problem, const BackwardInputs& inputs, const Gradients& gradients,
               const Workers& workers) {
+  if (has_small_heads(problem, workers)) {
+    return run_in_lanes(problem, workers, [&](Range kv_heads) {
+      run_small_backward(problem, kv_heads, inputs.grad_out, gradients);
+    });
+  }
   // Batches or heads that add to the same elements of the bias gradient stay on one worker.
   const Output& bias = gradients.bias;
   const std::int64_t batches_each = bias && bias.strides.batch == 0 ? problem.batch : 1;

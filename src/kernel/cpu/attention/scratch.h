@@ -15,6 +15,8 @@ struct Scratch {
   Buffer<float> k, v, grad_k, grad_v;
   // A tile's matrices.
   Buffer<float> scores, grad_scores, softcap_slope;
+  // For small heads alone, which also use the others in their own way.
+  Buffer<float> real, staging;
 
   static Scratch& of_this_thread() {
     thread_local Scratch scratch;

@@ -62,6 +62,17 @@ bool sweep_block(const Panel& panel, Range keys, Scratch& scratch, const Visit& 
   return loaded;
 }
 
+/// Zeroes those of a vector of `values` that dropout.h drops, for one key and a row in each lane.
+HWY_INLINE void zero_dropped(const std::uint32_t* row_codes, std::uint32_t key_code,
+                             std::int32_t threshold, float* values) {
+  auto x = hn::Xor(hn::LoadU(kWords, row_codes), hn::Set(kWords, key_code));
+  x = hn::Mul(x, hn::Set(kWords, Dropout::kFirstFactor));
+  x = hn::Xor(x, hn::ShiftRight<Dropout::kShift>(x));
+  x = hn::Mul(x, hn::Set(kWords, Dropout::kSecondFactor));
+  const auto dropped = hn::Lt(hn::BitCast(kInts, x), hn::Set(kInts, threshold));
+  store(hn::IfThenZeroElse(hn::RebindMask(kFloats, dropped), load(values)), values);
+}
+
 /// The pattern that dropout.h defines, for the rows of one panel.
 class DropoutPattern {
  public:
@@ -78,17 +89,12 @@ class DropoutPattern {
     if (!dropout_) {
       return;
     }
-    const auto threshold = hn::Set(kInts, dropout_.threshold());
+    const std::int32_t threshold = dropout_.threshold();
     const std::uint32_t* row_codes = row_codes_ + tile.rows.begin;
     for (std::int64_t key = 0; key < tile.keys.size(); ++key) {
-      const auto key_code = hn::Set(kWords, dropout_.key_code(tile.keys.begin + key));
+      const std::uint32_t key_code = dropout_.key_code(tile.keys.begin + key);
       for (std::int64_t lane = 0; lane < matrix.stride; lane += kLanes) {
-        auto x = hn::Xor(hn::LoadU(kWords, row_codes + lane), key_code);
-        x = hn::Mul(x, hn::Set(kWords, Dropout::kFirstFactor));
-        x = hn::Xor(x, hn::ShiftRight<Dropout::kShift>(x));
-        x = hn::Mul(x, hn::Set(kWords, Dropout::kSecondFactor));
-        const auto dropped = hn::RebindMask(kFloats, hn::Lt(hn::BitCast(kInts, x), threshold));
-        store(hn::IfThenZeroElse(dropped, load(matrix[key] + lane)), matrix[key] + lane);
+        zero_dropped(row_codes + lane, key_code, threshold, matrix[key] + lane);
       }
     }
   }

@@ -37,4 +37,9 @@ void run_forward(const Panel& panel, Range keys, const ForwardResult& result);
 void run_backward(const Problem& problem, const BackwardTask& task, const BackwardInputs& inputs,
                   const Gradients& gradients);
 
+/// The same passes for a run of key/value heads, counted through the batch, with one in each lane.
+void run_small_forward(const Problem& problem, Range kv_heads, const ForwardResult& result);
+void run_small_backward(const Problem& problem, Range kv_heads, const Input& grad_out,
+                        const Gradients& gradients);
+
 }  // namespace headwise::kernel

@@ -6,7 +6,7 @@
 namespace headwise::kernel {
 
 /// out = x without the elements that `dropout` removes, and scaled to keep its mean. Both are
-/// dense. The same call on the gradient is the backward pass.
+/// dense, and may be one. The same call on the gradient is the backward pass.
 void drop_elements(const float* x, float* out, std::int64_t count, const Dropout& dropout,
                    const Workers& workers);
 

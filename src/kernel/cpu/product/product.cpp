@@ -2,8 +2,11 @@
 #include "kernel/cpu/product/product.h"
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <cstdint>
 #include <numeric>
+#include <utility>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernel/cpu/product/product.cpp"
@@ -16,7 +19,7 @@ HWY_BEFORE_NAMESPACE();
 namespace headwise::kernel::HWY_NAMESPACE {
 namespace {
 
-/// The part of the depth that is packed at a time.
+/// The part of the depth that is summed in registers at a time.
 constexpr std::int64_t kProductDepth = 256;
 
 /// to[i][j] = factor[rows.begin + i][columns.begin + j]. Zeros fill up each row's last vector.
@@ -63,27 +66,44 @@ void multiply_few_rows(const MatrixProduct& product, Range rows, Range columns) 
       float totals[kLanes];
       store(sum_each(sums), totals);
       for (std::int64_t j = 0; j < kAtOnce; ++j) {
-        const float bias = product.bias != nullptr ? product.bias[column(j)] : 0;
-        product.c[i * product.columns + column(j)] = std::inner_product(
-            a[i] + whole, a[i] + product.depth, b[column(j)] + whole, totals[j] + bias);
+        const std::int64_t element = i * product.columns + column(j);
+        const float start = (product.bias != nullptr ? product.bias[column(j)] : 0) +
+                            (product.addend != nullptr ? product.addend[element] : 0);
+        product.c[element] = std::inner_product(a[i] + whole, a[i] + product.depth,
+                                                b[column(j)] + whole, totals[j] + start);
       }
     }
   }
 }
 
+void finish(const MatrixProduct& product, Range rows, Range columns) {
+  const std::int64_t at_once = columns.size() == product.columns ? rows.size() : 1;
+  for (std::int64_t row = rows.begin; product.finish && row < rows.end; row += at_once) {
+    product.finish({row * product.columns + columns.begin,
+                    (row + at_once - 1) * product.columns + columns.end});
+  }
+}
+
 struct ProductBuffers {
   Buffer<float> left, right, edge;
+  /// The call, and the first column and depth of it, that `right` holds.
+  std::array<std::int64_t, 3> packed{};
 };
 
 /// Some columns of B, packed in strips as wide as a register tile, against all of `rows`.
 class ProductBlock {
  public:
-  ProductBlock(const MatrixProduct& product, Range columns, Range depth, ProductBuffers& buffers)
+  ProductBlock(const MatrixProduct& product, std::int64_t call, Range columns, Range depth,
+               ProductBuffers& buffers)
       : product_(product),
         columns_(columns),
         depth_(depth),
         buffers_(buffers),
         b_(buffers.right.reserve(depth.size() * round_up(columns.size(), kStrip))) {
+    const std::array wanted{call, columns.begin, depth.begin};
+    if (std::exchange(buffers.packed, wanted) == wanted) {
+      return;
+    }
     // A few rows of B at a time, so that it is read in the order in which it lies.
     const std::int64_t step = product.b.transposed ? depth.size() : 8;
     for (std::int64_t k = 0; k < depth.size(); k += step) {
@@ -96,13 +116,24 @@ class ProductBlock {
 
   void add_to(Range rows) const {
     constexpr std::int64_t kRowsAtOnce = 96;  // whole register tiles and vectors on any target
+    const std::int64_t step = depth_step(depth_.size());
     for (std::int64_t first = rows.begin; first < rows.end; first += kRowsAtOnce) {
       const Range these = rows.within({first, first + kRowsAtOnce});
-      const MatrixView a = rows_of_a(these);
-      for (std::int64_t column = columns_.begin; column < columns_.end; column += kStrip) {
-        multiply_strip(a, these, strip_at(column));
+      for (std::int64_t k = depth_.begin; k < depth_.end; k += step) {
+        const Range depth = depth_.within({k, k + step});
+        const MatrixView a = part_of_a(these, depth);
+        for (std::int64_t column = columns_.begin; column < columns_.end; column += kStrip) {
+          multiply_strip(a, these, strip_at(column), depth);
+        }
+      }
+      if (depth_.end == product_.depth) {
+        finish(product_, these, columns_);
       }
     }
+  }
+
+  static std::int64_t depth_step(std::int64_t depth) {
+    return padded(divide_up(depth, divide_up(depth, kProductDepth)));
   }
 
  private:
@@ -113,33 +144,46 @@ class ProductBlock {
     return {b_ + (column - columns_.begin) * depth_.size(), kStrip};
   }
 
-  MatrixView rows_of_a(Range rows) const {
+  /// As it lies: [rows, depth], or [depth, rows] if it is transposed.
+  MatrixView part_of_a(Range rows, Range depth) const {
+    const MatrixView a{product_.a.data, product_.a.stride};
     if (!product_.a.transposed) {
-      return MatrixView{product_.a.data, product_.a.stride}.from(rows.begin, depth_.begin);
+      return a.from(rows.begin, depth.begin);
     }
-    const std::int64_t stride = padded(depth_.size()) + kLanes;  // not a power of two
-    const Matrix packed{buffers_.left.reserve(rows.size() * stride), stride};
-    pack(product_.a, rows, depth_, packed);
+    const std::int64_t stride = (padded(rows.size()) / kLanes | 1) * kLanes;  // not a power of two
+    const Matrix packed{buffers_.left.reserve(depth.size() * stride), stride};
+    pack({a.data, a.stride}, depth, rows, packed);
     return packed.view();
   }
 
-  void multiply_strip(MatrixView a, Range rows, Range strip) const {
-    const Matrix c = Matrix{product_.c, product_.columns}.from(rows.begin, strip.begin);
-    const bool starts_from_bias = depth_.begin == 0 && product_.bias != nullptr;
-    for (std::int64_t i = 0; starts_from_bias && i < rows.size(); ++i) {
-      write_row(product_.bias + strip.begin, strip.size(), c[i], Write::Set);
+  /// Sets part of C to the bias and the addend, if there is either.
+  bool start(Range rows, Range strip, Matrix c) const {
+    const float* bias = product_.bias;
+    const MatrixView addend{product_.addend, product_.columns};
+    for (std::int64_t i = 0; bias != nullptr && i < rows.size(); ++i) {
+      write_row(bias + strip.begin, strip.size(), c[i], Write::Set);
     }
-    const Write mode = depth_.begin > 0 || starts_from_bias ? Write::Add : Write::Set;
+    for (std::int64_t i = 0; addend.data != nullptr && i < rows.size(); ++i) {
+      write_row(addend[rows.begin + i] + strip.begin, strip.size(), c[i],
+                bias != nullptr ? Write::Add : Write::Set);
+    }
+    return bias != nullptr || addend.data != nullptr;
+  }
+
+  void multiply_strip(MatrixView a, Range rows, Range strip, Range depth) const {
+    const Matrix c = Matrix{product_.c, product_.columns}.from(rows.begin, strip.begin);
+    const Write mode = depth.begin > 0 || start(rows, strip, c) ? Write::Add : Write::Set;
     // The last strip may end inside a vector, so it is summed apart and copied out.
     const bool ragged = strip.size() % kLanes != 0;
     const Matrix edge{buffers_.edge.reserve(rows.size() * kStrip), kStrip};
-    multiply<Left::AsIs>({.a = a,
-                          .b = packed_strip(strip.begin).view(),
-                          .c = ragged ? edge : c,
-                          .rows = rows.size(),
-                          .columns = padded(strip.size()),
-                          .depth = depth_.size(),
-                          .mode = ragged ? Write::Set : mode});
+    const Product tiles{.a = a,
+                        .b = packed_strip(strip.begin).from(depth.begin - depth_.begin).view(),
+                        .c = ragged ? edge : c,
+                        .rows = rows.size(),
+                        .columns = padded(strip.size()),
+                        .depth = depth.size(),
+                        .mode = ragged ? Write::Set : mode};
+    product_.a.transposed ? multiply<Left::Transposed>(tiles) : multiply<Left::AsIs>(tiles);
     for (std::int64_t i = 0; ragged && i < rows.size(); ++i) {
       write_row(edge[i], strip.size(), c[i], mode);
     }
@@ -152,16 +196,23 @@ class ProductBlock {
   float* b_;
 };
 
-void multiply_block(const MatrixProduct& product, Range rows, Range columns) {
+/// A thread that gets several blocks of one `call` with the same columns packs them only once.
+void multiply_block(const MatrixProduct& product, std::int64_t call, Range rows, Range columns) {
   if (product.rows <= 4 && !product.a.transposed && product.b.transposed) {
-    return multiply_few_rows(product, rows, columns);
+    multiply_few_rows(product, rows, columns);
+    return finish(product, rows, columns);
   }
   thread_local ProductBuffers buffers;
-  const std::int64_t step =
-      padded(divide_up(product.depth, divide_up(product.depth, kProductDepth)));
+  const bool whole = !product.a.transposed && packs_at_once(product.depth, product.columns);
+  const std::int64_t step = whole ? product.depth : ProductBlock::depth_step(product.depth);
   for (std::int64_t index = 0; index * step < product.depth; ++index) {
-    ProductBlock(product, columns, nth_range(index, step, product.depth), buffers).add_to(rows);
+    ProductBlock(product, call, columns, nth_range(index, step, product.depth), buffers)
+        .add_to(rows);
   }
+}
+
+void add_elements(const float* from, float* to, Range elements) {
+  write_row(from + elements.begin, elements.size(), to + elements.begin, Write::Add);
 }
 
 }  // namespace
@@ -172,17 +223,36 @@ HWY_AFTER_NAMESPACE();
 namespace headwise::kernel {
 
 HWY_EXPORT(multiply_block);
+HWY_EXPORT(add_elements);
 
-void multiply(const MatrixProduct& product, const Workers& workers) {
-  // A block's part of B is packed, and stays in the L2 cache. More blocks are made, until every
-  // worker has as many, by cutting whichever side is longer.
-  constexpr std::int64_t kColumnStep = 64;      // a multiple of every strip's width
-  constexpr std::int64_t kLeastWork = 1 << 16;  // less does not pay for waking a thread
-  const std::int64_t work = product.rows * product.columns * product.depth;
-  const std::int64_t wanted = std::clamp<std::int64_t>(work / kLeastWork, 1, workers.count);
+namespace {
+
+using HWY_NAMESPACE::kProductDepth;
+
+std::int64_t new_call() {
+  static std::atomic<std::int64_t> calls = 0;
+  return ++calls;
+}
+
+/// Each task takes some rows against all of B, which a thread packs once. The tasks can then be
+/// small, so a slow thread holds up the others little.
+void multiply_by_rows(const MatrixProduct& product, std::int64_t tasks, const Workers& workers) {
+  constexpr std::int64_t kRowStep = 24;  // whole register tiles on any target
+  const std::int64_t steps = divide_up(product.rows, kRowStep);
+  const std::int64_t call = new_call();
+  tasks = std::min(tasks, steps);
+  workers.run(tasks, [&](std::int64_t task) {
+    const Range part = nth_part(task, tasks, steps);
+    const Range rows{part.begin * kRowStep, std::min(part.end * kRowStep, product.rows)};
+    HWY_DYNAMIC_DISPATCH(multiply_block)(product, call, rows, {0, product.columns});
+  });
+}
+
+/// A block's part of B is packed, and stays in the L2 cache. More blocks are made, until each of
+/// the `wanted` workers has as many, by cutting whichever side is longer.
+void multiply_by_blocks(const MatrixProduct& product, std::int64_t wanted, const Workers& workers) {
   const std::int64_t strips = divide_up(product.columns, kColumnStep);
-  const std::int64_t strip_floats =
-      kColumnStep * std::min(product.depth, HWY_NAMESPACE::kProductDepth);
+  const std::int64_t strip_floats = kColumnStep * std::min(product.depth, kProductDepth);
   std::int64_t across =
       divide_up(strips, std::max<std::int64_t>(l2_floats() / 2 / strip_floats, 1));
   std::int64_t down = 1;
@@ -190,17 +260,66 @@ void multiply(const MatrixProduct& product, const Workers& workers) {
     const bool wide = product.columns / across > product.rows / down && across < strips;
     ++(wide ? across : down);
   }
+  const std::int64_t call = new_call();
   workers.run(down * across, [&](std::int64_t task) {
-    const auto cut = [](std::int64_t size, std::int64_t parts, std::int64_t i, std::int64_t step) {
-      return Range{size * i / parts * step, size * (i + 1) / parts * step};
-    };
-    const Range rows = cut(product.rows, down, task / across, 1);
+    const Range rows = nth_part(task / across, down, product.rows);
+    const Range part = nth_part(task % across, across, strips);
+    const Range columns{part.begin * kColumnStep,
+                        std::min(part.end * kColumnStep, product.columns)};
     if (!rows.empty()) {
-      HWY_DYNAMIC_DISPATCH(multiply_block)(
-          product, rows,
-          cut(strips, across, task % across, kColumnStep).within({0, product.columns}));
+      HWY_DYNAMIC_DISPATCH(multiply_block)(product, call, rows, columns);
     }
   });
+}
+
+/// For a small weight's gradient, whose depth counts the tokens. Each task sums over its own
+/// tokens, which its thread has in the cache, and the sums are then added in order.
+void multiply_by_depth(const MatrixProduct& product, std::int64_t parts, const Workers& workers) {
+  thread_local Buffer<float> buffer;
+  const std::int64_t size = product.rows * product.columns;
+  const std::int64_t stride = round_up(size, 16);  // whole cache lines
+  float* sums = buffer.reserve((parts - 1) * stride);
+  workers.run(parts, [&](std::int64_t index) {
+    const Range depth = nth_part(index, parts, product.depth);
+    MatrixProduct part{product.rows,   product.columns, depth.size(), product.a,
+                       product.b,      product.bias,    product.c,    product.addend};
+    part.a.data += depth.begin * (part.a.transposed ? part.a.stride : 1);
+    part.b.data += depth.begin * (part.b.transposed ? 1 : part.b.stride);
+    if (index > 0) {
+      part.bias = part.addend = nullptr;
+      part.c = sums + (index - 1) * stride;
+    }
+    HWY_DYNAMIC_DISPATCH(multiply_block)(part, new_call(), {0, part.rows}, {0, part.columns});
+  });
+  share_rows(size, parts, workers, [&](Range elements) {
+    for (std::int64_t index = 1; index < parts; ++index) {
+      HWY_DYNAMIC_DISPATCH(add_elements)(sums + (index - 1) * stride, product.c, elements);
+    }
+    if (product.finish) {
+      product.finish(elements);
+    }
+  });
+}
+
+}  // namespace
+
+void multiply(const MatrixProduct& product, const Workers& workers) {
+  constexpr std::int64_t kLeastWork = 1 << 17;  // less does not pay for waking a thread
+  const std::int64_t size = product.rows * product.columns;
+  const std::int64_t tasks = std::clamp<std::int64_t>(
+      size * product.depth / kLeastWork, 1, workers.count == 1 ? 1 : kTasksPerWorker * workers.count);
+  const std::int64_t wanted = std::min(tasks, workers.count);
+
+  const std::int64_t most_parts =
+      std::min({tasks, product.depth / (kProductDepth / 2), workers.count * l2_floats() / 4 / size});
+  if (wanted > 1 && most_parts >= wanted && product.depth > product.rows + product.columns) {
+    multiply_by_depth(product, most_parts / wanted * wanted, workers);
+  } else if (!product.a.transposed && packs_at_once(product.depth, product.columns) &&
+             product.rows >= product.columns / 4) {
+    multiply_by_rows(product, tasks, workers);
+  } else {
+    multiply_by_blocks(product, wanted, workers);
+  }
 }
 
 }  // namespace headwise::kernel

@@ -11,7 +11,7 @@ struct Factor {
   bool transposed = false;
 };
 
-/// c = a b + bias, for the projections around attention. Every size is at least 1.
+/// c = a b + bias + addend, for the projections around attention. Every size is at least 1.
 struct MatrixProduct {
   std::int64_t rows = 1;
   std::int64_t columns = 1;
@@ -20,7 +20,18 @@ struct MatrixProduct {
   Factor b;                     // [depth, columns]
   const float* bias = nullptr;  // [columns]
   float* c = nullptr;           // [rows, columns], dense
+  const float* addend = nullptr;  // like c
+  /// If given, it gets each run of c's elements once, when that is complete and still in the cache.
+  std::function<void(Range elements)> finish;
 };
+
+/// b is packed in strips of columns, and this is a multiple of every strip's width.
+constexpr std::int64_t kColumnStep = 64;
+
+/// Whether such a b is packed as one block, which is where this kernel is at its best.
+inline bool packs_at_once(std::int64_t depth, std::int64_t columns) {
+  return depth * round_up(columns, kColumnStep) <= l2_floats() / 2;
+}
 
 void multiply(const MatrixProduct& product, const Workers& workers);
 

@@ -122,12 +122,12 @@ HWY_INLINE void read_row(const Input& array, const void* row, std::int64_t count
                          float factor = 1) {
   const std::int64_t bytes = size_of(array.type);
   prefetch(static_cast<const char*>(row) + kRowsAhead * array.strides.row * bytes, count * bytes);
-  if (array.type != Element::Float32 || array.strides.column != 1 || count % kLanes != 0) {
+  if (array.type != Element::Float32 || array.strides.column != 1) {
     return read_any_row(array, row, count, to, factor);
   }
-  for (std::int64_t c = 0; c < count; c += kLanes) {
-    store(hn::Mul(load(static_cast<const float*>(row) + c), splat(factor)), to + c);
-  }
+  for_each_vector(count, [&](std::int64_t c, std::int64_t n) HWY_ATTR {
+    store(hn::Mul(load_first(static_cast<const float*>(row) + c, n), splat(factor)), to + c);
+  });
 }
 
 enum class Write : std::uint8_t { Set, Add };
@@ -135,14 +135,10 @@ enum class Write : std::uint8_t { Set, Add };
 /// Writes exactly `count` floats, times `factor`.
 HWY_INLINE void write_row(const float* from, std::int64_t count, float* to, Write mode,
                           float factor = 1) {
-  std::int64_t c = 0;
-  for (; c + kLanes <= count; c += kLanes) {
-    const Vec value = hn::Mul(load(from + c), splat(factor));
-    store(mode == Write::Add ? hn::Add(value, load(to + c)) : value, to + c);
-  }
-  for (; c < count; ++c) {
-    to[c] = mode == Write::Add ? from[c] * factor + to[c] : from[c] * factor;
-  }
+  for_each_vector(count, [&](std::int64_t c, std::int64_t n) HWY_ATTR {
+    const Vec value = hn::Mul(load_first(from + c, n), splat(factor));
+    store_first(mode == Write::Add ? hn::Add(value, load_first(to + c, n)) : value, to + c, n);
+  });
 }
 
 /// The same, where `row` is in `array`.
@@ -154,8 +150,8 @@ HWY_INLINE void write_row(const float* from, std::int64_t count, const Output& a
 
 #if HWY_TARGET != HWY_SCALAR
 /// The first four floats of rows 0, 4, 8, ..., side by side in one vector.
-template <class Tag>
-HWY_INLINE hn::Vec<Tag> load_every_fourth_row(Tag tag, MatrixView from) {
+template <class Tag, class From>
+HWY_INLINE hn::Vec<Tag> load_every_fourth_row(Tag tag, From from) {
   constexpr auto kCount = static_cast<std::int64_t>(hn::MaxLanes(Tag()));
   if constexpr (kCount == 4) {
     return hn::LoadU(tag, from[0]);
@@ -165,11 +161,39 @@ HWY_INLINE hn::Vec<Tag> load_every_fourth_row(Tag tag, MatrixView from) {
                        load_every_fourth_row(half, from));
   }
 }
+
+template <class Tag, class To>
+HWY_INLINE void store_every_fourth_row(Tag tag, hn::Vec<Tag> value, To to) {
+  constexpr auto kCount = static_cast<std::int64_t>(hn::MaxLanes(Tag()));
+  if constexpr (kCount == 4) {
+    hn::StoreU(value, tag, to[0]);
+  } else {
+    const hn::Half<Tag> half;
+    store_every_fourth_row(half, hn::LowerHalf(half, value), to);
+    store_every_fourth_row(half, hn::UpperHalf(half, value), to.from(kCount / 2));
+  }
+}
+
+/// Transposes each 4 x 4 square of the vectors `give(0)` to `give(3)`, and calls `take(i, vector)`.
+template <class Give, class Take>
+HWY_INLINE void transpose_squares(const Give& give, const Take& take) {
+  const Vec a = give(0);
+  const Vec b = give(1);
+  const Vec c = give(2);
+  const Vec d = give(3);
+  const auto take_two = [&](std::int64_t first, Vec ac, Vec bd) HWY_ATTR {
+    take(first, hn::InterleaveLower(kFloats, ac, bd));
+    take(first + 1, hn::InterleaveUpper(kFloats, ac, bd));
+  };
+  take_two(0, hn::InterleaveLower(kFloats, a, c), hn::InterleaveLower(kFloats, b, d));
+  take_two(2, hn::InterleaveUpper(kFloats, a, c), hn::InterleaveUpper(kFloats, b, d));
+}
 #endif
 
-/// Calls `take(j, column)` for each column of kLanes rows. `columns` is whole vectors.
-template <class Take>
-HWY_INLINE void for_each_column(MatrixView from, std::int64_t columns, const Take& take) {
+/// Calls `take(j, column)` for each column of kLanes rows. `columns` is a multiple of 4, or whole
+/// vectors.
+template <class From = MatrixView, class Take>
+HWY_INLINE void for_each_column(From from, std::int64_t columns, const Take& take) {
 #if HWY_TARGET == HWY_SCALAR
   for (std::int64_t j = 0; j < columns; ++j) {
     take(j, load(from[0] + j));
@@ -177,16 +201,25 @@ HWY_INLINE void for_each_column(MatrixView from, std::int64_t columns, const Tak
 #else
   // The loads place each 4 x 4 square, which leaves only the cheap shuffles within it.
   for (std::int64_t j = 0; j < columns; j += 4) {
-    const Vec a = load_every_fourth_row(kFloats, from.from(0, j));
-    const Vec b = load_every_fourth_row(kFloats, from.from(1, j));
-    const Vec c = load_every_fourth_row(kFloats, from.from(2, j));
-    const Vec d = load_every_fourth_row(kFloats, from.from(3, j));
-    const auto take_two = [&](std::int64_t first, Vec ac, Vec bd) HWY_ATTR {
-      take(first, hn::InterleaveLower(kFloats, ac, bd));
-      take(first + 1, hn::InterleaveUpper(kFloats, ac, bd));
-    };
-    take_two(j, hn::InterleaveLower(kFloats, a, c), hn::InterleaveLower(kFloats, b, d));
-    take_two(j + 2, hn::InterleaveUpper(kFloats, a, c), hn::InterleaveUpper(kFloats, b, d));
+    transpose_squares(
+        [&](std::int64_t i) HWY_ATTR { return load_every_fourth_row(kFloats, from.from(i, j)); },
+        [&](std::int64_t i, Vec column) HWY_ATTR { take(j + i, column); });
+  }
+#endif
+}
+
+/// The reverse: sets each column of kLanes rows to `give(j)`.
+template <class To, class Give>
+HWY_INLINE void set_each_column(To to, std::int64_t columns, const Give& give) {
+#if HWY_TARGET == HWY_SCALAR
+  for (std::int64_t j = 0; j < columns; ++j) {
+    store(give(j), to[0] + j);
+  }
+#else
+  for (std::int64_t j = 0; j < columns; j += 4) {
+    transpose_squares([&](std::int64_t i) HWY_ATTR { return give(j + i); },
+                      [&](std::int64_t i, Vec rows)
+                          HWY_ATTR { store_every_fourth_row(kFloats, rows, to.from(i, j)); });
   }
 #endif
 }

@@ -35,13 +35,54 @@ HWY_INLINE Vec splat(float value) { return hn::Set(kFloats, value); }
 HWY_INLINE Vec load(const float* from) { return hn::LoadU(kFloats, from); }
 HWY_INLINE void store(Vec value, float* to) { hn::StoreU(value, kFloats, to); }
 
+/// The first `count` floats, which are at most a vector, and then zeros.
+HWY_INLINE Vec load_first(const float* from, std::int64_t count) {
+  if (count == kLanes) {
+    return load(from);
+  }
+#if HWY_MEM_OPS_MIGHT_FAULT
+  float lanes[kLanes] = {};
+  std::copy_n(from, count, lanes);
+  return load(lanes);
+#else
+  return hn::MaskedLoad(hn::FirstN(kFloats, count), kFloats, from);
+#endif
+}
+
+HWY_INLINE void store_first(Vec value, float* to, std::int64_t count) {
+  if (count == kLanes) {
+    return store(value, to);
+  }
+#if HWY_MEM_OPS_MIGHT_FAULT
+  float lanes[kLanes];
+  store(value, lanes);
+  std::copy_n(lanes, count, to);
+#else
+  hn::BlendedStore(value, hn::FirstN(kFloats, count), kFloats, to);
+#endif
+}
+
+/// Calls `visit(first, count)` for each vector of `size` floats. Only the last may be short.
+template <class Visit>
+HWY_INLINE void for_each_vector(std::int64_t size, const Visit& visit) {
+  std::int64_t first = 0;
+  for (; first + kLanes <= size; first += kLanes) {
+    visit(first, kLanes);
+  }
+  if (first < size) {
+    visit(first, size - first);
+  }
+}
+
+HWY_INLINE float sum_of_lanes(Vec value) { return hn::GetLane(hn::SumOfLanes(kFloats, value)); }
+
 /// The dot product of two rows whose `width` is whole vectors.
 HWY_INLINE float dot(const float* a, const float* b, std::int64_t width) {
   Vec sum = hn::Mul(load(a), load(b));
   for (std::int64_t c = kLanes; c < width; c += kLanes) {
     sum = hn::MulAdd(load(a + c), load(b + c), sum);
   }
-  return hn::GetLane(hn::SumOfLanes(kFloats, sum));
+  return sum_of_lanes(sum);
 }
 
 /// Lane i of the result is the sum of all lanes of `vectors[i % kCount]`.

@@ -1,0 +1,74 @@
+#include "ops/layers/norm.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/layer_norm.h>
+#include <ATen/ops/rms_norm.h>
+
+#include "kernel/cpu/norm/norm.h"
+#include "ops/layers/fused.h"
+
+namespace headwise::ops {
+namespace {
+
+NormedSum norm_formula(const at::Tensor& x, const at::Tensor& addend, const NormWeights& norm) {
+  const at::Tensor sum = addend.defined() ? x + addend : x;
+  const at::IntArrayRef width = norm.weight.sizes();
+  return {sum, norm.centers ? at::layer_norm(sum, width, norm.weight, norm.bias, norm.epsilon)
+                            : at::rms_norm(sum, width, norm.weight, norm.epsilon)};
+}
+
+at::Tensor empty_floats(at::IntArrayRef sizes) { return on_huge_pages(at::empty(sizes, at::kFloat)); }
+
+kernel::RowNorm row_norm(bool centers, double epsilon, const at::Tensor& weight,
+                         const at::Tensor& moments) {
+  return {moments.size(0),   weight.size(0),
+          centers,           static_cast<float>(epsilon),
+          floats_of(weight), static_cast<kernel::Moments*>(moments.data_ptr())};
+}
+
+NormedSum norm_in_kernel(const at::Tensor& x, const at::Tensor& addend, const NormWeights& norm) {
+  const at::Tensor dense_x = dense(x);
+  const at::Tensor sum = addend.defined() ? empty_floats(x.sizes()) : dense_x;
+  const at::Tensor normed = empty_floats(x.sizes());
+  const at::Tensor moments = empty_floats({x.numel() / x.size(-1), 2});
+  kernel::normalize(row_norm(norm.centers, norm.epsilon, dense(norm.weight), moments),
+                    kernel::NormForward{floats_of(dense_x), floats_of(dense(addend)),
+                                        floats_of(dense(norm.bias)), floats_of(sum),
+                                        floats_of(normed)},
+                    torch_workers());
+
+  const auto kernels = [centers = norm.centers](const Tensors& saved, const Tensors& grads,
+                                                const std::vector<bool>& /*needed*/) {
+    if (!grads[1].defined()) {
+      return Tensors{grads[0], grads[0], {}, {}};
+    }
+    const at::Tensor weight = dense(saved[2]);
+    const at::Tensor of_sum = empty_floats(grads[1].sizes());
+    Tensors gradients{of_sum, of_sum, empty_floats(weight.sizes()), empty_floats(weight.sizes())};
+    kernel::normalize(
+        row_norm(centers, 0, weight, dense(saved[5])),
+        kernel::NormBackward{floats_of(dense(saved[4])), floats_of(grads[1]), floats_of(grads[0]),
+                             floats_of(of_sum), floats_of(gradients[2]), floats_of(gradients[3])},
+        torch_workers());
+    return gradients;
+  };
+  const auto formula = [centers = norm.centers, epsilon = norm.epsilon](const Tensors& t) {
+    const NormedSum results = norm_formula(t[0], t[1], {t[2], t[3], centers, epsilon});
+    return Tensors{results.sum, results.normed};
+  };
+  const Tensors results = attach_layer("NormBackward", {x, addend, norm.weight, norm.bias},
+                                       {sum.detach(), normed}, {sum, moments}, kernels, formula);
+  return {results[0], results[1]};
+}
+
+}  // namespace
+
+NormedSum normed_sum(const at::Tensor& x, const at::Tensor& addend, const NormWeights& norm) {
+  const auto is_row = [&](const at::Tensor& y) { return y.sizes() == at::IntArrayRef(x.size(-1)); };
+  const bool in_kernel = suit_kernels({x, addend, norm.weight, norm.bias}) && is_row(norm.weight) &&
+                         (!norm.bias.defined() || is_row(norm.bias));
+  return in_kernel ? norm_in_kernel(x, addend, norm) : norm_formula(x, addend, norm);
+}
+
+}  // namespace headwise::ops
