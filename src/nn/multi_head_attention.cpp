@@ -12,11 +12,16 @@ namespace {
 
 constexpr const char* kFusedName = "headwise::MultiHeadAttention";
 
-/// The output widths of W_Q, W_K and W_V.
-std::array<std::int64_t, 3> projected_widths(const MultiHeadAttentionOptions& options) {
+ops::QkvHeads qkv_heads(const MultiHeadAttentionOptions& options) {
   const std::int64_t d_k = nn::filled(options.d_k());
   const std::int64_t kv_heads = nn::filled(options.num_kv_heads());
-  return {options.num_heads() * d_k, kv_heads * d_k, kv_heads * nn::filled(options.d_v())};
+  return {{{options.num_heads(), d_k}, {kv_heads, d_k}, {kv_heads, nn::filled(options.d_v())}}};
+}
+
+/// The output widths of W_Q, W_K and W_V.
+std::array<std::int64_t, 3> projected_widths(const MultiHeadAttentionOptions& options) {
+  const auto [q, k, v] = qkv_heads(options);
+  return {q.count * q.width, k.count * k.width, v.count * v.width};
 }
 
 /// The options as `attention` takes them beside 4-D tensors.
@@ -46,14 +51,15 @@ at::Tensor batched(const at::Tensor& x) { return x.dim() == 2 ? x.unsqueeze(0) :
 at::Tensor project_alone(const MultiHeadAttentionImpl& module, Projection projection,
                          const at::Tensor& input) {
   const auto [weights, biases, heads] = nn::Storage::of(module, projection);
-  return ops::linear(batched(input), weights[0], biases.empty() ? at::Tensor() : biases[0]);
+  const at::Tensor bias = biases.empty() ? at::Tensor() : biases[0];
+  return ops::split_heads(ops::linear(batched(input), weights[0], bias), heads);
 }
 
-/// query W_Q, key W_K and value W_V, with a batch dimension. Self-attention takes one product.
+/// query W_Q, key W_K and value W_V, as [B,heads,L,width]. Self-attention takes one product.
 ops::Qkv project(const MultiHeadAttentionImpl& module, const nn::Inputs& x) {
   if (module.linear_qkv && x.query.is_same(x.key) && x.key.is_same(x.value)) {
     return ops::split_projection(nn::project(module.linear_qkv, batched(x.query)),
-                                 projected_widths(module.options));
+                                 qkv_heads(module.options));
   }
   return {project_alone(module, Projection::Query, x.query),
           project_alone(module, Projection::Key, x.key),
@@ -68,19 +74,15 @@ at::Tensor heads_of(const MultiHeadAttentionImpl& module, Projection projection,
               ": rotary positions are for self-attention, so it takes no projected memory");
   const at::Tensor& weight = input_layers(module).at(static_cast<int>(projection))->weight;
   nn::check_input(kFusedName, name, input, weight.size(1), weight);
-  const at::Tensor heads = ops::split_heads(project_alone(module, projection, input),
-                                            nn::Storage::of(module, projection).heads);
+  const at::Tensor heads = project_alone(module, projection, input);
   return options.qk_norm() && projection != Projection::Value ? nn::rms_normed(heads) : heads;
 }
 
-/// [B,L,heads * width] -> [B,heads,L,width], with each head's q and k normed and rotated.
-ops::Qkv split_into_heads(const MultiHeadAttentionOptions& options, const ops::Qkv& projected,
-                          const AttentionOptions& call, const KeyValueCache* cache = nullptr) {
-  const std::int64_t kv_heads = nn::filled(options.num_kv_heads());
-  const auto [q, k] = nn::normed_and_rotated(ops::split_heads(projected[0], options.num_heads()),
-                                             ops::split_heads(projected[1], kv_heads),
-                                             options.qk_norm(), options.rotary(), call, cache);
-  return {q, k, projected[2].defined() ? ops::split_heads(projected[2], kv_heads) : at::Tensor()};
+ops::Qkv normed_and_rotated(const MultiHeadAttentionOptions& options, const ops::Qkv& projected,
+                            const AttentionOptions& call, const KeyValueCache* cache = nullptr) {
+  const auto [q, k] = nn::normed_and_rotated(projected[0], projected[1], options.qk_norm(),
+                                             options.rotary(), call, cache);
+  return {q, k, projected[2]};
 }
 
 /// `result` without a batch dimension, if `input` had none.
@@ -124,8 +126,8 @@ at::Tensor MultiHeadAttentionImpl::forward(const at::Tensor& query, const at::Te
                                            const at::Tensor& value,
                                            const AttentionOptions& call) const {
   const nn::Inputs x = checked(*this, {query, key, value, call});
-  const ops::Qkv projected = project(*this, x);                            // [B,L,H*d_k], ...
-  const auto [q, k, v] = split_into_heads(options, projected, x.call);     // [B,H,L,d_k], ...
+  const ops::Qkv projected = project(*this, x);                            // [B,H,L,d_k], ...
+  const auto [q, k, v] = normed_and_rotated(options, projected, x.call);   // if the options ask
   const at::Tensor heads = attention(q, k, v, x.call);                     // [B,H,L,d_v]
   const at::Tensor concatenated = ops::concatenate_heads(heads);           // [B,L,H*d_v]
   return batched_like(query, nn::project(linear_o, gated(concatenated)));  // [B,L,E]
@@ -137,7 +139,7 @@ at::Tensor MultiHeadAttentionImpl::forward(const at::Tensor& x, KeyValueCache& c
   const ops::Qkv projected = project(*this, inputs);
   TORCH_CHECK(projected[0].size(0) == cache.options().batch(), kFusedName,
               ": the cache holds a batch of ", cache.options().batch(), ", but x is ", x.sizes());
-  const auto [q, k, v] = split_into_heads(options, projected, inputs.call, &cache);
+  const auto [q, k, v] = normed_and_rotated(options, projected, inputs.call, &cache);
   const at::Tensor concatenated = ops::concatenate_heads(cache.attend(q, k, v, inputs.call));
   return batched_like(x, nn::project(linear_o, gated(concatenated)));
 }
@@ -164,7 +166,7 @@ at::Tensor MultiHeadAttentionImpl::forward(const at::Tensor& query, const Projec
 at::Tensor MultiHeadAttentionImpl::weights(const at::Tensor& query, const at::Tensor& key,
                                            const AttentionOptions& call) const {
   const nn::Inputs x = checked(*this, {query, key, {}, call});
-  const auto [q, k, no_values] = split_into_heads(options, project(*this, x), x.call);
+  const auto [q, k, no_values] = normed_and_rotated(options, project(*this, x), x.call);
   return batched_like(query, attention_weights(q, k, x.call));
 }
 

@@ -74,7 +74,13 @@ kernel::Workers torch_workers() {
           }};
 }
 
-OneThread::OneThread() : earlier_(at::get_num_threads()) { omp_set_num_threads(1); }
+OneThread::OneThread() : OneThread(0) {}
+
+OneThread::OneThread(std::int64_t floats) : earlier_(at::get_num_threads()) {
+  if (floats <= kernel::l2_floats()) {
+    omp_set_num_threads(1);
+  }
+}
 
 OneThread::~OneThread() { omp_set_num_threads(earlier_); }
 

@@ -16,6 +16,8 @@ kernel::Workers torch_workers();
 class OneThread {
  public:
   OneThread();
+  /// Only for work on so few `floats` that a team would gain little, and on a busy machine lose much.
+  explicit OneThread(std::int64_t floats);
   ~OneThread();
   OneThread(const OneThread&) = delete;
   OneThread& operator=(const OneThread&) = delete;
@@ -31,7 +33,7 @@ class TeamRecord {
  public:
   /// The team took `elapsed` for work that one thread would have done in `alone`.
   void add(double now, double elapsed, double alone) {
-    saved_ = std::min(saved_ + alone - elapsed, kMostSaved);
+    saved_ = std::min(saved_ + std::max(alone - elapsed, -kAdvance), kMostSaved);
     if (saved_ == kMostSaved) {
       pause_ = kShortestPause;
     } else if (saved_ < 0) {
@@ -47,7 +49,8 @@ class TeamRecord {
   static constexpr double kLongWork = 0.005;
 
  private:
-  static constexpr double kAdvance = 2 * kLongWork;    // what a new try may lose
+  // What a new try may lose. One call counts as no more, so that a single hitch is forgiven.
+  static constexpr double kAdvance = 2 * kLongWork;
   static constexpr double kMostSaved = 8 * kLongWork;  // so that an old gain hides no new loss
   static constexpr double kShortestPause = 0.05;
   static constexpr double kLongestPause = 1;

@@ -1,11 +1,13 @@
 #include "ops/attention/heads.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_permuted.h>
-#include <torch/csrc/autograd/custom_function.h>
+#include <ATen/ops/zeros.h>
 
+#include <algorithm>
 #include <bit>
 
 #include "ops/cpu.h"
@@ -39,32 +41,64 @@ std::optional<std::array<std::int64_t, 3>> common_projection(const Qkv& qkv) {
   return {{q.size(0), length, width}};
 }
 
-/// An autograd node for the split, since LibTorch's own would copy the three gradients into one.
-struct SplitProjection : torch::autograd::Function<SplitProjection> {
-  static std::vector<at::Tensor> forward(torch::autograd::AutogradContext* /*context*/,
-                                         const at::Tensor& projection, at::IntArrayRef widths) {
-    return projection.split_with_sizes(widths, -1);
+/// `projection` is dense. The views are not autograd's.
+Qkv views_of(const at::Tensor& projection, const QkvHeads& heads) {
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  const std::int64_t length = projection.size(1);
+  const std::int64_t row = projection.size(2);
+  std::int64_t offset = projection.storage_offset();
+  Qkv views;
+  for (std::size_t i = 0; i < views.size(); ++i) {
+    const auto [count, width] = heads[i];
+    views[i] = projection.as_strided({projection.size(0), count, length, width},
+                                     {length * row, width, row, 1}, offset);
+    offset += count * width;
   }
+  return views;
+}
 
-  static std::vector<at::Tensor> backward(torch::autograd::AutogradContext* /*context*/,
-                                          const std::vector<at::Tensor>& grads) {
-    const auto sizes =
-        common_projection({grads[0].unsqueeze(1), grads[1].unsqueeze(1), grads[2].unsqueeze(1)});
-    if (sizes && !at::GradMode::is_enabled()) {
-      const auto [batch, length, width] = *sizes;
-      return {grads[0].as_strided(*sizes, {length * width, width, 1}), {}};
+/// The gradient of the projection, from those of its views.
+at::Tensor side_by_side(Tensors grads, const QkvHeads& heads) {
+  const at::Tensor any = *std::ranges::find_if(grads, &at::Tensor::defined);
+  for (std::size_t i = 0; i < grads.size(); ++i) {
+    if (!grads[i].defined()) {
+      grads[i] = at::zeros({any.size(0), heads[i].count, any.size(2), heads[i].width}, any.options());
     }
-    return {at::cat(grads, -1), {}};
   }
-};
+  if (!at::GradMode::is_enabled() && std::ranges::all_of(grads, &at::Tensor::has_storage) &&
+      std::ranges::none_of(grads, has_tangent)) {
+    if (const auto sizes = common_projection({grads[0], grads[1], grads[2]})) {
+      const auto [batch, length, width] = *sizes;
+      return grads[0].as_strided(*sizes, {length * width, width, 1});
+    }
+  }
+  std::ranges::transform(grads, grads.begin(), concatenate_heads);
+  const OneThread if_small(any.numel());
+  return at::cat(grads, -1);
+}
 
 }  // namespace
 
-Qkv split_projection(const at::Tensor& projection, const std::array<std::int64_t, 3>& widths) {
-  const bool backward_only = projection.requires_grad() && !has_tangent(projection);
-  const auto views = backward_only ? SplitProjection::apply(projection, at::IntArrayRef(widths))
-                                   : projection.split_with_sizes(widths, -1);
-  return {views[0], views[1], views[2]};
+Qkv split_projection(const at::Tensor& projection, const QkvHeads& heads) {
+  if (!projection.has_storage() || !projection.is_contiguous() || has_tangent(projection)) {
+    const auto& [q, k, v] = heads;
+    const Tensors parts =
+        projection.split_with_sizes({q.count * q.width, k.count * k.width, v.count * v.width}, -1);
+    return {split_heads(parts[0], q.count), split_heads(parts[1], k.count),
+            split_heads(parts[2], v.count)};
+  }
+  Qkv views = views_of(projection, heads);
+  if (!records_gradients(projection)) {
+    return views;
+  }
+  // One node for it all, where LibTorch's would be seven and copy the three gradients into one.
+  const auto rule = [heads](const Tensors& /*saved*/, const Tensors& grads,
+                            const std::vector<bool>& /*needed*/) {
+    return Tensors{side_by_side(grads, heads)};
+  };
+  const Tensors recorded =
+      attach_node("SplitProjectionBackward", {projection}, {views.begin(), views.end()}, {}, rule);
+  return {recorded[0], recorded[1], recorded[2]};
 }
 
 at::Tensor empty_heads_like(const at::Tensor& x, const c10::SymInt& width, at::ScalarType type) {
@@ -83,10 +117,9 @@ at::Tensor empty_normalizers(const at::Tensor& q) {
 Qkv empty_gradients(const Qkv& inputs, at::ScalarType type, bool apart) {
   const auto& [q, k, v] = inputs;
   if (const auto sizes = common_projection(inputs); sizes && !apart) {
-    const auto width = [](const at::Tensor& x) { return x.size(1) * x.size(3); };
-    const auto [dq, dk, dv] = split_projection(
-        on_huge_pages(at::empty(*sizes, q.options().dtype(type))), {width(q), width(k), width(v)});
-    return {split_heads(dq, q.size(1)), split_heads(dk, k.size(1)), split_heads(dv, v.size(1))};
+    const auto heads = [](const at::Tensor& x) { return Heads{x.size(1), x.size(3)}; };
+    return views_of(on_huge_pages(at::empty(*sizes, q.options().dtype(type))),
+                    {heads(q), heads(k), heads(v)});
   }
   return {empty_heads_like(q, q.size(3), type), empty_heads_like(k, k.size(3), type),
           empty_heads_like(v, v.size(3), type)};

@@ -20,9 +20,15 @@ inline at::Tensor split_heads(const at::Tensor& x, std::int64_t heads) {
 /// [B,heads,L,width] -> [B,L,heads * width].
 inline at::Tensor concatenate_heads(const at::Tensor& x) { return x.transpose(1, 2).flatten(2); }
 
-/// Views of the Q, K and V that lie side by side in `projection`, [B,L,*], with these widths.
+struct Heads {
+  std::int64_t count;
+  std::int64_t width;
+};
+using QkvHeads = std::array<Heads, 3>;
+
+/// The Q, K and V that lie side by side in `projection`, [B,L,*], as views [B,heads,L,width].
 /// Gradients from `empty_gradients` flow back into it without a copy.
-Qkv split_projection(const at::Tensor& projection, const std::array<std::int64_t, 3>& widths);
+Qkv split_projection(const at::Tensor& projection, const QkvHeads& heads);
 
 /// Uninitialized [B,H,L,width], with heads and tokens in the order that `x` has them.
 at::Tensor empty_heads_like(const at::Tensor& x, const c10::SymInt& width, at::ScalarType type);

@@ -4,6 +4,7 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/complex.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/imag.h>
 #include <ATen/ops/pow.h>
 #include <ATen/ops/real.h>
@@ -19,7 +20,8 @@
 #include <map>
 #include <mutex>
 
-#include "ops/node.h"
+#include "kernel/array.h"
+#include "ops/layers/fused.h"
 
 namespace headwise::ops {
 namespace {
@@ -76,6 +78,73 @@ at::Tensor rotated_in_real_numbers(const at::Tensor& x, const at::Tensor& cos,
       .to(x.scalar_type());
 }
 
+at::Tensor rotated_by_formula(const at::Tensor& x, const at::Tensor& rows, float direction = 1) {
+  const bool adjacent = rows.is_complex();
+  const Tensors parts = adjacent ? Tensors{at::real(rows), at::imag(rows)} : rows.tensor_split(2, -1);
+  return rotated_in_real_numbers(x, parts[0], direction < 0 ? -parts[1] : parts[1],
+                                 adjacent ? RotaryPairing::Adjacent : RotaryPairing::SplitHalves);
+}
+
+/// Pair i is at kStep * i and `gap` further on, in all three rows.
+template <int kStep>
+void rotate_row(const float* x, const float* rotations, float* out, std::int64_t pairs,
+                std::int64_t gap, float direction) {
+#pragma omp simd
+  for (std::int64_t i = 0; i < kStep * pairs; i += kStep) {
+    const float cos = rotations[i];
+    const float sin = rotations[i + gap] * direction;
+    const float first = x[i];
+    const float second = x[i + gap];
+    out[i] = first * cos - second * sin;
+    out[i + gap] = second * cos + first * sin;
+  }
+}
+
+/// The step of a [B,H,L,*], [B,L,*] or [L,*] tensor, in floats, along B, H and L.
+kernel::Strides steps_of(const at::Tensor& x) {
+  const auto along = [&](std::int64_t dim) {
+    return x.size(dim) == 1 ? 0 : x.stride(dim) * (x.is_complex() ? 2 : 1);
+  };
+  return {x.dim() > 2 ? along(0) : 0, x.dim() > 3 ? along(1) : 0, along(-2)};
+}
+
+/// In one pass, for float32 on a CPU. A `direction` of -1 turns back, which is the backward pass.
+at::Tensor rotated_in_one_pass(const at::Tensor& x, const at::Tensor& rows, float direction) {
+  const at::Tensor from = x.stride(-1) == 1 ? x : x.detach().contiguous();
+  at::Tensor out = at::empty_like(from);
+  out = out.stride(-1) == 1 ? out : at::empty_like(from, at::MemoryFormat::Contiguous);
+  const std::int64_t pairs = x.size(-1) / 2;
+  const std::int64_t length = x.size(-2);
+  const std::int64_t heads = x.dim() == 4 ? x.size(1) : 1;
+  const kernel::Output source{floats_of(from), steps_of(from)};
+  const kernel::Output table{static_cast<float*>(rows.data_ptr()), steps_of(rows)};
+  const kernel::Output target{floats_of(out), steps_of(out)};
+  const bool adjacent = rows.is_complex();
+  const auto rotate_tokens = [&](kernel::Range tokens) {
+    for (std::int64_t token = tokens.begin; token < tokens.end; ++token) {
+      const std::int64_t b = token / length;
+      const std::int64_t i = token % length;
+      for (std::int64_t h = 0; h < heads; ++h) {
+        adjacent ? rotate_row<2>(source.at(b, h, i), table.at(b, 0, i), target.at(b, h, i), pairs, 1,
+                                 direction)
+                 : rotate_row<1>(source.at(b, h, i), table.at(b, 0, i), target.at(b, h, i), pairs,
+                                 pairs, direction);
+      }
+    }
+  };
+  const std::int64_t width = heads * x.size(-1);
+  kernel::share_rows(x.numel() / width, width, torch_workers(), rotate_tokens);
+  if (!records_gradients(x)) {
+    return out;
+  }
+  const auto rule = [rows, direction](const Tensors& /*saved*/, const Tensors& grads,
+                                      const std::vector<bool>& /*needed*/) {
+    return Tensors{suits_kernel(grads[0]) ? rotated_in_one_pass(grads[0], rows, -direction)
+                                          : rotated_by_formula(grads[0], rows, -direction)};
+  };
+  return attach_node("RotaryBackward", {x}, {out}, {}, rule)[0];
+}
+
 /// Built on the host, and so complete before any stream or CUDA graph can read it.
 at::Tensor new_table(const at::Tensor& x, std::int64_t count, const RotaryOptions& options) {
   const c10::InferenceMode usable_in_any_mode(false);
@@ -115,12 +184,11 @@ at::Tensor first_rotations(const at::Tensor& x, std::int64_t count, const Rotary
 
 at::Tensor rotated(const at::Tensor& x, const at::Tensor& rotations) {
   const at::Tensor rows = by_head(x, rotations);
-  if (!rows.is_complex()) {
-    const Tensors halves = rows.tensor_split(2, -1);
-    return rotated_in_real_numbers(x, halves[0], halves[1], RotaryPairing::SplitHalves);
+  if (suits_kernel(x) && rows.has_storage() && rows.stride(-1) == 1 && !has_tangent(rows)) {
+    return rotated_in_one_pass(x, rows, 1);
   }
-  if (has_tangent(x) || !x.has_storage()) {  // forward mode, or a batch from vmap
-    return rotated_in_real_numbers(x, at::real(rows), at::imag(rows), RotaryPairing::Adjacent);
+  if (!rows.is_complex() || has_tangent(x) || !x.has_storage()) {  // forward mode, or from vmap
+    return rotated_by_formula(x, rows);
   }
   return RotateAdjacent::apply(x.to(rotation_type(x)), rows).to(x.scalar_type());
 }

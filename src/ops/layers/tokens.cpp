@@ -81,7 +81,7 @@ at::Tensor embedding(const at::Tensor& table, const at::Tensor& tokens,
   }
   const at::Tensor rows = [&] {
     const at::NoGradGuard no_gradients;
-    const OneThread too_little_to_share;
+    const OneThread if_small(tokens.numel() * table.size(-1));
     return embedding_formula(table, tokens, positions);
   }();
   const auto formula = [](const Tensors& t) { return Tensors{embedding_formula(t[0], t[1], t[2])}; };
