@@ -2,10 +2,8 @@
 
 import argparse
 import functools
-import itertools
 import json
 import random
-import signal
 import statistics
 import subprocess
 import sys
@@ -15,14 +13,18 @@ import timeit
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import baseline
 import headwise
+import runtimes
 import torch
+import turns
 
 ROOT = Path(__file__).resolve().parents[1]
 PROGRAM = ROOT / "build/bin/headwise"
 CHARACTERS = [chr(48 + i) for i in range(65)]  # as many as Tiny Shakespeare has
+SPIN = 0.1  # seconds, after which a pool's idle threads have stopped spinning
 
 
 def medians_in_turn(contenders: list[Callable[[], float]], rounds: int) -> list[float]:
@@ -88,39 +90,80 @@ def report(unit: str, ours: float, theirs: float) -> None:
     print(f"ms a {unit}: {1000 * ours:.1f}, against {1000 * theirs:.1f}: {theirs / ours:.2f}x")
 
 
-def steps_in_turn(recipe: str, steps: int) -> tuple[float, float]:
-    """The median step of a recipe and of the baseline, which take the machine in short turns."""
+def against_baseline(flags: list[str]) -> tuple[float, float, dict[str, Any]]:
+    """The mean step of a run and of the baseline's char-small, and the run's last metrics."""
     step = stepper(torch.nn.functional.scaled_dot_product_attention)
     theirs: list[float] = []
-    with tempfile.TemporaryDirectory() as folder:
-        text = Path(folder, "text.txt")
-        text.write_text("".join(random.choices(CHARACTERS, k=50_000)))
-        flags = ["--text", str(text), "--out", folder, "--steps", str(steps), "--device", "cpu"]
-        command = [str(PROGRAM), "train", recipe, *flags]
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as run:
-            while run.poll() is None:
-                time.sleep(0.5)
-                run.send_signal(signal.SIGSTOP)  # the median leaves out the step that this cuts
-                try:
-                    theirs += [step() for _ in range(10)][1:]
-                finally:
-                    run.send_signal(signal.SIGCONT)
-        if run.returncode != 0:
-            raise SystemExit("headwise train failed")
-        lines = Path(folder, "metrics.jsonl").read_text().splitlines()
-    ours = [b - a for a, b in itertools.pairwise(json.loads(line)["seconds"] for line in lines)]
-    return statistics.median(ours), statistics.median(theirs)
+
+    def take_turn() -> None:
+        theirs.extend([step() for _ in range(8)][1:])
+        time.sleep(SPIN)
+
+    ((ours, metrics),) = turns.in_turns([[str(PROGRAM), "train", *flags]], take_turn)
+    return ours, statistics.mean(theirs), metrics
 
 
-def training() -> None:
-    """A char-small step, and all of char-fast's steps, against the baseline's char-small."""
-    report("step", *steps_in_turn("char-small", 400))
-    fast, small = (
-        json.loads((ROOT / f"models/{name}.json").read_bytes())["train"]["steps"]
-        for name in ("char-fast", "char-small")
-    )
-    ours, theirs = steps_in_turn("char-fast", fast)
-    report("run", fast * ours, small * theirs)
+def training(text: Path | None) -> None:
+    """A char-small step, and whole runs of char-fast, against the baseline's char-small."""
+    if text is None:
+        with tempfile.NamedTemporaryFile("w", suffix=".txt") as file:
+            print(*random.choices(CHARACTERS, k=50_000), sep="", end="", file=file, flush=True)
+            return training(Path(file.name))
+    ours, theirs, _ = against_baseline(["char-small", "--text", str(text), "--steps", "300"])
+    report("step", ours, theirs)
+    their_steps = json.loads((ROOT / "models/char-small.json").read_bytes())["train"]["steps"]
+    for seed in "123":
+        ours, theirs, last = against_baseline(["char-fast", "--text", str(text), "--seed", seed])
+        report(f"run to a loss of {last['val_loss']:.3f}", last["step"] * ours, their_steps * theirs)
+
+
+def builds(other: Path) -> None:
+    """A step of reverse against that of another build of the program."""
+    commands = [[str(program), "train", "reverse", "--steps", "800"] for program in (PROGRAM, other)]
+    (ours, _), (theirs, _) = turns.in_turns(commands)
+    report("step", ours, theirs)
+
+
+def busy() -> None:
+    """Whole runs of reverse beside a busy process, with one thread against the default."""
+
+    def seconds(*flags: str) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            command = [str(PROGRAM), "train", "reverse", "--device", "cpu", "--out", folder, *flags]
+            subprocess.run(command, capture_output=True, check=True)
+            return float(turns.metrics_of(Path(folder))[-1]["seconds"])
+
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+        try:
+            one, default = medians_in_turn([lambda: seconds("--threads", "1"), seconds], 5)
+        finally:
+            neighbour.kill()
+    report("run with one thread", one, default)
+
+
+def burst(run: runtimes.Run) -> float:
+    """The median of some calls in a row. Each runtime has its own threads, which must first wake."""
+    time.sleep(SPIN)
+    times: list[float] = []
+    while sum(times) < 0.1 or len(times) < 3:
+        times.append(timeit.timeit(run, number=1))
+    return statistics.median(times[1:])
+
+
+@torch.no_grad()
+def forward(names: list[str] | None) -> None:
+    """The forward pass against PyTorch, ONNX Runtime, OpenVINO and compiled FlexAttention."""
+    for name in names or runtimes.ROWS:
+        row = runtimes.ROWS[name]
+        contenders = {"headwise": runtimes.with_headwise(row)}
+        contenders |= {peer: run for peer, make in runtimes.PEERS.items() if (run := make(row))}
+        exact = runtimes.with_pytorch(row, torch.float64)()
+        for contender, run in contenders.items():
+            if not (run() - exact).abs().max() < 1e-4:
+                raise SystemExit(f"{contender} disagrees with float64 on {name}")
+        ours, *theirs = medians_in_turn([functools.partial(burst, x) for x in contenders.values()], 7)
+        ratios = zip(list(contenders)[1:], theirs, strict=True)
+        print(f"{name}: {1000 * ours:.3g} ms", *(f"{x} {t / ours:.2f}x" for x, t in ratios), sep="; ")
 
 
 def median_step(launcher: list[str], copies: int, batch: int) -> float:
@@ -136,9 +179,7 @@ def median_step(launcher: list[str], copies: int, batch: int) -> float:
         for run, out in zip(runs, outs, strict=True):
             if run.wait() != 0:
                 raise SystemExit("headwise train failed")
-            lines = (out / "metrics.jsonl").read_text().splitlines()
-            times = itertools.pairwise(json.loads(line)["seconds"] for line in lines)
-            medians.append(statistics.median(b - a for a, b in times))
+            medians.append(statistics.median(turns.step_times(turns.metrics_of(out))))
     return max(medians)
 
 
@@ -203,23 +244,23 @@ def decoding(folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("scaling", help=scaling.__doc__)
-    commands.add_parser("training", help=training.__doc__)
-    commands.add_parser("ranks", help=ranks.__doc__)
-    commands.add_parser("drop-in", help=drop_in.__doc__)
-    commands.add_parser("decode", help=decoding.__doc__).add_argument("folder", type=Path)
-    arguments = parser.parse_args()
-    if arguments.command == "scaling":
-        scaling()
-    elif arguments.command == "training":
-        training()
-    elif arguments.command == "ranks":
-        ranks()
-    elif arguments.command == "drop-in":
-        drop_in()
-    else:
-        decoding(arguments.folder)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, function: Callable[..., None]) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=function.__doc__)
+        command.set_defaults(function=function)
+        return command
+
+    add("forward", forward).add_argument("--row", dest="names", nargs="+", choices=runtimes.ROWS)
+    add("scaling", scaling)
+    add("training", training).add_argument("--text", type=Path, help="by default, random letters")
+    add("builds", builds).add_argument("other", type=Path)
+    add("busy", busy)
+    add("ranks", ranks)
+    add("drop-in", drop_in)
+    add("decode", decoding).add_argument("folder", type=Path)
+    arguments = vars(parser.parse_args())
+    arguments.pop("function")(**arguments)
 
 
 if __name__ == "__main__":

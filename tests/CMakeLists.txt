@@ -1,4 +1,4 @@
-add_executable(kernel_tests kernel/kernel_test.cpp kernel/oracle.cpp)
+add_executable(kernel_tests kernel/kernel_test.cpp kernel/layers_test.cpp kernel/oracle.cpp)
 headwise_configure(kernel_tests)
 target_include_directories(kernel_tests PRIVATE .)
 target_link_libraries(kernel_tests PRIVATE headwise_kernel hwy::hwy GTest::gtest_main Threads::Threads)
@@ -13,7 +13,7 @@ endif()
 add_library(test_cases OBJECT
   support/testing.cpp
   ops/arguments_test.cpp ops/known_answers_test.cpp ops/property_test.cpp ops/random_case.cpp
-  ops/cuda_flash_test.cpp ops/layers_test.cpp ops/torch_backend_test.cpp
+  ops/cuda_flash_test.cpp ops/layers_test.cpp ops/threads_test.cpp ops/torch_backend_test.cpp
   nn/cache_test.cpp nn/module_weights_test.cpp nn/modules_test.cpp nn/transformer_layers_test.cpp
   nn/weights_test.cpp nn/worked_examples_test.cpp
   io/safetensors_test.cpp

@@ -1,47 +1,55 @@
-// The kernel against float64, on every SIMD target that this CPU has. Arrays are allocated at
+// Attention against float64, on every SIMD target that this CPU has. Arrays are allocated at
 // their exact size, so that a sanitizer sees any access past an edge.
-#include <gtest/gtest.h>
-#include <hwy/targets.h>
-
 #include <array>
 #include <bit>
 #include <cmath>
 #include <limits>
-#include <numbers>
 #include <numeric>
 #include <random>
-#include <thread>
 
 #include "kernel/case.h"
 #include "kernel/cpu/attention/attention.h"
-#include "kernel/cpu/attention/panel.h"
-#include "kernel/cpu/gelu/gelu.h"
-#include "kernel/cpu/product/product.h"
+#include "kernel/cpu/attention/tasks.h"
 #include "kernel/oracle.h"
+#include "kernel/targets.h"
 
 namespace headwise::kernel::test {
 namespace {
-
-constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
-
-Workers threads(std::int64_t workers) {
-  return {workers, [workers](std::int64_t tasks, const Workers::Task& task) {
-            std::vector<std::jthread> pool(std::min(workers, tasks));
-            for (std::int64_t first = 0; first < std::ssize(pool); ++first) {
-              pool[first] = std::jthread([=, &task] {
-                for (std::int64_t i = first; i < tasks; i += workers) {
-                  task(i);
-                }
-              });
-            }
-          }};
-}
 
 class CpuCase : public Case {
  public:
   using Case::Case;
 
   void check(std::int64_t workers) {
+    check([&](const ForwardResult& result) { forward(p, result, threads(workers)); },
+          [&](const BackwardInputs& inputs, const Gradients& gradients) {
+            backward(p, inputs, gradients, threads(workers));
+          });
+  }
+
+  /// With a head in each lane, whatever the schedule would choose. The tiles' backward pass must
+  /// also be able to go on from there, and so many workers make the schedule choose that.
+  void check_in_lanes() {
+    const auto in_lanes = [&](const auto& pass) {
+      const std::int64_t kv_heads = p.batch * p.kv_heads;
+      for (std::int64_t task = 0; task * vector_lanes() < kv_heads; ++task) {
+        pass(nth_range(task, vector_lanes(), kv_heads));
+      }
+    };
+    const auto forward_pass = [&](const ForwardResult& result) {
+      in_lanes([&](Range heads) { run_small_forward(p, heads, result); });
+    };
+    check(forward_pass, [&](const BackwardInputs& inputs, const Gradients& gradients) {
+      in_lanes([&](Range heads) { run_small_backward(p, heads, inputs.grad_out, gradients); });
+    });
+    check(forward_pass, [&](const BackwardInputs& inputs, const Gradients& gradients) {
+      backward(p, inputs, gradients, backwards(1 << 16));
+    });
+  }
+
+ private:
+  void check(const std::function<void(const ForwardResult&)>& forward_pass,
+             const std::function<void(const BackwardInputs&, const Gradients&)>& backward_pass) {
     const std::int64_t rows = p.batch * p.heads * p.queries;
     std::vector<float> out(count(out_sizes()), kNaN);
     std::vector<float> grad_q(count(q_sizes()), kNaN);
@@ -51,14 +59,13 @@ class CpuCase : public Case {
     std::vector<float> grad_sinks(rows);
     std::vector<Normalizer> normalizers(rows);
 
-    forward(p, {{out.data(), dense(out_sizes())}, normalizers.data()}, threads(workers));
-    backward(p, {{out.data(), Element::Float32, dense(out_sizes())}, grad_out, normalizers.data()},
+    forward_pass({{out.data(), dense(out_sizes())}, normalizers.data()});
+    backward_pass({{out.data(), Element::Float32, dense(out_sizes())}, grad_out, normalizers.data()},
              {.q = {grad_q.data(), dense(q_sizes())},
               .k = {grad_k.data(), dense(k_sizes())},
               .v = {grad_v.data(), dense(v_sizes())},
               .bias = {p.bias ? grad_bias.data() : nullptr, broadcasting(bias_sizes)},
-              .sinks = p.sinks != nullptr ? grad_sinks.data() : nullptr},
-             threads(workers));
+              .sinks = p.sinks != nullptr ? grad_sinks.data() : nullptr});
 
     const Expected expected = solve(p, grad_out, broadcasting(bias_sizes), count(bias_sizes));
     expect_close("out", out, expected.out, 1);
@@ -72,7 +79,6 @@ class CpuCase : public Case {
     }
   }
 
- private:
   /// Within 64 roundings of the largest value, or of a sum of `terms` that cancel. NaN fails.
   static void expect_close(const char* name, const std::vector<float>& actual,
                            const std::vector<double>& expected, std::int64_t terms) {
@@ -85,15 +91,6 @@ class CpuCase : public Case {
           << name << '[' << i << ']';
     }
   }
-};
-
-class Kernel : public testing::TestWithParam<std::int64_t> {
- protected:
-  void SetUp() override {
-    hwy::SetSupportedTargetsForTest(GetParam());
-    ASSERT_STREQ(simd_target(), hwy::TargetName(GetParam()));
-  }
-  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
 };
 
 TEST_P(Kernel, MatchesFloat64OnBothSidesOfEveryLengthEdge) {
@@ -141,74 +138,38 @@ TEST_P(Kernel, MatchesFloat64ForRandomMixesOfOptions) {
   }
 }
 
+TEST_P(Kernel, MatchesFloat64ForManySmallHeads) {
+  for (unsigned seed = 0; seed < 80; ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    CpuCase c(seed);
+    c.p.batch = c.draw(1, 9);
+    c.p.kv_heads = c.draw(1, 4);
+    c.p.heads = c.p.kv_heads * (c.one_in(3) ? 3 : 1);
+    c.p.queries = c.draw(1, 13);
+    c.p.keys = c.one_in(2) ? c.p.queries : c.draw(1, 18);
+    c.p.key_width = c.one_in(3) ? 8 : c.draw(1, 18);
+    c.p.value_width = c.one_in(3) ? 8 : c.draw(1, 18);
+    c.draw_inputs(c.one_in(2) ? Element::Float32 : static_cast<Element>(c.draw(1, 2)));
+    c.draw_options();
+    c.check(c.draw(1, 2));
+
+    c.p.mask = c.p.bias = {};
+    c.p.alibi = c.p.sinks = nullptr;
+    c.p.segments = nullptr;
+    c.p.softcap = 0;
+    if (c.one_in(3)) {
+      c.p.reach_back = c.draw(0, 6);
+      c.p.reach_ahead = std::min(c.p.reach_ahead, c.p.reach_back);
+    }
+    c.check_in_lanes();
+  }
+}
+
 TEST_P(Kernel, HandlesMoreRowsThanOnePanelHolds) {
   CpuCase c(1);
   c.p = {.queries = 9000, .keys = 3, .key_width = 40, .value_width = 40};
   c.draw_inputs();
   c.check(1);
-}
-
-TEST_P(Kernel, MultipliesMatricesOfAnySizeAndOrder) {
-  for (unsigned seed = 0; seed < 100; ++seed) {
-    CpuCase c(seed);
-    const auto size = [&](unsigned turn) { return c.draw(1, seed % 4 == turn ? 700 : 70); };
-    const std::int64_t rows = seed % 3 == 1 ? c.draw(1, 5) : size(0);
-    const std::int64_t columns = size(1);
-    const std::int64_t depth = size(2);
-    const auto small_integers = [&](std::int64_t length) {  // whose sums are exact
-      std::vector<float> values(length);
-      std::generate(values.begin(), values.end(),
-                    [&] { return static_cast<float>(c.draw(-9, 9)); });
-      return values;
-    };
-    const std::vector<float> a = small_integers(rows * depth);
-    const std::vector<float> b = small_integers(depth * columns);
-    const std::vector<float> bias = small_integers(columns);
-    std::vector<float> out(rows * columns, kNaN);
-    const MatrixProduct product{
-        rows,
-        columns,
-        depth,
-        c.one_in(2) ? Factor{a.data(), depth, false} : Factor{a.data(), rows, true},
-        c.one_in(2) ? Factor{b.data(), columns, false} : Factor{b.data(), depth, true},
-        c.one_in(2) ? bias.data() : nullptr,
-        out.data()};
-    multiply(product, threads(c.draw(1, 4)));
-
-    const auto at = [](const Factor& f, std::int64_t i, std::int64_t j) {
-      return f.data[f.transposed ? j * f.stride + i : i * f.stride + j];
-    };
-    for (std::int64_t i = 0; i < rows * columns; ++i) {
-      float expected = product.bias != nullptr ? bias[i % columns] : 0;
-      for (std::int64_t k = 0; k < depth; ++k) {
-        expected += at(product.a, i / columns, k) * at(product.b, k, i % columns);
-      }
-      ASSERT_EQ(out[i], expected) << "seed " << seed << ", element " << i;
-    }
-  }
-}
-
-TEST_P(Kernel, GeluAndItsDerivativeMatchFloat64) {
-  std::vector<float> x{0, 1e-30F, -1e-30F, 1e19F, -1e19F, 3e38F, -3e38F};
-  for (int i = -20'000; i <= 20'000; ++i) {
-    x.push_back(static_cast<float>(i) / 1333);
-  }
-  x.push_back(kNaN);  // in the last, partial vector
-  const std::vector<float> grad_out(x.size(), -2);
-  std::vector<float> out(x.size());
-  std::vector<float> grad(x.size());
-  gelu({x.data(), nullptr, out.data(), std::ssize(x)}, threads(2));
-  gelu({x.data(), grad_out.data(), grad.data(), std::ssize(x)}, threads(2));
-
-  constexpr double kRounding = 3 * 0x1p-23;
-  for (std::size_t i = 0; i + 1 < x.size(); ++i) {
-    const double t = x[i];
-    const double distribution = std::erfc(-t / std::numbers::sqrt2) / 2;
-    const double density = std::exp(-t * t / 2) / std::sqrt(2 * std::numbers::pi);
-    ASSERT_NEAR(out[i], t * distribution, kRounding * std::abs(t)) << t;
-    ASSERT_NEAR(grad[i] / grad_out[i], distribution + t * density, kRounding) << t;
-  }
-  EXPECT_TRUE(std::isnan(out.back()) && std::isnan(grad.back()));
 }
 
 TEST_P(Kernel, ReadsEveryFloat16Exactly) {

@@ -151,6 +151,29 @@ TEST_P(KnownAnswers, NaNInPaddingReachesNothing) {
   }
 }
 
+TEST_P(KnownAnswers, AmongManySmallHeadsNaNStaysInItsOwnRow) {
+  const at::Tensor real = at::arange(6, device()) < at::arange(64, device()).unsqueeze(1) % 7;
+  const at::Tensor padding = ~real.view({64, 1, 6, 1});
+  const auto results = [&](double in_padding, double in_a_query) {
+    torch::manual_seed(0);
+    const std::vector inputs{random({64, 2, 6, 4}),
+                             random({64, 2, 6, 4}).masked_fill(padding, in_padding),
+                             random({64, 2, 6, 4}).masked_fill(padding, in_padding)};
+    inputs[0][3][1][2].fill_(in_a_query);
+    std::ranges::for_each(inputs, [](const at::Tensor& x) { x.requires_grad_(); });
+    return with_gradients(attention(inputs[0], inputs[1], inputs[2], options().key_mask(real)),
+                          random({64, 2, 6, 4}), inputs);
+  };
+  const std::vector clean = results(0, 1);
+  const std::vector dirty = results(kNaN, 1);
+  for (std::size_t i = 0; i < clean.size(); ++i) {
+    EXPECT_TRUE(close(dirty[i], clean[i])) << i;
+  }
+  const at::Tensor out = results(0, kNaN)[0].isnan();
+  EXPECT_TRUE(out[3][1][2].all().item<bool>());
+  EXPECT_EQ(out.sum().item<int>(), 4);
+}
+
 TEST_P(KnownAnswers, NaNInARealQueryIsNotHidden) {
   for (const std::int64_t keys : {3, 16, 70, 600}) {
     const at::Tensor real = at::ones({1, keys}, device()) != 0;

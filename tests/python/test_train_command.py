@@ -1,6 +1,7 @@
 """`headwise train` and `generate`, as a user runs them."""
 
 import json
+import os
 import random
 import resource
 import shutil
@@ -72,6 +73,18 @@ def test_a_run_killed_at_random_moments_ends_bit_for_bit_the_same(story, tmp_pat
     assert (killed / weights).read_bytes() == (alone / weights).read_bytes()
     assert without_times(killed) == without_times(alone)
     assert {file.name for file in killed.iterdir()} == {file.name for file in alone.iterdir()}
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_threads_that_give_way_change_no_bit(optimizer, story, tmp_path):
+    """On one core, each of two threads is the other's busy neighbour."""
+    settings = ["--set", f"optimizer={optimizer}", "clip=1", "bias=true", "--steps", 30]
+    run = ["train", "char-fast", "--text", story, *settings, "--device", "cpu", "--threads", 2]
+    one_core = [min(os.sched_getaffinity(0))]
+    headwise(*run, "--out", tmp_path / "free")
+    headwise(*run, "--out", tmp_path / "one", preexec_fn=lambda: os.sched_setaffinity(0, one_core))
+    weights = [(tmp_path / name / "model.safetensors").read_bytes() for name in ("free", "one")]
+    assert weights[0] == weights[1]
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])

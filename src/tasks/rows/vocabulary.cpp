@@ -40,13 +40,17 @@ Vocabulary::Vocabulary(Cut cut, std::vector<std::string> pieces)
 }
 
 std::vector<std::int64_t> Vocabulary::encode(std::string_view text, Unseen& unseen) const {
-  const auto is_known = [&](std::string_view part) {
-    return std::ranges::all_of(pieces_of(part, cut_),
+  const auto are_known = [&](const std::vector<std::string>& pieces) {
+    return std::ranges::all_of(pieces,
                                [&](const std::string& piece) { return tokens_.contains(piece); });
   };
+  std::vector<std::string> pieces = pieces_of(text, cut_);
+  if (!are_known(pieces)) {
+    const auto is_known = [&](std::string_view part) { return are_known(pieces_of(part, cut_)); };
+    pieces = pieces_of(text::respelled(text, is_known), cut_);
+  }
   std::vector<std::int64_t> tokens;
-  for (const std::string& piece :
-       pieces_of(is_known(text) ? std::string(text) : text::respelled(text, is_known), cut_)) {
+  for (const std::string& piece : pieces) {
     if (const auto found = tokens_.find(piece); found != tokens_.end()) {
       tokens.push_back(found->second);
     } else {

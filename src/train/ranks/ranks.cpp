@@ -157,8 +157,8 @@ std::vector<std::string> Ranks::gather(const std::string& text) {
 
 void Ranks::check_same(const std::map<std::string, std::string>& facts) {
   const std::vector<std::string> all = gather(io::Json(facts).dump());
+  const io::Json first = io::Json::parse(all[0]);
   for (std::size_t rank = 1; rank < all.size(); ++rank) {
-    const io::Json first = io::Json::parse(all[0]);
     const io::Json other = io::Json::parse(all[rank]);
     io::Json either = first;
     either.update(other);
