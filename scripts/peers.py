@@ -114,12 +114,16 @@ def training(text: Path | None) -> None:
     their_steps = json.loads((ROOT / "models/char-small.json").read_bytes())["train"]["steps"]
     for seed in "123":
         ours, theirs, last = against_baseline(["char-fast", "--text", str(text), "--seed", seed])
-        report(f"run to a loss of {last['val_loss']:.3f}", last["step"] * ours, their_steps * theirs)
+        report(
+            f"run to a loss of {last['val_loss']:.3f}", last["step"] * ours, their_steps * theirs
+        )
 
 
 def builds(other: Path) -> None:
     """A step of reverse against that of another build of the program."""
-    commands = [[str(program), "train", "reverse", "--steps", "800"] for program in (PROGRAM, other)]
+    commands = [
+        [str(program), "train", "reverse", "--steps", "800"] for program in (PROGRAM, other)
+    ]
     (ours, _), (theirs, _) = turns.in_turns(commands)
     report("step", ours, theirs)
 
@@ -142,7 +146,7 @@ def busy() -> None:
 
 
 def burst(run: runtimes.Run) -> float:
-    """The median of some calls in a row. Each runtime has its own threads, which must first wake."""
+    """The median of some calls in a row, since each runtime's own threads must first wake."""
     time.sleep(SPIN)
     times: list[float] = []
     while sum(times) < 0.1 or len(times) < 3:
@@ -161,9 +165,13 @@ def forward(names: list[str] | None) -> None:
         for contender, run in contenders.items():
             if not (run() - exact).abs().max() < 1e-4:
                 raise SystemExit(f"{contender} disagrees with float64 on {name}")
-        ours, *theirs = medians_in_turn([functools.partial(burst, x) for x in contenders.values()], 7)
+        ours, *theirs = medians_in_turn(
+            [functools.partial(burst, x) for x in contenders.values()], 7
+        )
         ratios = zip(list(contenders)[1:], theirs, strict=True)
-        print(f"{name}: {1000 * ours:.3g} ms", *(f"{x} {t / ours:.2f}x" for x, t in ratios), sep="; ")
+        print(
+            f"{name}: {1000 * ours:.3g} ms", *(f"{x} {t / ours:.2f}x" for x, t in ratios), sep="; "
+        )
 
 
 def median_step(launcher: list[str], copies: int, batch: int) -> float:

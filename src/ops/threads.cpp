@@ -6,7 +6,8 @@
 #include <ctime>
 #include <vector>
 
-// From <omp.h>, which only a compiler with OpenMP has. It sets the count of the calling thread alone.
+// From <omp.h>, which only a compiler with OpenMP has. It sets the count of the calling thread
+// alone.
 extern "C" void omp_set_num_threads(int threads) noexcept;
 
 namespace headwise::ops {

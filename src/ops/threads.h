@@ -16,7 +16,8 @@ kernel::Workers torch_workers();
 class OneThread {
  public:
   OneThread();
-  /// Only for work on so few `floats` that a team would gain little, and on a busy machine lose much.
+  /// Only for work on so few `floats` that a team would gain little, and on a busy machine lose
+  /// much.
   explicit OneThread(std::int64_t floats);
   ~OneThread();
   OneThread(const OneThread&) = delete;

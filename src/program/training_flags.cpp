@@ -4,13 +4,13 @@
 #include <malloc.h>
 
 #include <iostream>
-#include <set>
 
 #include "gpu/runtime.h"
 #include "io/checksum.h"
 #include "program/outputs.h"
 #include "program/progress.h"
 #include "program/run_summary.h"
+#include "program/shipped_recipes.h"
 #include "program/stop_signals.h"
 #include "program/table.h"
 #include "tasks/evaluation.h"
@@ -31,21 +31,22 @@ void keep_freed_memory() {
   mallopt(M_MXFAST, 0);  // or each large allocation first merges all the small free ones
 }
 
-fs::path find_recipe(const std::string& name) {
-  if (fs::exists(name) && !fs::is_directory(name)) {
-    return name;
+Recipe overridden(Recipe recipe, const Settings& settings) {
+  for (const auto& [key, value] : settings) {
+    recipe.set(key, value);
   }
-  const fs::path shipped =
-      fs::read_symlink("/proc/self/exe").parent_path().parent_path() / "share/headwise/models";
-  std::set<std::string> names;
-  std::error_code no_such_folder;
-  for (const auto& entry : fs::directory_iterator(shipped, no_such_folder)) {
-    if (entry.path().stem() == name || entry.path().filename() == name) {
-      return entry.path();
+  return recipe;
+}
+
+/// How many of the recipe's fields had another value in the run.
+std::int64_t differences(const Recipe& recipe, const train::RunDirectory::Identity& run) {
+  std::int64_t count = 0;
+  for (const char* section : {"data", "model", "train"}) {
+    for (const auto& [key, value] : tasks::fields_in(section, recipe)) {
+      count += run.contains(key) && run.at(key) != value ? 1 : 0;
     }
-    names.insert(entry.path().stem().string());
   }
-  TORCH_CHECK(false, "the recipe '", name, "' is not a file, nor one of: ", c10::Join(", ", names));
+  return count;
 }
 
 /// Gives the base model a token for each character that it lacks.
@@ -123,6 +124,9 @@ void TrainingFlags::begin() {
   if (base_directory_.empty()) {
     TORCH_CHECK(!recipe_.empty(), "name a recipe, such as reverse or char-small, or give --init");
     written_ = read_recipe(find_recipe(recipe_));
+    if (run_.resume) {
+      keep_edition_of_run();
+    }
     return;
   }
   TORCH_CHECK(!is_same_file(base_directory_, directory_) &&
@@ -140,6 +144,18 @@ void TrainingFlags::begin() {
   written_.model.context = std::min(own.model.context, architecture.context);
 }
 
+void TrainingFlags::keep_edition_of_run() {
+  for (const fs::path& file : earlier_editions(find_recipe(recipe_))) {
+    const train::RunDirectory::Identity run = train::identity_of_run(directory_);
+    const Recipe earlier = read_recipe(file);
+    if (differences(overridden(earlier, settings()), run) < differences(recipe(), run)) {
+      std::cout << "The run began with an earlier edition of its recipe, and keeps it: "
+                << file.string() << '\n';
+      written_ = earlier;
+    }
+  }
+}
+
 Settings TrainingFlags::settings() const {
   Settings all;
   for (const std::string& setting : settings_) {
@@ -150,12 +166,7 @@ Settings TrainingFlags::settings() const {
 }
 
 Recipe TrainingFlags::recipe(const Settings& more) const {
-  Recipe recipe = written_;
-  for (const Settings& each : {settings(), more}) {
-    for (const auto& [key, value] : each) {
-      recipe.set(key, value);
-    }
-  }
+  Recipe recipe = overridden(overridden(written_, settings()), more);
   if (!base_) {
     return recipe;
   }

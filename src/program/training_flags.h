@@ -49,6 +49,9 @@ class TrainingFlags {
   const std::string& base_directory() const { return base_directory_; }
 
  private:
+  /// A shipped recipe may improve, but a run goes on with the edition that it began with.
+  void keep_edition_of_run();
+
   /// Each reads its source only once, since that may be standard input.
   std::shared_ptr<const Dataset> data_for(const Recipe& recipe);
   tasks::RowPlan plan_for(const Recipe& recipe);

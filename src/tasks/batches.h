@@ -35,8 +35,7 @@ inline at::Tensor loss_of_share(const ProcessGroup& group, std::int64_t batch,
   if (share.numel() == 0) {
     return at::zeros({}, rows.device());
   }
-  const at::Tensor loss =
-      group.with_own_seed(batch, rows.device(), [&] { return loss_of(share); });
+  const at::Tensor loss = group.with_own_seed(batch, rows.device(), [&] { return loss_of(share); });
   return (group.count() > 1 ? loss * group.count() : loss) / targets;
 }
 

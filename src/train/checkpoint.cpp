@@ -60,6 +60,14 @@ void copy_state(const StateDict& saved, const StateDict& state, const std::strin
   }
 }
 
+io::Json read_header(const std::string& checkpoint) {
+  const auto metadata = load_safetensors_metadata(checkpoint);
+  TORCH_CHECK(metadata.contains(kHeaderKey), checkpoint, " is not a headwise checkpoint");
+  io::Json header = io::parse_json(metadata.at(kHeaderKey), "the header of " + checkpoint);
+  check_format_version(header, checkpoint);
+  return header;
+}
+
 }  // namespace
 
 void check_format_version(const io::Json& json, const std::string& source) {
@@ -117,16 +125,23 @@ std::optional<Progress> RunDirectory::restore(const StateDict& state, const Iden
     return std::nullopt;
   }
   const std::string source = file.string();
-  const auto metadata = load_safetensors_metadata(file);
-  TORCH_CHECK(metadata.contains(kHeaderKey), source, " is not a headwise checkpoint");
-  const io::Json header = io::parse_json(metadata.at(kHeaderKey), "the header of " + source);
-  check_format_version(header, source);
+  const io::Json header = read_header(source);
   return io::reading("the header of " + source, [&] {
     const Progress progress{header.at("step"), header.at("planned_steps"), header.at("seconds")};
     TORCH_CHECK(progress.step >= 0, "the header of ", source, " is damaged: its step is negative");
     check_same_run(header.at("identity").get<Identity>(), identity, progress.step < steps, source);
     copy_state(load_safetensors(file), state, source);
     return progress;
+  });
+}
+
+RunDirectory::Identity identity_of_run(const std::filesystem::path& directory) {
+  const std::string file = directory / kCheckpointFile;
+  if (!std::filesystem::exists(file)) {
+    return {};
+  }
+  return io::reading("the header of " + file, [&] {
+    return read_header(file).at("identity").get<RunDirectory::Identity>();
   });
 }
 

@@ -61,4 +61,7 @@ class RunDirectory {
   io::File lock_;
 };
 
+/// Empty if the directory has no checkpoint.
+RunDirectory::Identity identity_of_run(const std::filesystem::path& directory);
+
 }  // namespace headwise::train

@@ -29,8 +29,8 @@ at::Tensor flat_like(const at::Tensor& like, const at::Tensor& matrices) {
 
 /// a b. The kernel, unlike a BLAS, gives a task the same result on whichever thread it runs.
 at::Tensor times(const at::Tensor& a, const at::Tensor& b) {
-  const bool in_kernel =
-      ops::suit_kernels({a, b}) && (at::get_num_threads() == 1 || ops::kernel_beats_blas(a.size(0), b));
+  const bool in_kernel = ops::suit_kernels({a, b}) &&
+                         (at::get_num_threads() == 1 || ops::kernel_beats_blas(a.size(0), b));
   return in_kernel ? ops::matrix_product(a, b) : a.mm(b);
 }
 

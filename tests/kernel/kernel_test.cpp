@@ -60,12 +60,13 @@ class CpuCase : public Case {
     std::vector<Normalizer> normalizers(rows);
 
     forward_pass({{out.data(), dense(out_sizes())}, normalizers.data()});
-    backward_pass({{out.data(), Element::Float32, dense(out_sizes())}, grad_out, normalizers.data()},
-             {.q = {grad_q.data(), dense(q_sizes())},
-              .k = {grad_k.data(), dense(k_sizes())},
-              .v = {grad_v.data(), dense(v_sizes())},
-              .bias = {p.bias ? grad_bias.data() : nullptr, broadcasting(bias_sizes)},
-              .sinks = p.sinks != nullptr ? grad_sinks.data() : nullptr});
+    backward_pass(
+        {{out.data(), Element::Float32, dense(out_sizes())}, grad_out, normalizers.data()},
+        {.q = {grad_q.data(), dense(q_sizes())},
+         .k = {grad_k.data(), dense(k_sizes())},
+         .v = {grad_v.data(), dense(v_sizes())},
+         .bias = {p.bias ? grad_bias.data() : nullptr, broadcasting(bias_sizes)},
+         .sinks = p.sinks != nullptr ? grad_sinks.data() : nullptr});
 
     const Expected expected = solve(p, grad_out, broadcasting(bias_sizes), count(bias_sizes));
     expect_close("out", out, expected.out, 1);

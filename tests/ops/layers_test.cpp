@@ -37,7 +37,8 @@ void expect_equal_derivatives(const at::Tensor& out, const at::Tensor& exact,
       const auto expected = derivatives(exact, grad_out, twice);
       const auto actual = derivatives(out, grad_out, twice);
       for (std::size_t i = 0; i < actual.size(); ++i) {
-        EXPECT_TRUE(close(actual[i], expected[i], tolerance)) << "input " << i << ", twice " << twice;
+        EXPECT_TRUE(close(actual[i], expected[i], tolerance))
+            << "input " << i << ", twice " << twice;
       }
     }
   }

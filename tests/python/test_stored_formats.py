@@ -24,3 +24,15 @@ def test_a_version_1_run_resumes_as_it_did_then(tmp_path):
     assert metrics(run)[:120] == metrics(VERSION_1)
     losses = [line["loss"] for line in metrics(run)[120:]]
     assert losses == pytest.approx([0.03857, 0.06871, 0.10449, 0.02266], abs=2e-5)
+
+
+@pytest.mark.parametrize("first", [ROOT / "models/earlier/char-fast/1.json", "char-fast"])
+def test_a_run_keeps_the_edition_of_a_recipe_that_it_began_with(first, story, tmp_path):
+    flags = ["--text", story, "--set", "layers=1", "bias=false", "--device", "cpu", "--out"]
+    for name, second in {"by-name": "char-fast", "by-file": first}.items():
+        headwise("train", first, *flags, tmp_path / name, "--steps", 4)
+        headwise("train", second, *flags, tmp_path / name, "--steps", 8, "--resume")
+    for file in ("model.json", "model.safetensors"):
+        assert (tmp_path / "by-name" / file).read_bytes() == (
+            tmp_path / "by-file" / file
+        ).read_bytes()

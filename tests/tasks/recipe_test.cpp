@@ -9,7 +9,11 @@ namespace {
 
 TEST(Recipes, ThatShipAreValid) {
   int count = 0;
-  for (const auto& file : std::filesystem::directory_iterator(HEADWISE_TESTS "/../models")) {
+  for (const auto& file :
+       std::filesystem::recursive_directory_iterator(HEADWISE_TESTS "/../models")) {
+    if (file.is_directory()) {
+      continue;
+    }
     Recipe recipe = read_recipe(file.path());
     recipe.model.vocab_size = 65;  // the data gives this, and a context that is 0
     recipe.model.context = std::max<std::int64_t>(recipe.model.context, 1);

@@ -62,7 +62,8 @@ at::Tensor side_by_side(Tensors grads, const QkvHeads& heads) {
   const at::Tensor any = *std::ranges::find_if(grads, &at::Tensor::defined);
   for (std::size_t i = 0; i < grads.size(); ++i) {
     if (!grads[i].defined()) {
-      grads[i] = at::zeros({any.size(0), heads[i].count, any.size(2), heads[i].width}, any.options());
+      grads[i] =
+          at::zeros({any.size(0), heads[i].count, any.size(2), heads[i].width}, any.options());
     }
   }
   if (!at::GradMode::is_enabled() && std::ranges::all_of(grads, &at::Tensor::has_storage) &&

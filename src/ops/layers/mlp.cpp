@@ -25,7 +25,7 @@ template <class Drop>
 at::Tensor mlp_formula(const at::Tensor& x, const MlpWeights& weights, Curve curve,
                        const Drop& drop, const at::Tensor& residual) {
   // As a matrix, since a product of more dimensions is a view, which is costly to overwrite.
-  const at::Tensor tokens = x.flatten(0, -2);                                         // [B*L,E]
+  const at::Tensor tokens = x.flatten(0, -2);  // [B*L,E]
   const at::Tensor hidden = along(curve, ops::linear(tokens, weights.in, weights.in_bias));
   const at::Tensor out = ops::linear(drop(hidden), weights.out, weights.out_bias).view_as(x);
   return residual.defined() ? residual + out : out;

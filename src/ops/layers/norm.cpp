@@ -18,7 +18,9 @@ NormedSum norm_formula(const at::Tensor& x, const at::Tensor& addend, const Norm
                             : at::rms_norm(sum, width, norm.weight, norm.epsilon)};
 }
 
-at::Tensor empty_floats(at::IntArrayRef sizes) { return on_huge_pages(at::empty(sizes, at::kFloat)); }
+at::Tensor empty_floats(at::IntArrayRef sizes) {
+  return on_huge_pages(at::empty(sizes, at::kFloat));
+}
 
 kernel::RowNorm row_norm(bool centers, double epsilon, const at::Tensor& weight,
                          const at::Tensor& moments) {
@@ -32,11 +34,11 @@ NormedSum norm_in_kernel(const at::Tensor& x, const at::Tensor& addend, const No
   const at::Tensor sum = addend.defined() ? empty_floats(x.sizes()) : dense_x;
   const at::Tensor normed = empty_floats(x.sizes());
   const at::Tensor moments = empty_floats({x.numel() / x.size(-1), 2});
-  kernel::normalize(row_norm(norm.centers, norm.epsilon, dense(norm.weight), moments),
-                    kernel::NormForward{floats_of(dense_x), floats_of(dense(addend)),
-                                        floats_of(dense(norm.bias)), floats_of(sum),
-                                        floats_of(normed)},
-                    torch_workers());
+  kernel::normalize(
+      row_norm(norm.centers, norm.epsilon, dense(norm.weight), moments),
+      kernel::NormForward{floats_of(dense_x), floats_of(dense(addend)), floats_of(dense(norm.bias)),
+                          floats_of(sum), floats_of(normed)},
+      torch_workers());
 
   const auto kernels = [centers = norm.centers](const Tensors& saved, const Tensors& grads,
                                                 const std::vector<bool>& /*needed*/) {

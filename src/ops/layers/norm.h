@@ -17,8 +17,9 @@ struct NormedSum {
   at::Tensor normed;
 };
 
-/// x + addend and its norm, where `addend` is undefined or shaped like `x`. A residual stream should
-/// go on from `sum` even without an addend: its gradient is then added in the norm's own pass.
+/// x + addend and its norm, where `addend` is undefined or shaped like `x`. A residual stream
+/// should go on from `sum` even without an addend: its gradient is then added in the norm's own
+/// pass.
 NormedSum normed_sum(const at::Tensor& x, const at::Tensor& addend, const NormWeights& norm);
 
 }  // namespace headwise::ops

@@ -80,7 +80,8 @@ at::Tensor rotated_in_real_numbers(const at::Tensor& x, const at::Tensor& cos,
 
 at::Tensor rotated_by_formula(const at::Tensor& x, const at::Tensor& rows, float direction = 1) {
   const bool adjacent = rows.is_complex();
-  const Tensors parts = adjacent ? Tensors{at::real(rows), at::imag(rows)} : rows.tensor_split(2, -1);
+  const Tensors parts =
+      adjacent ? Tensors{at::real(rows), at::imag(rows)} : rows.tensor_split(2, -1);
   return rotated_in_real_numbers(x, parts[0], direction < 0 ? -parts[1] : parts[1],
                                  adjacent ? RotaryPairing::Adjacent : RotaryPairing::SplitHalves);
 }
@@ -125,8 +126,8 @@ at::Tensor rotated_in_one_pass(const at::Tensor& x, const at::Tensor& rows, floa
       const std::int64_t b = token / length;
       const std::int64_t i = token % length;
       for (std::int64_t h = 0; h < heads; ++h) {
-        adjacent ? rotate_row<2>(source.at(b, h, i), table.at(b, 0, i), target.at(b, h, i), pairs, 1,
-                                 direction)
+        adjacent ? rotate_row<2>(source.at(b, h, i), table.at(b, 0, i), target.at(b, h, i), pairs,
+                                 1, direction)
                  : rotate_row<1>(source.at(b, h, i), table.at(b, 0, i), target.at(b, h, i), pairs,
                                  pairs, direction);
       }

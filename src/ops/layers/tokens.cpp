@@ -84,7 +84,9 @@ at::Tensor embedding(const at::Tensor& table, const at::Tensor& tokens,
     const OneThread if_small(tokens.numel() * table.size(-1));
     return embedding_formula(table, tokens, positions);
   }();
-  const auto formula = [](const Tensors& t) { return Tensors{embedding_formula(t[0], t[1], t[2])}; };
+  const auto formula = [](const Tensors& t) {
+    return Tensors{embedding_formula(t[0], t[1], t[2])};
+  };
   return attach_layer("EmbeddingBackward", {table, tokens, positions}, {rows}, {},
                       embedding_backward, formula)[0];
 }

@@ -157,9 +157,10 @@ Objective row_objective(RowPlan& plan, at::Device device,
   objective.loss = [=, network = model.network](std::int64_t batch) {
     const at::Tensor numbers =
         at::randint(training->size(), {options.batch}, at::device(device).dtype(at::kLong));
-    return loss_of_share(
-        group, batch, numbers, training->targets_in(numbers),
-        [&](const at::Tensor& own) { return sum_over_batches(*network, *training, own, loss_of_batch); });
+    return loss_of_share(group, batch, numbers, training->targets_in(numbers),
+                         [&](const at::Tensor& own) {
+                           return sum_over_batches(*network, *training, own, loss_of_batch);
+                         });
   };
   objective.evaluate = [=](bool whole) {
     return score(model, *held_out, whole ? INT64_MAX : options.eval_sequences,
@@ -177,8 +178,9 @@ Evaluation score(const RowModel& model, const EncodedRows& rows, std::int64_t wa
                  const Scoring& scoring) {
   const std::int64_t count = std::min(wanted, rows.size());
   const at::Tensor totals = scoring.sum_over(
-      count, rows.size(), model.recipe.train.batch, model.device(),
-      [&](const at::Tensor& numbers) { return sum_over_batches(*model.network, rows, numbers, totals_of_batch); });
+      count, rows.size(), model.recipe.train.batch, model.device(), [&](const at::Tensor& numbers) {
+        return sum_over_batches(*model.network, rows, numbers, totals_of_batch);
+      });
   TORCH_CHECK(totals[1].item<double>() > 0, "no row has a label that the model knows");
   return {(totals[0] / totals[1]).item<double>(), (totals[2] / count).item<double>()};
 }

@@ -107,10 +107,9 @@ bool has_small_heads(const Problem& problem, const Workers& workers) {
   const std::int64_t kv_heads = problem.batch * problem.kv_heads;
   const double idle_factor = static_cast<double>(round_up(kv_heads, lanes * workers.count)) /
                              static_cast<double>(kv_heads);
-  const double floats_of_a_head =
-      static_cast<double>(rows + problem.keys) *
-          static_cast<double>(problem.key_width + problem.value_width) +
-      2 * static_cast<double>(rows) * static_cast<double>(problem.keys);
+  const double floats_of_a_head = static_cast<double>(rows + problem.keys) *
+                                      static_cast<double>(problem.key_width + problem.value_width) +
+                                  2 * static_cast<double>(rows) * static_cast<double>(problem.keys);
   return !needs_tiles && !decodes &&
          floats_of_a_head * static_cast<double>(lanes) * idle_factor * idle_factor <=
              static_cast<double>(l2_floats());

@@ -29,8 +29,8 @@ class SmallHeads {
         panel_(problem, 0, 0, {0, problem.group_rows()}),
         k_(LaneMatrix::in(scratch.k, problem.keys, problem.key_width)),
         v_(LaneMatrix::in(scratch.v, problem.keys, problem.value_width)),
-        result_(LaneMatrix::in(scratch.out, kSquare,
-                               std::max(problem.key_width, problem.value_width))),
+        result_(
+            LaneMatrix::in(scratch.out, kSquare, std::max(problem.key_width, problem.value_width))),
         real_(problem.key_mask != nullptr ? scratch.real.reserve(problem.keys * kLanes) : nullptr),
         key_codes_(scratch.dropout_code.reserve(problem.keys)) {
     for (std::int64_t key = 0; real_ != nullptr && key < problem.keys; ++key) {
@@ -113,13 +113,11 @@ class SmallHeads {
   }
 
   /// The keys that `causal` and `window` leave to any of `rows`, and the reverse.
-  Range keys_of(Range rows) const {
-    return Range{0, problem_.keys}.within(panel_.reach_of(rows));
-  }
+  Range keys_of(Range rows) const { return Range{0, problem_.keys}.within(panel_.reach_of(rows)); }
   Range rows_of(Range keys) const {
-    const Range queries =
-        Range{0, problem_.queries}.within({keys.begin - problem_.query_offset - problem_.reach_ahead,
-                                           keys.end - problem_.query_offset + problem_.reach_back});
+    const Range queries = Range{0, problem_.queries}.within(
+        {keys.begin - problem_.query_offset - problem_.reach_ahead,
+         keys.end - problem_.query_offset + problem_.reach_back});
     const std::int64_t group = problem_.group_size();
     return queries.empty() ? Range{} : Range{queries.begin * group, queries.end * group};
   }

@@ -14,7 +14,8 @@ namespace headwise::kernel::HWY_NAMESPACE {
 namespace {
 
 /// The compiler vectorizes this loop, for each target in its own way.
-void drop_in_row(const float* x, float* out, std::int64_t count, Dropout dropout, std::uint32_t row_code, const std::uint32_t* column_codes) {
+void drop_in_row(const float* x, float* out, std::int64_t count, Dropout dropout,
+                 std::uint32_t row_code, const std::uint32_t* column_codes) {
   const float kept_scale = dropout.kept_scale();
   for (std::int64_t i = 0; i < count; ++i) {
     out[i] = x[i] * (kept_scale * static_cast<float>(!dropout.drops(row_code, column_codes[i])));

@@ -80,7 +80,8 @@ void norm_backward_rows(RowNorm norm, NormBackward pass, Range rows) {
       const Vec g = hn::Mul(grad, load_first(norm.weight + c, n));
       sum = hn::Add(sum, g);
       sum_along = hn::MulAdd(g, y, sum_along);
-      store_first(hn::MulAdd(grad, y, load_first(pass.grad_weight + c, n)), pass.grad_weight + c, n);
+      store_first(hn::MulAdd(grad, y, load_first(pass.grad_weight + c, n)), pass.grad_weight + c,
+                  n);
       store_first(hn::Add(grad, load_first(pass.grad_bias + c, n)), pass.grad_bias + c, n);
     });
     const Vec mean = splat(norm.centers ? sum_of_lanes(sum) * share : 0);

@@ -281,8 +281,8 @@ void multiply_by_depth(const MatrixProduct& product, std::int64_t parts, const W
   float* sums = buffer.reserve((parts - 1) * stride);
   workers.run(parts, [&](std::int64_t index) {
     const Range depth = nth_part(index, parts, product.depth);
-    MatrixProduct part{product.rows,   product.columns, depth.size(), product.a,
-                       product.b,      product.bias,    product.c,    product.addend};
+    MatrixProduct part{product.rows, product.columns, depth.size(), product.a,
+                       product.b,    product.bias,    product.c,    product.addend};
     part.a.data += depth.begin * (part.a.transposed ? part.a.stride : 1);
     part.b.data += depth.begin * (part.b.transposed ? 1 : part.b.stride);
     if (index > 0) {
@@ -306,12 +306,13 @@ void multiply_by_depth(const MatrixProduct& product, std::int64_t parts, const W
 void multiply(const MatrixProduct& product, const Workers& workers) {
   constexpr std::int64_t kLeastWork = 1 << 17;  // less does not pay for waking a thread
   const std::int64_t size = product.rows * product.columns;
-  const std::int64_t tasks = std::clamp<std::int64_t>(
-      size * product.depth / kLeastWork, 1, workers.count == 1 ? 1 : kTasksPerWorker * workers.count);
+  const std::int64_t tasks =
+      std::clamp<std::int64_t>(size * product.depth / kLeastWork, 1,
+                               workers.count == 1 ? 1 : kTasksPerWorker * workers.count);
   const std::int64_t wanted = std::min(tasks, workers.count);
 
-  const std::int64_t most_parts =
-      std::min({tasks, product.depth / (kProductDepth / 2), workers.count * l2_floats() / 4 / size});
+  const std::int64_t most_parts = std::min(
+      {tasks, product.depth / (kProductDepth / 2), workers.count * l2_floats() / 4 / size});
   if (wanted > 1 && most_parts >= wanted && product.depth > product.rows + product.columns) {
     multiply_by_depth(product, most_parts / wanted * wanted, workers);
   } else if (!product.a.transposed && packs_at_once(product.depth, product.columns) &&

@@ -16,10 +16,10 @@ struct MatrixProduct {
   std::int64_t rows = 1;
   std::int64_t columns = 1;
   std::int64_t depth = 1;
-  Factor a;                     // [rows, depth]
-  Factor b;                     // [depth, columns]
-  const float* bias = nullptr;  // [columns]
-  float* c = nullptr;           // [rows, columns], dense
+  Factor a;                       // [rows, depth]
+  Factor b;                       // [depth, columns]
+  const float* bias = nullptr;    // [columns]
+  float* c = nullptr;             // [rows, columns], dense
   const float* addend = nullptr;  // like c
   /// If given, it gets each run of c's elements once, when that is complete and still in the cache.
   std::function<void(Range elements)> finish;

@@ -201,9 +201,9 @@ HWY_INLINE void for_each_column(From from, std::int64_t columns, const Take& tak
 #else
   // The loads place each 4 x 4 square, which leaves only the cheap shuffles within it.
   for (std::int64_t j = 0; j < columns; j += 4) {
-    transpose_squares(
-        [&](std::int64_t i) HWY_ATTR { return load_every_fourth_row(kFloats, from.from(i, j)); },
-        [&](std::int64_t i, Vec column) HWY_ATTR { take(j + i, column); });
+    transpose_squares([&](std::int64_t i)
+                          HWY_ATTR { return load_every_fourth_row(kFloats, from.from(i, j)); },
+                      [&](std::int64_t i, Vec column) HWY_ATTR { take(j + i, column); });
   }
 #endif
 }
