@@ -84,6 +84,22 @@ TEST_P(Kernel, RoundsAProductAlikeWhoeverTakesItsTasks) {
   }
 }
 
+TEST_P(Kernel, SumsRowsOfAnyNumberAndWidth) {
+  for (unsigned seed = 0; seed < 20; ++seed) {
+    Case c(seed);
+    const std::int64_t rows = c.draw(1, seed % 2 == 0 ? 20 : 900);
+    const std::int64_t width = c.draw(1, 70);
+    const Floats x = drawn(c, rows * width, 1);
+    Floats expected(width);
+    for (std::int64_t i = 0; i < rows * width; ++i) {
+      expected[i % width] += x[i];
+    }
+    Floats sums(width, kNaN);
+    sum_rows(x.data(), rows, width, sums.data(), threads(2));
+    EXPECT_EQ(sums, expected) << "seed " << seed;
+  }
+}
+
 /// The values and the slopes of a curve at `x`.
 std::pair<Floats, Floats> along(Curve curve, const Floats& x) {
   Floats values = x;

@@ -82,12 +82,13 @@ def test_the_fused_module_loads_a_layer_that_cpp_trained(story_model):
 
     state = load_file(story_model / "model.safetensors")
     prefix = "blocks.0.attention."
-    module = Fused(64, 4, bias=False, rotary="adjacent", qk_norm=True)
+    module = Fused(64, 4, rotary="adjacent", qk_norm=True)
     module.load_state_dict({n.removeprefix(prefix): t for n, t in state.items() if prefix in n})
-    options = baseline.ModelOptions(width=64, positions="rotary", qk_norm=True)
+    options = baseline.ModelOptions(width=64, positions="rotary", qk_norm=True, bias=True)
     twin = baseline.Block(options, pytorch_attention)
-    twin.qkv.weight.data = baseline.packed(state)["blocks.0.qkv.weight"]
-    twin.out.weight.data = state[prefix + "W_o.weight"]
+    for name in ("weight", "bias"):
+        getattr(twin.qkv, name).data = baseline.packed(state)[f"blocks.0.qkv.{name}"]
+        getattr(twin.out, name).data = state[f"{prefix}W_o.{name}"]
     (x,) = trainable((2, 9, 64))
     assert_close(module(x, causal=True), twin.attention(x, None))
     assert_close(module(x[0], causal=True), twin.attention(x, None)[0])

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <functional>
+#include <vector>
 
 #include "kernel/range.h"
 
@@ -34,6 +35,26 @@ template <class Pass>
 void share_rows(std::int64_t rows, std::int64_t width, const Workers& workers, const Pass& pass) {
   const std::int64_t tasks = std::min(rows, tasks_for(rows * width, workers));
   workers.run(tasks, [&](std::int64_t task) { pass(nth_part(task, tasks, rows)); });
+}
+
+/// A pass that sums over rows takes this many at a time, in registers. That also rounds less.
+constexpr std::int64_t kRowsAtOnce = 8;
+
+/// As `share_rows`, for a `pass(range, sums)` that adds to `count` sums. Returns their totals.
+template <class Pass>
+std::vector<float> sum_over_rows(std::int64_t rows, std::int64_t width, std::int64_t count,
+                                 const Workers& workers, const Pass& pass) {
+  const std::int64_t tasks = std::min(rows, tasks_for(rows * width, workers));
+  const std::int64_t stride = count + 16;  // each task has its own, a cache line from the next's
+  std::vector<float> sums(tasks * stride);
+  workers.run(tasks,
+              [&](std::int64_t task) { pass(nth_part(task, tasks, rows), &sums[task * stride]); });
+  for (std::int64_t task = 1; task < tasks; ++task) {
+    std::transform(sums.begin(), sums.begin() + count, &sums[task * stride], sums.begin(),
+                   std::plus());
+  }
+  sums.resize(count);
+  return sums;
 }
 
 /// The floats that fill the L2 cache, which is taken as 512 KiB where it is unknown.

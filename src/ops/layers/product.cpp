@@ -2,7 +2,6 @@
 
 #include <ATen/Context.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/ones.h>
 
 #include <algorithm>
 #include <string_view>
@@ -104,8 +103,11 @@ at::Tensor weight_gradient(const at::Tensor& grad, const at::Tensor& x) {
 }
 
 at::Tensor bias_gradient(const at::Tensor& grad) {
-  const Operand rows(grad);
-  return product(Operand(at::ones({rows.rows}, grad.options())), rows, {});
+  const std::int64_t width = grad.size(-1);
+  at::Tensor sums = at::empty({width}, grad.options());
+  kernel::sum_rows(floats_of(dense(grad)), grad.numel() / width, width, floats_of(sums),
+                   torch_workers());
+  return sums;
 }
 
 }  // namespace headwise::ops

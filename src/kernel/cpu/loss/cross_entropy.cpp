@@ -27,15 +27,20 @@ float row_loss(const float* logits, std::int64_t classes, std::int64_t target, f
   for_each_vector(classes, [&](std::int64_t c, std::int64_t n)
                                HWY_ATTR { max = hn::Max(max, logits_at(logits + c, n)); });
   max = hn::MaxOfLanes(kFloats, max);
-  Vec sums = hn::Zero(kFloats);
-  for_each_vector(classes, [&](std::int64_t c, std::int64_t n) HWY_ATTR {
-    const Vec weight = exp_nonpositive(hn::Sub(logits_at(logits + c, n), max));
-    sums = hn::Add(sums, weight);
-    if (gradient != nullptr) {
-      store_first(weight, gradient + c, n);
-    }
-  });
-  const float sum = sum_of_lanes(sums);
+  constexpr std::int64_t kRun = 64 * kLanes;  // a longer sum in float32 would lose digits
+  double total = 0;
+  for (std::int64_t first = 0; first < classes; first += kRun) {
+    Vec sums = hn::Zero(kFloats);
+    for_each_vector(std::min(kRun, classes - first), [&](std::int64_t c, std::int64_t n) HWY_ATTR {
+      const Vec weight = exp_nonpositive(hn::Sub(logits_at(logits + first + c, n), max));
+      sums = hn::Add(sums, weight);
+      if (gradient != nullptr) {
+        store_first(weight, gradient + first + c, n);
+      }
+    });
+    total += sum_of_lanes(sums);
+  }
+  const auto sum = static_cast<float>(total);
   if (gradient != nullptr) {
     write_row(gradient, classes, gradient, Write::Set, factor / sum);
     gradient[target] -= factor;

@@ -38,7 +38,6 @@ HWY_INLINE Vec normed(Vec x, Moments moments) {
 
 void norm_forward_rows(RowNorm norm, NormForward pass, Range rows) {
   // A row's sums wait on one another, so each stage takes several rows, which do not.
-  constexpr std::int64_t kRowsAtOnce = 8;
   const float* x = pass.addend != nullptr ? pass.sum : pass.x;
   for (std::int64_t first = rows.begin; first < rows.end; first += kRowsAtOnce) {
     const Range these = rows.within({first, first + kRowsAtOnce});
@@ -66,34 +65,52 @@ void norm_forward_rows(RowNorm norm, NormForward pass, Range rows) {
 }
 
 /// With g = grad_out * weight and y the normed row, grad_x = scale * (g - mean(g) - y mean(g y)).
+struct GradientMeans {
+  float of_g = 0;
+  float of_g_y = 0;
+};
+
+HWY_INLINE GradientMeans means_of(const RowNorm& norm, const NormBackward& pass, std::int64_t row) {
+  const float share = 1 / static_cast<float>(norm.width);
+  const Moments moments = norm.moments[row];
+  Vec of_g = hn::Zero(kFloats);
+  Vec of_g_y = hn::Zero(kFloats);
+  for_each_vector(norm.width, [&](std::int64_t c, std::int64_t n) HWY_ATTR {
+    const std::int64_t i = row * norm.width + c;
+    const Vec g = hn::Mul(load_first(pass.grad_out + i, n), load_first(norm.weight + c, n));
+    of_g = hn::Add(of_g, g);
+    of_g_y = hn::MulAdd(g, normed(load_first(pass.x + i, n), moments), of_g_y);
+  });
+  return {norm.centers ? sum_of_lanes(of_g) * share : 0, sum_of_lanes(of_g_y) * share};
+}
+
 /// It adds to the gradients of the weight and the bias.
 void norm_backward_rows(RowNorm norm, NormBackward pass, Range rows) {
-  const float share = 1 / static_cast<float>(norm.width);
-  for (std::int64_t row = rows.begin; row < rows.end; ++row) {
-    const Moments moments = norm.moments[row];
-    const std::int64_t first = row * norm.width;
-    Vec sum = hn::Zero(kFloats);
-    Vec sum_along = hn::Zero(kFloats);
+  for (std::int64_t first = rows.begin; first < rows.end; first += kRowsAtOnce) {
+    const Range these = rows.within({first, first + kRowsAtOnce});
+    GradientMeans means[kRowsAtOnce];
+    for (std::int64_t row = first; row < these.end; ++row) {
+      means[row - first] = means_of(norm, pass, row);
+    }
     for_each_vector(norm.width, [&](std::int64_t c, std::int64_t n) HWY_ATTR {
-      const Vec y = normed(load_first(pass.x + first + c, n), moments);
-      const Vec grad = load_first(pass.grad_out + first + c, n);
-      const Vec g = hn::Mul(grad, load_first(norm.weight + c, n));
-      sum = hn::Add(sum, g);
-      sum_along = hn::MulAdd(g, y, sum_along);
-      store_first(hn::MulAdd(grad, y, load_first(pass.grad_weight + c, n)), pass.grad_weight + c,
-                  n);
-      store_first(hn::Add(grad, load_first(pass.grad_bias + c, n)), pass.grad_bias + c, n);
-    });
-    const Vec mean = splat(norm.centers ? sum_of_lanes(sum) * share : 0);
-    const Vec mean_along = splat(sum_of_lanes(sum_along) * share);
-    for_each_vector(norm.width, [&](std::int64_t c, std::int64_t n) HWY_ATTR {
-      const std::int64_t i = first + c;
-      const Vec g = hn::Mul(load_first(pass.grad_out + i, n), load_first(norm.weight + c, n));
-      const Vec across =
-          hn::NegMulAdd(normed(load_first(pass.x + i, n), moments), mean_along, hn::Sub(g, mean));
-      const Vec residual =
-          pass.grad_residual != nullptr ? load_first(pass.grad_residual + i, n) : hn::Zero(kFloats);
-      store_first(hn::MulAdd(across, splat(moments.scale), residual), pass.grad_x + i, n);
+      const Vec weight = load_first(norm.weight + c, n);
+      Vec of_weight = hn::Zero(kFloats);
+      Vec of_bias = hn::Zero(kFloats);
+      for (std::int64_t row = first; row < these.end; ++row) {
+        const std::int64_t i = row * norm.width + c;
+        const Moments moments = norm.moments[row];
+        const Vec y = normed(load_first(pass.x + i, n), moments);
+        const Vec grad = load_first(pass.grad_out + i, n);
+        of_weight = hn::MulAdd(grad, y, of_weight);
+        of_bias = hn::Add(of_bias, grad);
+        const Vec centered = hn::Sub(hn::Mul(grad, weight), splat(means[row - first].of_g));
+        const Vec across = hn::NegMulAdd(y, splat(means[row - first].of_g_y), centered);
+        const Vec residual = pass.grad_residual != nullptr ? load_first(pass.grad_residual + i, n)
+                                                           : hn::Zero(kFloats);
+        store_first(hn::MulAdd(across, splat(moments.scale), residual), pass.grad_x + i, n);
+      }
+      add_first(of_weight, pass.grad_weight + c, n);
+      add_first(of_bias, pass.grad_bias + c, n);
     });
   }
 }
@@ -114,21 +131,13 @@ void normalize(const RowNorm& norm, const NormForward& pass, const Workers& work
 }
 
 void normalize(const RowNorm& norm, const NormBackward& pass, const Workers& workers) {
-  // Each task has its own sums for the weight and the bias, a cache line away from the next one's.
-  const std::int64_t tasks = std::min(norm.rows, tasks_for(norm.rows * norm.width, workers));
-  const std::int64_t stride = 2 * norm.width + 16;
-  std::vector<float> sums(tasks * stride);
-  workers.run(tasks, [&](std::int64_t task) {
-    NormBackward own = pass;
-    own.grad_weight = &sums[task * stride];
-    own.grad_bias = own.grad_weight + norm.width;
-    HWY_DYNAMIC_DISPATCH(norm_backward_rows)(norm, own, nth_part(task, tasks, norm.rows));
-  });
-  for (std::int64_t task = 1; task < tasks; ++task) {
-    for (std::int64_t i = 0; i < stride; ++i) {
-      sums[i] += sums[task * stride + i];
-    }
-  }
+  const std::vector<float> sums =
+      sum_over_rows(norm.rows, norm.width, 2 * norm.width, workers, [&](Range rows, float* own) {
+        NormBackward part = pass;
+        part.grad_weight = own;
+        part.grad_bias = own + norm.width;
+        HWY_DYNAMIC_DISPATCH(norm_backward_rows)(norm, part, rows);
+      });
   std::copy_n(sums.data(), norm.width, pass.grad_weight);
   std::copy_n(sums.data() + norm.width, norm.width, pass.grad_bias);
 }

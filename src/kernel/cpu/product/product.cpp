@@ -115,10 +115,10 @@ class ProductBlock {
   }
 
   void add_to(Range rows) const {
-    constexpr std::int64_t kRowsAtOnce = 96;  // whole register tiles and vectors on any target
+    constexpr std::int64_t kBandRows = 96;  // whole register tiles and vectors on any target
     const std::int64_t step = depth_step(depth_.size());
-    for (std::int64_t first = rows.begin; first < rows.end; first += kRowsAtOnce) {
-      const Range these = rows.within({first, first + kRowsAtOnce});
+    for (std::int64_t first = rows.begin; first < rows.end; first += kBandRows) {
+      const Range these = rows.within({first, first + kBandRows});
       for (std::int64_t k = depth_.begin; k < depth_.end; k += step) {
         const Range depth = depth_.within({k, k + step});
         const MatrixView a = part_of_a(these, depth);
@@ -215,6 +215,18 @@ void add_elements(const float* from, float* to, Range elements) {
   write_row(from + elements.begin, elements.size(), to + elements.begin, Write::Add);
 }
 
+void add_rows(const float* x, std::int64_t width, Range rows, float* sums) {
+  for (std::int64_t first = rows.begin; first < rows.end; first += kRowsAtOnce) {
+    for_each_vector(width, [&](std::int64_t c, std::int64_t n) HWY_ATTR {
+      Vec sum = hn::Zero(kFloats);
+      for (std::int64_t row = first; row < std::min(first + kRowsAtOnce, rows.end); ++row) {
+        sum = hn::Add(sum, load_first(x + row * width + c, n));
+      }
+      add_first(sum, sums + c, n);
+    });
+  }
+}
+
 }  // namespace
 }  // namespace headwise::kernel::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -224,6 +236,7 @@ namespace headwise::kernel {
 
 HWY_EXPORT(multiply_block);
 HWY_EXPORT(add_elements);
+HWY_EXPORT(add_rows);
 
 namespace {
 
@@ -321,6 +334,14 @@ void multiply(const MatrixProduct& product, const Workers& workers) {
   } else {
     multiply_by_blocks(product, wanted, workers);
   }
+}
+
+void sum_rows(const float* x, std::int64_t rows, std::int64_t width, float* sums,
+              const Workers& workers) {
+  const auto add = [&](Range part, float* own) {
+    HWY_DYNAMIC_DISPATCH(add_rows)(x, width, part, own);
+  };
+  std::ranges::copy(sum_over_rows(rows, width, width, workers, add), sums);
 }
 
 }  // namespace headwise::kernel

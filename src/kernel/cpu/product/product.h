@@ -35,4 +35,8 @@ inline bool packs_at_once(std::int64_t depth, std::int64_t columns) {
 
 void multiply(const MatrixProduct& product, const Workers& workers);
 
+/// The product of a row of ones and a dense `x`, which is the gradient of a bias.
+void sum_rows(const float* x, std::int64_t rows, std::int64_t width, float* sums,
+              const Workers& workers);
+
 }  // namespace headwise::kernel

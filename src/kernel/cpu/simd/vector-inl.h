@@ -62,6 +62,10 @@ HWY_INLINE void store_first(Vec value, float* to, std::int64_t count) {
 #endif
 }
 
+HWY_INLINE void add_first(Vec value, float* to, std::int64_t count) {
+  store_first(hn::Add(value, load_first(to, count)), to, count);
+}
+
 /// Calls `visit(first, count)` for each vector of `size` floats. Only the last may be short.
 template <class Visit>
 HWY_INLINE void for_each_vector(std::int64_t size, const Visit& visit) {
