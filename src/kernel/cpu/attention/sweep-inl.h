@@ -19,7 +19,7 @@ namespace headwise::kernel::HWY_NAMESPACE {
 template <class Visit>
 void visit_visible(const Panel& panel, Range rows, Range keys, const Visit& visit) {
   // Narrower tiles run the products too slowly to be worth the work that they save.
-  constexpr std::int64_t kLeastRows = 2 * std::max<std::int64_t>(kLanes, 8);
+  constexpr std::int64_t kLeastRows = std::max<std::int64_t>(kLanes, 16);
   const Tile tile{rows, panel.trim(rows, keys)};
   if (tile.keys.empty()) {
     return;

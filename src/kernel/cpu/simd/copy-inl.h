@@ -32,7 +32,7 @@ using MatrixView = Rows<const float>;
 
 /// The caller's rows lie a whole projection apart, which is too far for the hardware to fetch
 /// ahead.
-constexpr std::int64_t kRowsAhead = 8;
+constexpr std::int64_t kRowsAhead = 16;
 
 HWY_INLINE void prefetch(const void* first, std::int64_t bytes) {
   constexpr std::int64_t kCacheLine = 64;
