@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "kernel/cpu/machine.h"
 #include "kernel/cpu/simd/buffer.h"
 #include "kernel/cpu/simd/register_tile-inl.h"
 #include "kernel/problem.h"
@@ -89,7 +90,10 @@ struct LaneRows {
 /// Which head each lane has. Spare lanes repeat the last, so they read and write what its own does.
 struct LaneHeads {
   /// `kv_heads` count through the whole batch, and are at most kLanes.
-  LaneHeads(const Problem& problem, Range kv_heads) : count(kv_heads.size()) {
+  LaneHeads(const Problem& problem, Range kv_heads)
+      : count(kv_heads.size()),
+        outgrow_caches(problem.row_index(problem.batch, 0, 0) * problem.key_width >
+                       4 * l2_floats()) {
     batch[0] = kv_heads.begin / problem.kv_heads;
     kv_head[0] = kv_heads.begin % problem.kv_heads;
     for (std::int64_t lane = 1; lane < kLanes; ++lane) {
@@ -100,6 +104,7 @@ struct LaneHeads {
   }
 
   std::int64_t count;
+  bool outgrow_caches;  // only then does it pay to fetch their rows ahead
   std::int64_t batch[kLanes];
   std::int64_t kv_head[kLanes];
 };
@@ -110,7 +115,7 @@ template <class Array>
 class LaneArray {
  public:
   LaneArray(const LaneHeads& heads, const Array& array, std::int64_t group, std::int64_t width)
-      : array_(array), group_(group), width_(width) {
+      : array_(array), group_(group), width_(width), fetches_ahead_(heads.outgrow_caches) {
     for (std::int64_t lane = 0; lane < kLanes; ++lane) {
       offsets_[lane] = array.strides.offset(heads.batch[lane], heads.kv_head[lane] * group, 0, 0);
     }
@@ -122,8 +127,9 @@ class LaneArray {
     for (std::int64_t row = rows.begin; row < rows.end; ++row) {
       const void* first = array_.at(0, head(row), query(row));
       if (array_.type == Element::Float32 && array_.strides.column == 1) {
-        read_floats(LaneRows<const float>{static_cast<const float*>(first), offsets_},
-                    to.at(row - rows.begin), factor);
+        const LaneRows<const float> from{static_cast<const float*>(first), offsets_};
+        fetch_ahead(from.data);
+        read_floats(from, to.at(row - rows.begin), factor);
         continue;
       }
       const Matrix floats{staging.reserve(kLanes * padded(width_)), padded(width_)};
@@ -142,6 +148,7 @@ class LaneArray {
     for (std::int64_t row = rows.begin; row < rows.end; ++row) {
       const float* vectors = from.at(row - rows.begin);
       const LaneRows<float> to{array_.at(0, head(row), query(row)), offsets_};
+      fetch_ahead(to.data);
       set_each_column(to, whole, [&](std::int64_t j) HWY_ATTR {
         return hn::Mul(load(vectors + j * kLanes), splat(factor));
       });
@@ -154,6 +161,13 @@ class LaneArray {
  private:
   std::int64_t query(std::int64_t row) const { return group_ == 1 ? row : row / group_; }
   std::int64_t head(std::int64_t row) const { return group_ == 1 ? 0 : row % group_; }
+
+  /// The lanes make more streams than the hardware follows.
+  HWY_INLINE void fetch_ahead(const float* row) const {
+    for (std::int64_t lane = 0; fetches_ahead_ && lane < kLanes; ++lane) {
+      prefetch(row + offsets_[lane] + 2 * array_.strides.row, width_ * std::int64_t{sizeof(float)});
+    }
+  }
 
   template <class From>
   HWY_INLINE void read_floats(From from, float* vectors, float factor) const {
@@ -169,6 +183,7 @@ class LaneArray {
   Array array_;
   std::int64_t group_;
   std::int64_t width_;
+  bool fetches_ahead_;
   std::int64_t offsets_[kLanes];
 };
 
