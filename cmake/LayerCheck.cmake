@@ -10,11 +10,12 @@ set(layers
   "kernel/cpu/loss: kernel kernel/cpu"
   "kernel/cpu/norm: kernel kernel/cpu"
   "kernel/cpu/product: kernel kernel/cpu"
+  "kernel/cpu/rotary: kernel kernel/cpu"
   "kernel/cuda: kernel"
   "gpu:"
   "ops: kernel/cpu"
   "ops/layers: ops kernel kernel/cpu/activation kernel/cpu/dropout kernel/cpu/loss kernel/cpu/norm\
-   kernel/cpu/product"
+   kernel/cpu/product kernel/cpu/rotary"
   "ops/attention: ops kernel ops/attention/backends"
   "ops/attention/backends: ops ops/attention gpu kernel kernel/cpu/attention kernel/cuda"
   "nn: io ops ops/attention ops/layers"

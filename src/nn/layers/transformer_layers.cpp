@@ -92,7 +92,7 @@ class Stream {
     if (const auto& mlp = sublayers_.mlp) {
       const double rate =
           training_ ? options_.activation_dropout().value_or(options_.dropout()) : 0;
-      if (options_.norm_first() && !(training_ && options_.dropout() > 0)) {
+      if (options_.norm_first() && (!training_ || options_.dropout() == 0)) {
         const at::Tensor input = input_for(*mlp->norm);
         return mlp->forward(input, rate, /*residual=*/x_);
       }

@@ -20,7 +20,7 @@
 #include <map>
 #include <mutex>
 
-#include "kernel/array.h"
+#include "kernel/cpu/rotary/rotary.h"
 #include "ops/layers/fused.h"
 
 namespace headwise::ops {
@@ -86,27 +86,13 @@ at::Tensor rotated_by_formula(const at::Tensor& x, const at::Tensor& rows, float
                                  adjacent ? RotaryPairing::Adjacent : RotaryPairing::SplitHalves);
 }
 
-/// Pair i is at kStep * i and `gap` further on, in all three rows.
-template <int kStep>
-void rotate_row(const float* x, const float* rotations, float* out, std::int64_t pairs,
-                std::int64_t gap, float direction) {
-#pragma omp simd
-  for (std::int64_t i = 0; i < kStep * pairs; i += kStep) {
-    const float cos = rotations[i];
-    const float sin = rotations[i + gap] * direction;
-    const float first = x[i];
-    const float second = x[i + gap];
-    out[i] = first * cos - second * sin;
-    out[i + gap] = second * cos + first * sin;
-  }
-}
-
-/// The step of a [B,H,L,*], [B,L,*] or [L,*] tensor, in floats, along B, H and L.
-kernel::Strides steps_of(const at::Tensor& x) {
+/// A real or complex [B,H,L,*], [B,L,*] or [L,*] tensor, as floats that broadcast to [B,H,L,*].
+kernel::Output as_array(const at::Tensor& x) {
   const auto along = [&](std::int64_t dim) {
     return x.size(dim) == 1 ? 0 : x.stride(dim) * (x.is_complex() ? 2 : 1);
   };
-  return {x.dim() > 2 ? along(0) : 0, x.dim() > 3 ? along(1) : 0, along(-2)};
+  return {static_cast<float*>(x.data_ptr()),
+          {x.dim() > 2 ? along(0) : 0, x.dim() > 3 ? along(1) : 0, along(-2)}};
 }
 
 /// In one pass, for float32 on a CPU. A `direction` of -1 turns back, which is the backward pass.
@@ -114,27 +100,16 @@ at::Tensor rotated_in_one_pass(const at::Tensor& x, const at::Tensor& rows, floa
   const at::Tensor from = x.stride(-1) == 1 ? x : x.detach().contiguous();
   at::Tensor out = at::empty_like(from);
   out = out.stride(-1) == 1 ? out : at::empty_like(from, at::MemoryFormat::Contiguous);
-  const std::int64_t pairs = x.size(-1) / 2;
-  const std::int64_t length = x.size(-2);
-  const std::int64_t heads = x.dim() == 4 ? x.size(1) : 1;
-  const kernel::Output source{floats_of(from), steps_of(from)};
-  const kernel::Output table{static_cast<float*>(rows.data_ptr()), steps_of(rows)};
-  const kernel::Output target{floats_of(out), steps_of(out)};
-  const bool adjacent = rows.is_complex();
-  const auto rotate_tokens = [&](kernel::Range tokens) {
-    for (std::int64_t token = tokens.begin; token < tokens.end; ++token) {
-      const std::int64_t b = token / length;
-      const std::int64_t i = token % length;
-      for (std::int64_t h = 0; h < heads; ++h) {
-        adjacent ? rotate_row<2>(source.at(b, h, i), table.at(b, 0, i), target.at(b, h, i), pairs,
-                                 1, direction)
-                 : rotate_row<1>(source.at(b, h, i), table.at(b, 0, i), target.at(b, h, i), pairs,
-                                 pairs, direction);
-      }
-    }
-  };
-  const std::int64_t width = heads * x.size(-1);
-  kernel::share_rows(x.numel() / width, width, torch_workers(), rotate_tokens);
+  kernel::rotate({.batch = x.dim() > 2 ? x.size(0) : 1,
+                  .heads = x.dim() > 3 ? x.size(1) : 1,
+                  .length = x.size(-2),
+                  .pairs = x.size(-1) / 2,
+                  .adjacent = rows.is_complex(),
+                  .direction = direction,
+                  .x = as_array(from),
+                  .angles = as_array(rows),
+                  .out = as_array(out)},
+                 torch_workers());
   if (!records_gradients(x)) {
     return out;
   }
