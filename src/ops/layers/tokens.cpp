@@ -104,7 +104,7 @@ at::Tensor summed_cross_entropy(const at::Tensor& logits, const at::Tensor& targ
   if (!suit_kernels(logits) || !are_plain_indices(targets) ||
       targets.sizes() != logits.sizes().slice(0, logits.dim() - 1) ||
       !std::ranges::all_of(indices_in(dense_targets), is_valid)) {
-    return formula({logits, targets})[0];
+    return formula({logits, dense_targets})[0];
   }
   const double loss =
       kernel::summed_loss(cross_entropy_of(dense(logits), dense_targets), torch_workers());
