@@ -123,9 +123,10 @@ void TrainingFlags::begin() {
   at::globalContext().setAllowTF32CuBLAS(true);
   if (base_directory_.empty()) {
     TORCH_CHECK(!recipe_.empty(), "name a recipe, such as reverse or char-small, or give --init");
-    written_ = read_recipe(find_recipe(recipe_));
+    const fs::path file = find_recipe(recipe_);
+    written_ = read_recipe(file);
     if (run_.resume) {
-      keep_edition_of_run();
+      keep_edition_of_run(file);
     }
     return;
   }
@@ -144,8 +145,8 @@ void TrainingFlags::begin() {
   written_.model.context = std::min(own.model.context, architecture.context);
 }
 
-void TrainingFlags::keep_edition_of_run() {
-  for (const fs::path& file : earlier_editions(find_recipe(recipe_))) {
+void TrainingFlags::keep_edition_of_run(const fs::path& recipe_file) {
+  for (const fs::path& file : earlier_editions(recipe_file)) {
     const train::RunDirectory::Identity run = train::identity_of_run(directory_);
     const Recipe earlier = read_recipe(file);
     if (differences(overridden(earlier, settings()), run) < differences(recipe(), run)) {

@@ -50,7 +50,7 @@ class TrainingFlags {
 
  private:
   /// A shipped recipe may improve, but a run goes on with the edition that it began with.
-  void keep_edition_of_run();
+  void keep_edition_of_run(const std::filesystem::path& recipe_file);
 
   /// Each reads its source only once, since that may be standard input.
   std::shared_ptr<const Dataset> data_for(const Recipe& recipe);

@@ -137,7 +137,7 @@ HWY_INLINE void write_row(const float* from, std::int64_t count, float* to, Writ
                           float factor = 1) {
   for_each_vector(count, [&](std::int64_t c, std::int64_t n) HWY_ATTR {
     const Vec value = hn::Mul(load_first(from + c, n), splat(factor));
-    store_first(mode == Write::Add ? hn::Add(value, load_first(to + c, n)) : value, to + c, n);
+    mode == Write::Add ? add_first(value, to + c, n) : store_first(value, to + c, n);
   });
 }
 
