@@ -238,6 +238,20 @@ TEST_P(FusedKernels, DropTheSameWeightsInBothPasses) {
   }
 }
 
+TEST(TorchBackend, AnInfiniteScoreGivesNaNOnTheCpu) {
+  for (const at::ScalarType type : {at::kFloat, at::kHalf, at::kBFloat16}) {
+    for (const bool causal : {false, true}) {
+      const at::Tensor keys = at::ones({64, 8}, type);
+      const at::Tensor q = keys.clone();
+      q[40][3] = kInfinity;
+      const at::Tensor out =
+          attention(q, keys, keys, AttentionOptions().causal(causal).backend(Backend::Torch));
+      EXPECT_TRUE(out[40].isnan().all().item<bool>()) << type;
+      EXPECT_EQ(out.isnan().sum().item<std::int64_t>(), 8) << type;
+    }
+  }
+}
+
 TEST(TorchBackend, BlocksOnTheCpuCoverOnlyTheKeysThatTheyCanSee) {
   const at::Tensor x = at::randn({1, 1, 1280, 8});
   const at::Tensor segments = at::arange(1280).floor_divide(160).view({1, -1});

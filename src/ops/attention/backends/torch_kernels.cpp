@@ -15,6 +15,12 @@ std::optional<at::Tensor> bias_of(const Call& call) {
 Tensors cpu_forward(const Call& call) {
   const auto [out, log_sum_exp] = at::_scaled_dot_product_flash_attention_for_cpu(
       call.q, call.k, call.v, /*dropout_p=*/0, call.hides_ahead(), bias_of(call), call.scale);
+  // In 16 bits the kernel's exponential drops a NaN, so an infinite score would give zeros.
+  if (out.element_size() == 2) {
+    if (const at::Tensor overflowed = log_sum_exp.isposinf(); overflowed.any().item<bool>()) {
+      out.masked_fill_(overflowed.unsqueeze(3), std::numeric_limits<double>::quiet_NaN());
+    }
+  }
   return {out, log_sum_exp};
 }
 
