@@ -58,13 +58,14 @@ io::Json bench_json(const AttentionResult& result) {
   io::Json row{{"name", result.problem.name},
                {"shape", result.problem.description()},
                {"dtype", type_name(result.problem.type)},
-               {"backend", backend_name(result.backend)}};
+               {"backend", backend_name(result.forward.backend)}};
   if (result.error_ratio) {
     row["error_ratio"] = *result.error_ratio;
   }
   for (const auto& [label, pass] : passes_of(result)) {
     io::Json& json = row[label];
-    json = {{"ms", pass.ours.median},
+    json = {{"backend", backend_name(pass.backend)},
+            {"ms", pass.ours.median},
             {"spread_ms", pass.ours.spread},
             {"gflops", pass.gflops()},
             {"extra_mb", pass.extra_bytes / 1e6}};

@@ -9,6 +9,7 @@
 #include "gpu/runtime.h"
 #include "headwise/train/device.h"
 #include "kernel/cpu/machine.h"
+#include "model/stack.h"
 
 namespace headwise::program {
 namespace {
@@ -50,12 +51,14 @@ void add_backend(CLI::App& parser, Backend& backend) {
       ->default_str("auto");
 }
 
-Backend use_backend(Transformer model, Backend backend, c10::ScalarType type) {
+Backend use_backend(Transformer model, Backend backend, c10::ScalarType type, std::int64_t length) {
   model->set_backend(backend);
   const TransformerOptions& options = model->options;
   const at::Tensor like = model->parameters().front();
-  const at::Tensor x = like.new_empty({1, 1, options.width_of_a_head()}, type);
-  return choose_backend(x, x, x, AttentionOptions().backend(backend)).backend;
+  const at::Tensor x =
+      like.new_empty({options.heads, length, options.width_of_a_head()}, type).requires_grad_();
+  AttentionOptions call = model::self_attention_call(options, x.device());
+  return choose_backend(x, x, x, call.dropout(options.dropout).backend(backend)).backend;
 }
 
 CLI::Option* add_count(CLI::App& parser, const std::string& name, std::int64_t& value,

@@ -18,11 +18,17 @@ def test_bench_reports_a_shape_given_by_flags(tmp_path):
     )
     (row,) = report["rows"]
     assert report["threads"] == 1 and row["shape"].startswith("2 x 4/2 x 70 x 24")
+    assert row["backend"] == row["forward"]["backend"] == row["both"]["backend"]
     assert row["both"]["ratio"] == pytest.approx(row["both"]["peer_ms"] / row["both"]["ms"])
     share = row["both"]["gflops"] / row["both"]["ceiling_gflops"]
     assert row["both"]["share_of_ceiling"] == pytest.approx(share)
     assert 0 < row["error_ratio"] < 2
     assert "custom" in ElementTree.parse(tmp_path / "b.svg").getroot().itertext()
+
+
+def test_compare_keeps_the_flash_backend_for_a_wide_bfloat16_module():
+    flags = ["--batch", 1, "--length", 4, "--width", 768, "--dtype", "bfloat16", "--seconds", 0]
+    assert "fused, flash" in headwise("compare", *flags, "--device", "cpu")
 
 
 def test_compare_takes_whole_layers():

@@ -43,11 +43,14 @@ AttentionOptions options_of(const AttentionCase& c, at::Device device) {
   return options;
 }
 
+AttentionOptions completed(AttentionOptions options, Backend backend, const Tensors& x,
+                           double dropout) {
+  return options.backend(backend).dropout(dropout).bias(x.size() > 3 ? x[3] : at::Tensor());
+}
+
 Attend ours(const AttentionOptions& options, Backend backend) {
   return [=](const Tensors& x, double dropout) {
-    AttentionOptions call = options;
-    call.backend(backend).dropout(dropout).bias(x.size() > 3 ? x[3] : at::Tensor());
-    return attention(x[0], x[1], x[2], call);
+    return attention(x[0], x[1], x[2], completed(options, backend, x, dropout));
   };
 }
 
@@ -103,9 +106,7 @@ class AttentionBench {
   }
 
   AttentionResult run() {
-    AttentionResult result{case_, choose_backend(inputs_[0], inputs_[1], inputs_[2],
-                                                 options_.backend(settings_.backend))
-                                      .backend};
+    AttentionResult result{case_};
     if (settings_.peer) {
       result.error_ratio = check(case_.backward ? grad_out_ : at::Tensor());
     }
@@ -138,6 +139,12 @@ class AttentionBench {
     return worst;
   }
 
+  /// For the pass that ran last, since `Auto` looks at whether gradients are wanted.
+  Backend chosen_backend() const {
+    const AttentionOptions call = completed(options_, settings_.backend, inputs_, case_.dropout);
+    return choose_backend(inputs_[0], inputs_[1], inputs_[2], call).backend;
+  }
+
   PassResult time(const at::Tensor& grad_out, double operations) const {
     FreshValues fresh(std::max({inputs_[0].numel(), inputs_[1].numel(), inputs_[2].numel()}),
                       inputs_[0].options());
@@ -162,7 +169,10 @@ class AttentionBench {
     for (const at::Tensor& result : results) {
       bytes -= static_cast<double>(result.nbytes());
     }
-    return {timings[0], settings_.peer ? std::optional(timings[1]) : std::nullopt, operations,
+    return {chosen_backend(),
+            timings[0],
+            settings_.peer ? std::optional(timings[1]) : std::nullopt,
+            operations,
             std::max(bytes, 0.0),
             ceiling_operations > 0 ? std::optional(ceiling_operations / timings.back().median / 1e6)
                                    : std::nullopt};

@@ -18,6 +18,7 @@ struct BenchSettings {
 };
 
 struct PassResult {
+  Backend backend = Backend::Auto;
   Timing ours;
   std::optional<Timing> peer;
   double operations = 0;
@@ -32,7 +33,6 @@ struct PassResult {
 
 struct AttentionResult {
   AttentionCase problem;
-  Backend backend = Backend::Auto;
   PassResult forward;
   std::optional<PassResult> both;
   /// Our RMS error against float64 over the peer's: the worst of the output and the gradients.

@@ -83,7 +83,7 @@ Contender fused_contender(const MultiHeadAttention& source, const AttentionOptio
 
 std::vector<Contender> all_contenders(const MultiHeadAttention& source, std::int64_t length,
                                       bool causal) {
-  const at::Tensor& like = source->linear_o->weight;
+  const at::Tensor like = source->linear_o->weight.new_empty({1, 1});
   const Backend chosen = choose_backend(like, like, like).backend;
   const auto reference = AttentionOptions().causal(causal).backend(Backend::Reference);
   const auto fast = AttentionOptions().causal(causal).backend(

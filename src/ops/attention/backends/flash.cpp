@@ -4,6 +4,7 @@
 #include "gpu/runtime.h"
 #include "kernel/cpu/attention/attention.h"
 #include "kernel/cuda/attention.h"
+#include "ops/attention/backends/amx.h"
 #include "ops/attention/backends/backends.h"
 #include "ops/attention/backends/kernel_inputs.h"
 #include "ops/attention/heads.h"
@@ -138,8 +139,13 @@ Refusal why_flash_declines(const Call& call, bool named) {
   if (call.q.is_cuda()) {
     return why_cuda_kernel_declines(call, named);
   }
-  return call.q.is_cpu() ? Refusal()
-                         : c10::str("runs on the CPU and on CUDA, but q is on ", call.q.device());
+  if (!call.q.is_cpu()) {
+    return c10::str("runs on the CPU and on CUDA, but q is on ", call.q.device());
+  }
+  if (!named && suits_amx(call) && has_amx()) {
+    return "is slower on this call than LibTorch with AMX, so it runs only when named";
+  }
+  return std::nullopt;
 }
 
 Passes flash_passes(const Call& call) {
