@@ -56,7 +56,7 @@ Backend use_backend(Transformer model, Backend backend, c10::ScalarType type, st
   const TransformerOptions& options = model->options;
   const at::Tensor like = model->parameters().front();
   const at::Tensor x =
-      like.new_empty({options.heads, length, options.width_of_a_head()}, type).requires_grad_();
+      like.new_empty({1, options.heads, length, options.width_of_a_head()}, type).requires_grad_();
   AttentionOptions call = model::self_attention_call(options, x.device());
   return choose_backend(x, x, x, call.dropout(options.dropout).backend(backend)).backend;
 }
