@@ -3,32 +3,83 @@
 set(HEADWISE_CUDA_ARCHITECTURES "80;90" CACHE STRING
     "Compute capabilities to compile the CUDA kernel for; later GPUs compile the last one's PTX")
 set(HEADWISE_NVCC_FLAGS "" CACHE STRING "A list of further flags for nvcc")
+set(HEADWISE_SPILL_BUDGET "" CACHE STRING
+    "Fail if a CUDA kernel spills more bytes of a thread's registers than this")
 
-set(has_nvcc_and_gpu OFF)
-if(CUDAToolkit_NVCC_EXECUTABLE AND CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12)
-  execute_process(COMMAND nvidia-smi -L RESULT_VARIABLE status OUTPUT_QUIET ERROR_QUIET)
-  string(COMPARE EQUAL "${status}" 0 has_nvcc_and_gpu)
+set(headwise_nvcc ${CUDAToolkit_NVCC_EXECUTABLE} -ccbin ${CMAKE_CXX_COMPILER} -std=c++20 -O3
+    --threads 0 --expt-relaxed-constexpr -Xcompiler -fPIC -Xfatbin -compress-all)
+foreach(architecture IN LISTS HEADWISE_CUDA_ARCHITECTURES)
+  list(APPEND headwise_nvcc -gencode=arch=compute_${architecture},code=sm_${architecture})
+  set(ptx -gencode=arch=compute_${architecture},code=compute_${architecture})
+endforeach()
+list(APPEND headwise_nvcc ${ptx} ${HEADWISE_NVCC_FLAGS})
+
+# Sets `why` to what keeps nvcc from compiling the kernel, or to nothing. It tries one variant,
+# since a version number does not say which host compilers and C libraries an nvcc takes.
+function(headwise_try_nvcc why)
+  set(${why} "" PARENT_SCOPE)
+  if(NOT CUDAToolkit_NVCC_EXECUTABLE)
+    set(${why} "it needs nvcc and a CUDA build of LibTorch" PARENT_SCOPE)
+    return()
+  endif()
+  set(trial "${CUDAToolkit_VERSION};${CMAKE_CXX_COMPILER_VERSION};${headwise_nvcc}")
+  if(trial STREQUAL HEADWISE_PASSED_NVCC_TRIAL)
+    return()
+  endif()
+  set(source ${PROJECT_BINARY_DIR}/nvcc_trial.cu)
+  file(WRITE ${source} [[
+#include "kernel/cuda/backward.h"
+#include "kernel/cuda/forward.h"
+namespace headwise::kernel::cuda {
+constexpr Variant kSmall{Element::BFloat16, 32, Options::All, 16, 32, 1};
+void trial() { launch<Forward<kSmall>>(1, nullptr, Arguments{}); }
+}
+]])
+  execute_process(COMMAND ${headwise_nvcc} -I${PROJECT_SOURCE_DIR}/src -c ${source} -o ${source}.o
+                  RESULT_VARIABLE status OUTPUT_VARIABLE output ERROR_VARIABLE output)
+  if(status EQUAL 0)
+    set(HEADWISE_PASSED_NVCC_TRIAL "${trial}" CACHE INTERNAL "")
+  else()
+    string(SUBSTRING "${output}" 0 1000 output)
+    set(nvcc "nvcc ${CUDAToolkit_VERSION}")
+    set(${why} "${nvcc} cannot compile it with ${CMAKE_CXX_COMPILER}:\n${output}" PARENT_SCOPE)
+  endif()
+endfunction()
+
+set(HEADWISE_CUDA_KERNEL AUTO CACHE STRING
+    "Build the CUDA attention kernel: ON, OFF, or AUTO for where it compiles and a GPU can run it")
+set(why "HEADWISE_CUDA_KERNEL is off")
+if(HEADWISE_CUDA_KERNEL STREQUAL AUTO)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                  OUTPUT_VARIABLE capabilities ERROR_QUIET)
+  set(why "no GPU here has compute capability 8.0 or later")
+  if(capabilities MATCHES "(^|\n)([89]|[1-9][0-9])\\.[0-9]")
+    headwise_try_nvcc(why)
+  endif()
+elseif(HEADWISE_CUDA_KERNEL)
+  headwise_try_nvcc(why)
+  if(why)
+    message(FATAL_ERROR "HEADWISE_CUDA_KERNEL is on, but ${why}")
+  endif()
 endif()
-option(HEADWISE_CUDA_KERNEL "Build the CUDA attention kernel" ${has_nvcc_and_gpu})
-if(HEADWISE_CUDA_KERNEL AND NOT CUDAToolkit_NVCC_EXECUTABLE)
-  message(FATAL_ERROR "HEADWISE_CUDA_KERNEL needs nvcc and a CUDA build of LibTorch")
+if(why)
+  message(STATUS "The CUDA kernel: not built, because ${why}")
+  set(headwise_has_cuda_kernel OFF)
+else()
+  message(STATUS "The CUDA kernel: built, for compute capabilities ${HEADWISE_CUDA_ARCHITECTURES}")
+  set(headwise_has_cuda_kernel ON)
 endif()
 
 # Adds the object of a .cu `source` to `target`, compiled with that target's include folders.
 function(headwise_compile_with_nvcc target source)
   set(object ${CMAKE_CURRENT_BINARY_DIR}/${target}_nvcc.o)
   set(folders "$<FILTER:$<TARGET_PROPERTY:${target},INCLUDE_DIRECTORIES>,EXCLUDE,^/usr/include$>")
-  set(codes)
-  foreach(architecture IN LISTS HEADWISE_CUDA_ARCHITECTURES)
-    list(APPEND codes -gencode=arch=compute_${architecture},code=sm_${architecture})
-    set(ptx -gencode=arch=compute_${architecture},code=compute_${architecture})
-  endforeach()
+  if(NOT HEADWISE_SPILL_BUDGET STREQUAL "")
+    set(within_budget ${PROJECT_SOURCE_DIR}/scripts/spill_budget.py ${HEADWISE_SPILL_BUDGET})
+  endif()
   add_custom_command(
     OUTPUT ${object}
-    COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -ccbin ${CMAKE_CXX_COMPILER} -std=c++20 -O3 --threads 0
-            --expt-relaxed-constexpr -Xcompiler -fPIC -Xfatbin -compress-all ${codes} ${ptx}
-            -Xptxas --warn-on-spills ${HEADWISE_NVCC_FLAGS}
-            "-I$<JOIN:${folders},;-I>" -MD -MF ${object}.d
+    COMMAND ${within_budget} ${headwise_nvcc} "-I$<JOIN:${folders},;-I>" -MD -MF ${object}.d
             -c ${CMAKE_CURRENT_SOURCE_DIR}/${source} -o ${object}
     DEPENDS ${source}
     DEPFILE ${object}.d

@@ -15,7 +15,7 @@ headwise_configure(cuda_emulated_tests)
 target_link_libraries(cuda_emulated_tests PRIVATE cuda_cases emulator)
 add_test(NAME cuda-kernel-emulated COMMAND cuda_emulated_tests)
 
-if(HEADWISE_CUDA_KERNEL)
+if(headwise_has_cuda_kernel)
   add_executable(cuda_gpu_tests real_device.cpp ../emulator/instructions.cpp)
   headwise_configure(cuda_gpu_tests)
   headwise_compile_with_nvcc(cuda_gpu_tests primitives_test.cu)

@@ -11,10 +11,12 @@ namespace headwise::kernel::test::device {
 
 bool is_present();
 
-/// A copy of `bytes` on the device, of exactly that size.
-std::shared_ptr<void> upload(const void* host, std::size_t bytes);
-/// Waits for the device, and throws if a kernel has faulted.
-void download(void* host, const void* source, std::size_t bytes);
+/// Exactly `bytes` on the device. On the emulator, only what is written takes up memory.
+std::shared_ptr<void> allocate(std::size_t bytes);
+/// Copies `runs` runs of `bytes` to or from the device. On each side, one run starts `step` bytes
+/// after the last. It waits for the device, and throws if a kernel has faulted.
+void copy(void* target, std::size_t target_step, const void* source, std::size_t source_step,
+          std::size_t bytes, std::size_t runs);
 
 /// What all launches so far have read. Only the emulated device defines this.
 emulator::Traffic& traffic();
@@ -23,10 +25,19 @@ emulator::Traffic& traffic();
 class Memory {
  public:
   template <class T>
+  T* unfilled(std::size_t count) {
+    return static_cast<T*>(blocks_.emplace_back(allocate(count * sizeof(T))).get());
+  }
+
+  template <class T>
   T* copy_of(const T* host, std::size_t count) {
-    return host == nullptr
-               ? nullptr
-               : static_cast<T*>(blocks_.emplace_back(upload(host, count * sizeof(T))).get());
+    if (host == nullptr) {
+      return nullptr;
+    }
+    T* target = unfilled<T>(count);
+    const std::size_t bytes = count * sizeof(T);
+    copy(target, bytes, host, bytes, bytes, 1);
+    return target;
   }
 
   template <class T>
@@ -41,7 +52,8 @@ class Memory {
 template <class T>
 std::vector<T> read(const void* source, std::size_t count) {
   std::vector<T> values(count);
-  download(values.data(), source, count * sizeof(T));
+  const std::size_t bytes = count * sizeof(T);
+  copy(values.data(), bytes, source, bytes, bytes, 1);
   return values;
 }
 

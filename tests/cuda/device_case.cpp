@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <numeric>
+#include <utility>
 
 namespace headwise::kernel::test {
 namespace {
@@ -31,8 +32,13 @@ double rms_of(const std::vector<double>& values, const std::vector<double>& less
 
 }  // namespace
 
-DeviceCase::DeviceCase(Case& drawn, Element type) : drawn_(drawn), type_(type) {
+DeviceCase::DeviceCase(Case& drawn, Element type, std::int64_t token_step)
+    : drawn_(drawn), type_(type), token_step_(token_step) {
   const Problem& host = drawn.p;
+  if (token_step > 0) {
+    unused_gap_ = memory_.unfilled<std::uint16_t>(host.batch * std::max(host.queries, host.keys) *
+                                                  token_step);
+  }
   const std::int64_t rows = host.batch * host.heads * host.queries;
   Problem& p = arguments_.problem = host;
   p.q = rounded_copy(host.q, drawn.q_sizes(), false);
@@ -67,7 +73,8 @@ Input DeviceCase::rounded_copy(const Input& x, const Sizes& n, bool is_padded) {
     const bool is_padding = real != nullptr && real[b * n[2] + i] == 0;
     bits[by_token(n).offset(b, h, i, c)] = is_padding ? kNaNBits : emulator::narrow(type_, value);
   });
-  return {memory_.copy_of(bits.data(), bits.size()), type_, by_token(n)};
+  const auto [data, strides] = placed(bits, n);
+  return {data, type_, strides};
 }
 
 Input DeviceCase::copy_of_scores(const Input& x) {
@@ -77,15 +84,28 @@ Input DeviceCase::copy_of_scores(const Input& x) {
           x.strides};
 }
 
+/// `bits` are `by_token`. Arrays whose tokens lie far apart fill one another's gaps.
+cuda::Rows DeviceCase::placed(const std::vector<std::uint16_t>& bits, const Sizes& n) {
+  if (token_step_ == 0) {
+    return {memory_.copy_of(bits.data(), bits.size()), by_token(n)};
+  }
+  const std::int64_t token = by_token(n).row;
+  std::uint16_t* first = std::exchange(unused_gap_, unused_gap_ + token);
+  device::copy(first, 2 * token_step_, bits.data(), 2 * token, 2 * token, n[0] * n[2]);
+  return {first, {n[2] * token_step_, n[3], token_step_, 1}};
+}
+
 cuda::Rows DeviceCase::unwritten(const Sizes& n) {
-  return {memory_.filled(count(n), kNaNBits), by_token(n)};
+  return placed(std::vector(count(n), kNaNBits), n);
 }
 
 std::vector<double> DeviceCase::read(const cuda::Rows& rows, const Sizes& n) const {
-  const auto bits = device::read<std::uint16_t>(rows.data, count(n));
+  std::vector<std::uint16_t> bits(count(n));
+  const std::int64_t token = by_token(n).row;
+  device::copy(bits.data(), 2 * token, rows.data, 2 * rows.strides.row, 2 * token, n[0] * n[2]);
   std::vector<double> values;
   for_each_index(n, [&](auto... index) {
-    values.push_back(value_at({bits.data(), type_, rows.strides}, index...));
+    values.push_back(value_at({bits.data(), type_, by_token(n)}, index...));
   });
   return values;
 }

@@ -12,7 +12,8 @@ class DeviceCase {
  public:
   /// Copies a case whose inputs are float32 to the device, and rounds them to `type` on both sides.
   /// On the device, padding holds NaN, and so does all that the kernel should write.
-  DeviceCase(Case& drawn, Element type);
+  /// With a `token_step`, the rows of one token lie that many elements after the last one's.
+  DeviceCase(Case& drawn, Element type, std::int64_t token_step = 0);
 
   void forward() const { cuda::forward(arguments_, nullptr); }
   /// Runs both passes.
@@ -23,12 +24,15 @@ class DeviceCase {
  private:
   Input rounded_copy(const Input& x, const Sizes& n, bool is_padded);
   Input copy_of_scores(const Input& x);
+  cuda::Rows placed(const std::vector<std::uint16_t>& bits, const Sizes& n);
   cuda::Rows unwritten(const Sizes& n);
   std::vector<double> read(const cuda::Rows& rows, const Sizes& n) const;
 
   Case& drawn_;
   Element type_;
+  std::int64_t token_step_;
   device::Memory memory_;
+  std::uint16_t* unused_gap_ = nullptr;  // after the first token's rows, if there is a step
   cuda::Arguments arguments_;
 };
 

@@ -1,3 +1,5 @@
+#include <sys/mman.h>
+
 #include <bit>
 #include <cstring>
 #include <map>
@@ -21,17 +23,25 @@ void* resolve(const void* address, std::size_t bytes) {
 
 bool is_present() { return true; }
 
-std::shared_ptr<void> upload(const void* host, std::size_t bytes) {
-  void* memory = std::memcpy(::operator new(bytes), host, bytes);
+std::shared_ptr<void> allocate(std::size_t bytes) {
+  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (memory == MAP_FAILED) {
+    throw std::bad_alloc();
+  }
   sizes_by_start[std::bit_cast<std::uintptr_t>(memory)] = bytes;
-  return {memory, [](void* block) {
+  return {memory, [bytes](void* block) {
             sizes_by_start.erase(std::bit_cast<std::uintptr_t>(block));
-            ::operator delete(block);
+            munmap(block, bytes);
           }};
 }
 
-void download(void* host, const void* source, std::size_t bytes) {
-  std::memcpy(host, source, bytes);
+void copy(void* target, std::size_t target_step, const void* source, std::size_t source_step,
+          std::size_t bytes, std::size_t runs) {
+  for (std::size_t run = 0; run < runs; ++run) {
+    std::memcpy(static_cast<char*>(target) + run * target_step,
+                static_cast<const char*>(source) + run * source_step, bytes);
+  }
 }
 
 emulator::Traffic& traffic() {

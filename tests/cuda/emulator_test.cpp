@@ -86,6 +86,23 @@ TEST(Emulator, CatchesWhatAGpuWouldFaultOrHangOn) {
   expect_fault("different instructions", barrier_below(1));
 }
 
+TEST(Emulator, CatchesThreadsThatWriteOneAddressWithoutAtomics) {
+  using this_thread::Access;
+  device::Memory memory;
+  const float* sums = memory.filled(2 * kLanes, 0.0F);
+  const auto fault_with = [&](int apart, Access of_first, Access of_others) {
+    return fault_of([&] {
+      const int i = this_thread::index();
+      this_thread::global(sums + apart * i, sizeof(float), i == 0 ? of_first : of_others);
+    });
+  };
+  EXPECT_EQ(fault_with(1, Access::Write, Access::Write), "");
+  EXPECT_EQ(fault_with(0, Access::Atomic, Access::Atomic), "");
+  EXPECT_TRUE(fault_with(0, Access::Write, Access::Write).ends_with("race to write global memory"));
+  EXPECT_TRUE(
+      fault_with(0, Access::Write, Access::Atomic).ends_with("race to write global memory"));
+}
+
 TEST(Emulator, ShowsACopyOnlyAfterItsWait) {
   device::Memory memory;
   const float* ones = memory.filled(4, 1.0F);

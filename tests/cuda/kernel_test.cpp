@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include "cuda/device_case.h"
+#include "kernel/range.h"
 
 namespace headwise::kernel::test {
 namespace {
@@ -44,7 +45,7 @@ TEST_F(CudaKernel, MatchesFloat64OnBothSidesOfEveryTileEdge) {
       c.draw_inputs();
       c.p.query_offset = keys - queries;
       c.p.reach_ahead = c.one_in(2) ? 0 : kUnlimited;
-      c.p.softcap = c.one_in(3) ? 5 : 0;  // any option chooses the variants with options
+      c.p.softcap = c.one_in(3) ? 5 : 0;  // which chooses the variants with all options
       DeviceCase(c, type_for(c.draw(0, 1))).check();
     }
   }
@@ -53,9 +54,10 @@ TEST_F(CudaKernel, MatchesFloat64OnBothSidesOfEveryTileEdge) {
 TEST_F(CudaKernel, MatchesFloat64InEveryVariant) {
   unsigned turn = 0;
   for (const std::int64_t width : {32, 64, 128}) {
-    for (const double dropout : {0.0, 0.2}) {
+    for (const auto [dropout, softcap] : {std::array{0.0F, 0.0F}, {0.2F, 0.0F}, {0.2F, 5.0F}}) {
       for (const Element type : {Element::BFloat16, Element::Float16}) {
-        SCOPED_TRACE(testing::Message() << "width " << width << ", dropout " << dropout);
+        SCOPED_TRACE(testing::Message()
+                     << "width " << width << ", dropout " << dropout << ", softcap " << softcap);
         Case c(++turn);
         c.p = {.heads = 2, .queries = 150, .keys = 270, .key_width = width, .value_width = width};
         c.draw_inputs();
@@ -63,10 +65,45 @@ TEST_F(CudaKernel, MatchesFloat64InEveryVariant) {
         c.p.reach_back = 170;
         c.p.reach_ahead = 20;
         c.p.dropout = {dropout, turn};
+        c.p.softcap = softcap;
         DeviceCase(c, type).check();
       }
     }
   }
+}
+
+/// Where one run of tokens fills several tiles, the kernel tests neither their rows nor their
+/// scores.
+TEST_F(CudaKernel, MatchesFloat64WhereLongRunsOfTokensEndOrHaveAHole) {
+  constexpr std::int64_t kLength = 330;
+  unsigned turn = 0;
+  for (const Range odd_ones :
+       {Range{0, 1}, {0, 129}, {64, 65}, {128, 256}, {200, 201}, {255, 330}}) {
+    std::vector<std::uint8_t> real(kLength);
+    std::vector<std::int64_t> segments(kLength);
+    for (std::int64_t i = 0; i < kLength; ++i) {
+      segments[i] = real[i] = odd_ones.has(i) ? 0 : 1;
+    }
+    for (const bool is_padded : {false, true}) {
+      SCOPED_TRACE(testing::Message() << "from " << odd_ones.begin << ", padded " << is_padded);
+      Case c(++turn);
+      const std::int64_t width = turn % 3 == 0 ? 32 : 64;
+      c.p = {.queries = kLength, .keys = kLength, .key_width = width, .value_width = width};
+      c.draw_inputs();
+      c.p.reach_ahead = c.one_in(2) ? 0 : kUnlimited;
+      c.p.key_mask = is_padded ? real.data() : nullptr;
+      c.p.segments = is_padded ? nullptr : segments.data();
+      DeviceCase(c, type_for(c.draw(0, 1))).check();
+    }
+  }
+}
+
+/// Offsets pass 2^31 elements within a tile, and 2^32 from one to the next. A GPU needs 17.5 GB.
+TEST_F(CudaKernel, MatchesFloat64WithRowsFarApart) {
+  Case c(0);
+  c.p = {.heads = 2, .queries = 130, .keys = 130, .key_width = 64, .value_width = 64};
+  c.draw_inputs();
+  DeviceCase(c, Element::Float16, /*token_step=*/std::int64_t{1} << 26).check();
 }
 
 TEST_F(CudaKernel, MatchesFloat64ForRandomMixesOfOptions) {

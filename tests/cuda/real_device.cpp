@@ -22,15 +22,15 @@ bool is_present() {
          10 * major >= cuda::kLeastCapability;
 }
 
-std::shared_ptr<void> upload(const void* host, std::size_t bytes) {
+std::shared_ptr<void> allocate(std::size_t bytes) {
   void* memory = nullptr;
   check(cudaMalloc(&memory, bytes));
-  check(cudaMemcpy(memory, host, bytes, cudaMemcpyHostToDevice));
   return {memory, cudaFree};
 }
 
-void download(void* host, const void* source, std::size_t bytes) {
-  check(cudaMemcpy(host, source, bytes, cudaMemcpyDeviceToHost));
+void copy(void* target, std::size_t target_step, const void* source, std::size_t source_step,
+          std::size_t bytes, std::size_t runs) {
+  check(cudaMemcpy2D(target, target_step, source, source_step, bytes, runs, cudaMemcpyDefault));
 }
 
 }  // namespace headwise::kernel::test::device

@@ -7,6 +7,7 @@
 #include <numeric>
 #include <random>
 #include <stdexcept>
+#include <unordered_map>
 #include <vector>
 
 #include "emulator/fiber.h"
@@ -84,6 +85,15 @@ class Multiprocessor {
     return &memory_[offset];
   }
 
+  /// Within one launch, a word of global memory has one writer, or else only atomic ones.
+  void note_write(std::uintptr_t address, std::size_t bytes, bool is_atomic) {
+    const std::int64_t writer = is_atomic ? -1 : block * std::ssize(fibers_) + thread;
+    for (std::uintptr_t word = address; word < address + bytes; word += sizeof(float)) {
+      require(writers_.try_emplace(word, writer).first->second == writer,
+              "two threads race to write global memory");
+    }
+  }
+
   Resolve resolve;
   Traffic& traffic;
   std::uint32_t block = 0;
@@ -143,6 +153,7 @@ class Multiprocessor {
   std::vector<char> memory_;
   std::vector<Fiber> fibers_;
   std::vector<Stop> stops_;
+  std::unordered_map<std::uintptr_t, std::int64_t> writers_;
   std::mt19937 random_;
   std::exception_ptr fault_;
 };
@@ -197,11 +208,15 @@ Sums this_thread::multiply_add(Element type, const Factors& factors) {
   return running->registers.sums[lane()];
 }
 
-void* this_thread::global(const void* address, std::size_t bytes, bool is_read) {
+void* this_thread::global(const void* address, std::size_t bytes, Access access) {
   void* host = running->resolve(address, bytes);
   require(host != nullptr, "global memory is out of bounds");
   require(std::bit_cast<std::uintptr_t>(address) % bytes == 0, "global memory is misaligned");
-  running->traffic.bytes_read += is_read ? static_cast<std::int64_t>(bytes) : 0;
+  if (access == Access::Read) {
+    running->traffic.bytes_read += static_cast<std::int64_t>(bytes);
+  } else {
+    running->note_write(std::bit_cast<std::uintptr_t>(address), bytes, access == Access::Atomic);
+  }
   return host;
 }
 
@@ -211,7 +226,8 @@ const void* this_thread::shared(int offset, std::size_t bytes) {
 
 void this_thread::start_copy(int offset, const void* source, bool read) {
   std::memset(running->shared(offset, kCopyBytes), kPoison, kCopyBytes);
-  running->copies[index()].push_back({offset, read ? global(source, kCopyBytes, true) : nullptr});
+  running->copies[index()].push_back(
+      {offset, read ? global(source, kCopyBytes, Access::Read) : nullptr});
 }
 
 void this_thread::wait_for_copies() {

@@ -1,6 +1,7 @@
 // Runs a CUDA kernel's source on a CPU, with a fiber for each thread. It does whatever a GPU may do
 // to a kernel that is wrong: warps run in a seeded order and as far ahead as barriers allow, shared
-// memory starts as NaN, and a copy spoils its target at once but lands only at its wait.
+// memory starts as NaN, and a copy spoils its target at once but lands only at its wait. Its
+// threads take turns, so none could lose another's write; it refuses such a race instead.
 #pragma once
 
 #include <cstddef>
@@ -44,7 +45,8 @@ bool in_all_lanes(bool holds);
 Fragment load_matrices(bool transposed, int offset);
 Sums multiply_add(Element type, const Factors& factors);
 
-void* global(const void* address, std::size_t bytes, bool is_read);
+enum class Access : std::uint8_t { Read, Write, Atomic };
+void* global(const void* address, std::size_t bytes, Access access);
 const void* shared(int offset, std::size_t bytes);
 void start_copy(int offset, const void* source, bool read);
 void wait_for_copies();

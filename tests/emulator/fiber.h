@@ -23,6 +23,8 @@ class Fiber {
 
   std::function<void()> body_;
   std::unique_ptr<char[]> stack_;
+  const void* outer_stack_ = nullptr;
+  std::size_t outer_bytes_ = 0;
   bool started_ = false;
   Jump inside_{};
   Jump outside_{};

@@ -13,6 +13,7 @@ namespace headwise::kernel::cuda {
 
 namespace this_thread = emulator::this_thread;
 using emulator::Fragment;
+using this_thread::Access;
 using this_thread::barrier;
 using this_thread::in_all_lanes;
 using this_thread::start_copy;
@@ -33,17 +34,17 @@ T from_lane(T value, int lane) {
 template <class T>
 T load_global(const T* address) {
   T value;
-  std::memcpy(&value, this_thread::global(address, sizeof(T), /*is_read=*/true), sizeof(T));
+  std::memcpy(&value, this_thread::global(address, sizeof(T), Access::Read), sizeof(T));
   return value;
 }
 
 template <class T>
 void store_global(T* address, const T& value) {
-  std::memcpy(this_thread::global(address, sizeof(T), /*is_read=*/false), &value, sizeof(T));
+  std::memcpy(this_thread::global(address, sizeof(T), Access::Write), &value, sizeof(T));
 }
 
 inline void add_atomically(float* address, float value) {
-  store_global(address, load_global(address) + value);
+  *static_cast<float*>(this_thread::global(address, sizeof(float), Access::Atomic)) += value;
 }
 
 template <class T>
