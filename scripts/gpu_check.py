@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from collections.abc import Callable
@@ -25,7 +26,7 @@ BUILD = ROOT / "build" / "gpu-check"
 GPU_SUITES = {
     "flash-backend": ["CudaFlash"],
     "fused-kernels": ["FusedKernels"],
-    "graphs": ["CudaGraphs", "GpuTraining"],
+    "graphs": ["CudaGraphs", "LargeCudaGraphs", "GpuTraining"],
 }
 SUITES = {
     "known-answers": ["KnownAnswers"],
@@ -47,6 +48,15 @@ PEER_ROWS = [
 ]
 
 
+# Runs a command, and ends all that it started once standard input closes. That also happens when
+# this process is killed. Launchers such as ninja and torchrun get a moment to pass the signal on.
+UNTIL_INPUT_CLOSES = """
+exec 3<&0 </dev/null
+(trap '' TERM; read -r _ <&3; kill -TERM 0; sleep 2; kill -KILL 0) &
+exec "$@" 3<&-
+"""
+
+
 class CheckFailed(Exception):
     pass
 
@@ -63,9 +73,10 @@ class Shell:
         with self.log.open("a") as log, tempfile.TemporaryFile("w+", errors="replace") as output:
             print("$", *words, file=log, flush=True)
             process = subprocess.Popen(
-                words,
+                ["sh", "-c", UNTIL_INPUT_CLOSES, "sh", *words],
                 cwd=ROOT,
                 env=os.environ | environment,
+                stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=log,
                 start_new_session=True,
@@ -75,8 +86,7 @@ class Shell:
             except subprocess.TimeoutExpired:
                 raise CheckFailed("timed out") from None
             finally:
-                if process.poll() is None:
-                    os.killpg(process.pid, signal.SIGKILL)
+                process.communicate()  # which closes its input
                 output.seek(0)
                 log.write(text := output.read())
         if status != 0:
@@ -99,6 +109,14 @@ def made_up_text(path: Path) -> Path:
     return path
 
 
+def made_up_table(path: Path) -> Path:
+    """Rows of letters and their first one. A few are long, so batches differ in length."""
+    chance = random.Random(0)
+    cells = ["".join(chance.choices("abcd", k=100 if n % 200 == 0 else 8)) for n in range(2000)]
+    path.write_text("text,label\n" + "".join(f"{cell},{cell[0]}\n" for cell in cells))
+    return path
+
+
 class Checks:
     def __init__(self, target: str, text: Path | None, scratch: Path) -> None:
         self.on_gpu, self.on_stand_in = target == "cuda", target == "stand-in"
@@ -109,7 +127,22 @@ class Checks:
         self.kernel_program = "cuda_gpu_tests" if self.on_gpu else "cuda_emulated_tests"
         self.scratch = scratch
         self.text = text.resolve() if text else made_up_text(scratch / "text.txt")
+        self.table = made_up_table(scratch / "table.csv")
         self.baseline_ms: dict[str, float] = {}
+
+    def headwise(self, shell: Shell, *arguments: object) -> str:
+        """It keeps the GPU's profile beside the build, so the user's own plays no part."""
+        flags = ["--device", self.device]
+        return shell.run(self.program, *arguments, *flags, XDG_CACHE_HOME=str(BUILD / "cache"))
+
+    def tune(self, shell: Shell) -> str:
+        start = time.monotonic()
+        profile = json.loads(text := self.headwise(shell, "tune", "--json"))
+        (shell.log.parent / "profile.json").write_text(text)
+        rows = profile["rows"]
+        wins = sum(row["both_ms"]["flash"] < row["both_ms"]["torch"] for row in rows)
+        times = f"it wins {wins} of {len(rows)} rows, tuned in {time.monotonic() - start:.0f} s"
+        return "the kernel agrees with the reference; " + self.timed(times)
 
     def timed(self, figures: str) -> str:
         return "a stand-in's times mean nothing" if self.on_stand_in else figures
@@ -127,7 +160,8 @@ class Checks:
 
     def suites(self, names: list[str], but: list[str], shell: Shell) -> str:
         wanted, unwanted = ([f"On*/{s}.*/{self.device}_*" for s in each] for each in (names, but))
-        pattern = ":".join(wanted) + "-" + ":".join([*unwanted, "*PastTwoToThe31*"])
+        too_large = [] if self.on_gpu else ["*PastTwoToThe31*"]
+        pattern = ":".join(wanted) + "-" + ":".join([*unwanted, *too_large])
         return self.tests([BUILD / "tests" / self.test_program], pattern, shell)
 
     def kernel(self, pattern: str, tool: str | None, shell: Shell) -> str:
@@ -136,13 +170,14 @@ class Checks:
         return self.tests([*sanitizer, BUILD / "tests/cuda" / self.kernel_program], pattern, shell)
 
     def tests(self, command: list[Any], all_wanted: str, shell: Shell) -> str:
-        report = shell.log.with_suffix(".json")
+        report = self.scratch / f"{shell.log.stem}.json"
 
         def results(pattern: str) -> list[dict[str, Any]]:
             report.unlink(missing_ok=True)
             flags = [f"--gtest_filter={pattern}", f"--gtest_output=json:{report}"]
             try:
-                shell.run(*command, *flags)
+                no_profile = str(self.scratch)
+                shell.run(*command, *flags, HEADWISE_LARGE_TESTS="1", XDG_CACHE_HOME=no_profile)
             except CheckFailed:
                 if not report.exists() or json.loads(report.read_text())["failures"] == 0:
                     raise
@@ -171,7 +206,7 @@ class Checks:
     def report_of(self, shell: Shell, *command: object) -> Any:
         dtype = "float32" if self.device == "cpu" else "bfloat16"
         flags = ["--dtype", dtype, "--seconds", 0 if self.on_stand_in else 0.3, "--json"]
-        return json.loads(shell.run(self.program, *command, "--device", self.device, *flags))
+        return json.loads(self.headwise(shell, *command, *flags))
 
     def bench(self, backend: str, shell: Shell) -> str:
         # The emulator is too slow for the larger rows.
@@ -195,15 +230,16 @@ class Checks:
     def compare(self, shell: Shell) -> str:
         contenders = self.report_of(shell, "compare")["shapes"][0]["contenders"]
         ms = {each["name"]: each["forward_ms"] + each["backward_ms"] for each in contenders}
-        backend = "flash" if self.device == "cpu" else "torch"
+        backend = "flash" if "fused, flash" in ms else "torch"
         ratio = ms[f"per-head, {backend}"] / ms[f"fused, {backend}"]
         return "all agree; " + self.timed(f"fused is {ratio:.2f}x per-head")
 
     def train(self, shell: Shell, recipe: str, *options: object) -> list[Any]:
         out = self.scratch / shell.log.stem
-        flags = ["--out", out, "--device", self.device]
         try:
-            shell.run(self.program, "train", recipe, *flags, *options)
+            printed = self.headwise(shell, "train", recipe, "--out", out, *options)
+            if "with no graph" in printed or "is no graph" in printed:
+                raise CheckFailed("the step could not be captured")
         finally:
             for metrics in out.glob("metrics.jsonl"):
                 shutil.copy(metrics, shell.log.with_suffix(".jsonl"))
@@ -214,10 +250,32 @@ class Checks:
         if accuracy < 0.99:
             raise CheckFailed(f"only {accuracy:.1%} exact")
         for command in (["generate", "--prompt", "abc>"], ["inspect"]):
-            shell.run(
-                self.program, *command, self.scratch / shell.log.stem, "--device", self.device
-            )
+            self.headwise(shell, *command, self.scratch / shell.log.stem)
         return f"{accuracy:.1%} exact; generate and inspect run"
+
+    def rows(self, recipe: str, shell: Shell) -> str:
+        accuracy = self.train(shell, recipe, "--data", self.table, "--steps", 100)[-1][
+            "val_accuracy"
+        ]
+        if accuracy < 0.95:
+            raise CheckFailed(f"only {accuracy:.1%} exact")
+        return f"{accuracy:.1%} exact"
+
+    def sweep(self, shell: Shell) -> str:
+        flags = [
+            "--vary",
+            "heads=1,2,4",
+            "--seeds",
+            2,
+            "--steps",
+            40,
+            "--out",
+            self.scratch / "sweep",
+        ]
+        printed = self.headwise(shell, "sweep", "reverse", *flags)
+        if "no graph" in printed or "It diverged" in printed:
+            raise CheckFailed("a run diverged, or its step could not be captured")
+        return "six runs in one process"
 
     def ranks(self, shell: Shell) -> str:
         """NCCL allows one rank on each GPU, so with one GPU its group has only that rank."""
@@ -230,7 +288,7 @@ class Checks:
         command = [self.program, "train", "reverse", "--out", out, "--device", self.device, *flags]
         self.python(shell, *launcher, *command)
         shared = json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])["loss"]
-        if abs(shared - alone) > 0.01:  # a GPU's products are in TF32
+        if abs(shared - alone) > 0.01:  # a GPU's sums have no fixed order
             raise CheckFailed(f"the loss is {shared} under torchrun, and {alone} alone")
         return f"{'NCCL' if self.on_gpu else 'Gloo'} with {count} in the group matches one process"
 
@@ -267,9 +325,9 @@ class Checks:
         named = [suite for group in suites.values() for suite in group]
         modes: dict[str, list[str]] = {"": []}
         if self.device == "cuda":
-            modes["-graph"] = ["--cuda-graph"]
+            modes |= {"-no-graph": ["--no-cuda-graph"], "-float16": ["--dtype", "float16"]}
         if self.on_gpu:  # the emulator is too slow for whole runs
-            modes["-flash"] = ["--cuda-graph", "--backend", "flash"]
+            modes |= {f"-{backend}": ["--backend", backend] for backend in ("torch", "flash")}
 
         untimed: dict[str, Callable[[Shell], str]] = {}
         if self.on_gpu:
@@ -287,6 +345,9 @@ class Checks:
             untimed["ranks"] = self.ranks
         for suffix, flags in modes.items():
             untimed[f"reverse{suffix}"] = partial(self.reverse, flags)
+        for recipe in ("pairs", "labels"):
+            untimed[recipe] = partial(self.rows, recipe)
+        untimed["sweep"] = self.sweep
         for row in PEER_ROWS if self.on_gpu else []:
             untimed[f"peers-{row}"] = partial(self.peers_agree, row)
 
@@ -301,6 +362,7 @@ class Checks:
         timed["compare"] = self.compare
         return [
             Check("build", 1800, self.build),
+            *([Check("tune", 300, self.tune)] if self.device == "cuda" else []),
             *(Check(name, seconds, action, alone=False) for name, action in untimed.items()),
             *(Check(name, seconds, action) for name, action in timed.items()),
         ]
@@ -317,14 +379,25 @@ def run_check(check: Check, logs: Path) -> tuple[bool, str]:
         last_lines = shell.log.read_text(errors="replace").splitlines()[-12:]
         result, detail = "FAILED", "\n    ".join([repr(error), *last_lines])
     seconds = time.monotonic() - start
-    return result == "ok", f"{check.name:<20}{result:<8}{seconds:>4.0f} s  {detail}"
+    return result == "ok", f"{check.name:<22}{result:<8}{seconds:>4.0f} s  {detail}"
 
 
-def run_checks(checks: list[Check], logs: Path) -> int:
-    """Prints a row for each, and returns how many failed. Only a failed build stops the rest."""
-    logs.mkdir(parents=True, exist_ok=True)
+def pack(logs: Path, archive: Path) -> None:
+    unfinished = archive.with_suffix(".partial")
+    with tarfile.open(unfinished, "w:gz") as tar:
+        tar.add(logs, "logs")
+    unfinished.replace(archive)
+
+
+def run_checks(checks: list[Check], logs: Path, out: Path) -> int:
+    """Prints a row for each, and returns how many failed. Only a failed build stops the rest.
+
+    After every check `out` has the table and an archive of `logs`, in case the run is cut short.
+    """
+    for folder in (logs, out):
+        folder.mkdir(parents=True, exist_ok=True)
     failures = 0
-    with (logs / "table.txt").open("a") as table:
+    with (out / "table.txt").open("a") as table:
         for _, neighbours in groupby(checks, lambda check: check.alone and check.name):
             group = list(neighbours)
             with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
@@ -332,17 +405,19 @@ def run_checks(checks: list[Check], logs: Path) -> int:
                     failures += not passed
                     for stream in (sys.stdout, table):
                         print(row, file=stream, flush=True)
+                    pack(logs, out / "logs.tar.gz")
             if failures and group[0].name == "build":
                 break
     return failures
 
 
 def main() -> int:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # or Ctrl-C would wait for the checks under way
     parser = argparse.ArgumentParser(prog="scripts/gpu-check", description=__doc__)
     parser.add_argument("--device", choices=["cuda", "stand-in", "cpu"], default="cuda")
     parser.add_argument("--text", type=Path, help="a text to train on; by default, made-up words")
     parser.add_argument(
-        "--logs", type=Path, default=BUILD / "logs", metavar="DIR", help="keeps each check's output"
+        "--logs", type=Path, default=BUILD, metavar="DIR", help="gets table.txt and logs.tar.gz"
     )
     parser.add_argument(
         "--only", action="append", metavar="NAME", help="builds, and runs this check; may repeat"
@@ -355,7 +430,9 @@ def main() -> int:
         if unknown := set(arguments.only or []) - set(names):
             parser.error(f"there is no check {min(unknown)}; the checks are {', '.join(names)}")
         chosen = ["build", *(arguments.only or names)]
-        failures = run_checks([c for c in checks if c.name in chosen], arguments.logs.resolve())
+        failures = run_checks(
+            [c for c in checks if c.name in chosen], BUILD / "logs", arguments.logs.resolve()
+        )
     where = {"cuda": "a GPU", "cpu": "the CPU", "stand-in": "the stand-in, which is no GPU"}
     print(f"\n{failures} failed on {where[arguments.device]}. The logs are in {arguments.logs}")
     return 1 if failures else 0

@@ -3,6 +3,7 @@
 import argparse
 import json
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -102,62 +103,96 @@ class Problem:
         compiled: Callable[..., Tensor] = torch.compile(flex_attention, dynamic=False)
         return lambda q, k, v: compiled(q, k, v, scores.get(self.row.option), blocks)
 
-    def contenders(self) -> dict[str, Attend]:
-        """Those that have the row's option."""
-        found = {"flash": self.ours("flash"), "torch": self.ours("torch")}
+    def contenders(self) -> dict[str, Callable[[], Attend]]:
+        """What makes each of those that have the row's option."""
+        found: dict[str, Callable[[], Attend]] = {
+            backend: partial(self.ours, backend) for backend in ("flash", "torch")
+        }
         if self.row.option in (None, "dropout"):
-            found["FlashAttention"] = self.libtorch(SDPBackend.FLASH_ATTENTION)
-            found["cuDNN"] = self.libtorch(SDPBackend.CUDNN_ATTENTION)
+            found["FlashAttention"] = partial(self.libtorch, SDPBackend.FLASH_ATTENTION)
+            found["cuDNN"] = partial(self.libtorch, SDPBackend.CUDNN_ATTENTION)
         if self.row.option != "dropout":
-            found["FlexAttention"] = self.flex()
+            found["FlexAttention"] = self.flex
         return found
 
     def both_passes(self, attend: Attend) -> list[Tensor]:
         out = attend(*self.inputs)
         return [out.detach(), *torch.autograd.grad(out, self.trainables, self.grad_out)]
 
+    def exact(self) -> list[Tensor]:
+        """Both passes of the reference in float32, for one sequence at a time to save memory."""
+        wide = [x.detach().float().requires_grad_() for x in self.trainables]
+        outputs = []
+        for b in range(len(self.grad_out)):
+            options = self.options[self.row.option].copy()
+            for name in options.keys() & {"segments", "key_mask"}:
+                options[name] = options[name][b, None]
+            if "bias" in options:
+                options["bias"] = wide[3][None]
+            q, k, v = (x[b, None] for x in wide[:3])
+            out = headwise.attention(
+                q, k, v, causal=self.row.causal, backend="reference", **options
+            )
+            torch.autograd.backward(out, self.grad_out[b, None].float())
+            outputs.append(out.detach())
+        return [torch.cat(outputs), *(x.grad for x in wide if x.grad is not None)]
 
-def check(problem: Problem, contenders: dict[str, Attend]) -> None:
-    """Every contender solves the same problem. With dropout, each draws its own pattern."""
-    expected = problem.both_passes(contenders["flash"])
-    for name, attend in contenders.items():
-        for actual, ours in zip(problem.both_passes(attend), expected, strict=True):
-            if problem.row.option == "dropout":
-                actual, ours = actual.float().norm(), ours.float().norm()
-            error = float((actual.float() - ours.float()).norm() / ours.float().norm())
-            if not error < 0.02:
-                raise SystemExit(f"{name} differs from the flash backend by {error}")
+
+def check(problem: Problem, attend: Attend, exact: list[Tensor]) -> None:
+    """With dropout, each contender draws its own pattern, so only the sizes can be compared."""
+    for actual, expected in zip(problem.both_passes(attend), exact, strict=True):
+        if problem.row.option == "dropout":
+            actual, expected = actual.float().norm(), expected.norm()
+        error = float((actual.float() - expected).norm() / expected.norm())
+        if not error < 0.02:
+            raise ValueError(f"it differs from the reference by {error}")
 
 
-def milliseconds(passes: dict[str, Callable[[], object]]) -> dict[str, float]:
-    """Medians over five rounds, in each of which every contender makes ten calls."""
-    samples: dict[str, list[float]] = {name: [] for name in passes}
+def milliseconds(work: Callable[[], object]) -> float:
+    """The median of five replays of a graph of ten calls, which leaves the host's time out."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(10):
+            work()
+    samples = []
     for _ in range(5):
-        for name, work in passes.items():
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for _ in range(10):
-                work()
-            torch.cuda.synchronize()
-            samples[name].append(100 * (time.perf_counter() - start))
-    return {name: round(statistics.median(each), 3) for name, each in samples.items()}
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        graph.replay()
+        torch.cuda.synchronize()
+        samples.append(100 * (time.perf_counter() - start))
+    return round(statistics.median(samples), 3)
 
 
-def main() -> None:
+def report(row: Row, device: str, timed: bool) -> dict[str, dict[str, float | str]]:
+    """Each contender's times, or how it failed."""
+    problem = Problem(row, device)
+    exact = problem.exact()
+    results: dict[str, dict[str, float | str]] = {}
+    for name, make in problem.contenders().items():
+        result = results[name] = {}
+        try:
+            check(problem, attend := make(), exact)
+            if timed:
+                result["forward"] = milliseconds(partial(attend, *problem.inputs))
+                result["both"] = milliseconds(partial(problem.both_passes, attend))
+        except Exception as error:
+            result["failed"] = repr(error)
+    return results
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="+", choices=list(ROWS))
     parser.add_argument("--untimed", action="store_true", help="only compiles and compares them")
     arguments = parser.parse_args()
+    failures = 0
     for name in arguments.rows:
-        problem = Problem(ROWS[name], "cuda")
-        contenders = problem.contenders()
-        check(problem, contenders)
-        if not arguments.untimed:
-            forward = {n: partial(f, *problem.inputs) for n, f in contenders.items()}
-            both = {n: partial(problem.both_passes, f) for n, f in contenders.items()}
-            times = {"forward": milliseconds(dict(forward)), "both": milliseconds(dict(both))}
-            print(json.dumps({"row": name, **times}), flush=True)
+        results = report(ROWS[name], "cuda", timed=not arguments.untimed)
+        failures += any("failed" in result for result in results.values())
+        print(json.dumps({"row": name, **results}), flush=True)
+    return 1 if failures else 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
