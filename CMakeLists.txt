@@ -28,6 +28,7 @@ endif()
 include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
 include(cmake/C10d.cmake)
+include(cmake/Profiles.cmake)
 add_subdirectory(src)
 
 if(HEADWISE_BUILD_TESTS)

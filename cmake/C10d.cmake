@@ -9,12 +9,13 @@ function(headwise_add_transport target)
   if(HEADWISE_GLOO_INCLUDE_DIR AND EXISTS ${torch}/include/torch/csrc/distributed/c10d)
     file(STRINGS ${torch}/lib/libtorch_cpu.so has_gloo LIMIT_COUNT 1 REGEX ProcessGroupGloo)
   endif()
-  if(has_gloo AND HEADWISE_NCCL_INCLUDE_DIR AND CUDAToolkit_FOUND
+  if(has_gloo AND HEADWISE_NCCL_INCLUDE_DIR AND headwise_has_cuda_headers
      AND EXISTS ${torch}/lib/libtorch_cuda.so)
     file(STRINGS ${torch}/lib/libtorch_cuda.so has_nccl LIMIT_COUNT 1 REGEX ProcessGroupNCCL)
   endif()
   if(HEADWISE_REQUIRE_NCCL AND NOT has_nccl)
-    message(FATAL_ERROR "NCCL needs a LibTorch with it, the CUDA Toolkit, nccl.h and Gloo's headers")
+    message(FATAL_ERROR "NCCL needs a LibTorch with it, CUDA Toolkit 12.4 or later, nccl.h and "
+                        "Gloo's headers")
   endif()
 
   if(NOT has_gloo)

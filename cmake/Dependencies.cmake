@@ -96,4 +96,10 @@ endif()
 if(EXISTS ${headwise_torch_root}/lib/libc10_cuda.so)
   find_package(CUDAToolkit QUIET)
 endif()
+# LibTorch's CUDA headers leave members out of its classes under a toolkit before 12.4, so objects
+# made with them would be smaller than the library takes them to be.
+set(headwise_has_cuda_headers OFF)
+if(CUDAToolkit_FOUND AND CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.4)
+  set(headwise_has_cuda_headers ON)
+endif()
 include(${CMAKE_CURRENT_LIST_DIR}/Nvcc.cmake)

@@ -27,7 +27,8 @@ set(layers
   "train: charts gpu io kernel/cpu nn ops ops/layers"
   "tasks: io model nn ops/layers text train"
   "inspect: io nn page tasks"
-  "program: charts gpu inspect io kernel kernel/cpu model nn ops ops/attention page tasks text train"
+  "program: charts gpu inspect io kernel kernel/cpu model nn ops ops/attention\
+   ops/attention/backends page tasks text train"
   "python: nn ops ops/attention page"
   "headwise.h: io nn ops/attention ops/layers page")
 

@@ -32,6 +32,7 @@ void abandon(at::cuda::CUDAGraph& graph, c10::MempoolId_t pool) {
   succeeds([&] {
     c10::cuda::CUDACachingAllocator::endAllocateToPool(c10::cuda::current_device(), pool);
     at::getHostAllocator(at::kCUDA)->end_allocate_to_pool(pool);
+    c10::cuda::CUDACachingAllocator::releasePool(c10::cuda::current_device(), pool);
   });
   succeeds([] {  // only a capture that ends well releases the generator
     at::cuda::CUDAGraph trivial;
@@ -43,31 +44,37 @@ void abandon(at::cuda::CUDAGraph& graph, c10::MempoolId_t pool) {
 
 class CudaGraph : public Graph {
  public:
+  explicit CudaGraph(const CudaGraph* neighbour)
+      : pool_(neighbour ? neighbour->pool_ : at::cuda::graph_pool_handle()) {}
+
   void capture(const std::function<void()>& work) override {
-    const c10::MempoolId_t pool = at::cuda::graph_pool_handle();
     graph_ = std::make_unique<at::cuda::CUDAGraph>();
-    graph_->capture_begin(pool);
+    graph_->capture_begin(pool_);
     try {
       work();
+      graph_->capture_end();
     } catch (...) {
-      abandon(*graph_, pool);
+      abandon(*graph_, pool_);
       throw;
     }
-    graph_->capture_end();
   }
 
   void replay() override { graph_->replay(); }
 
  private:
+  c10::MempoolId_t pool_;
   std::unique_ptr<at::cuda::CUDAGraph> graph_;
 };
 
 }  // namespace
 
-std::unique_ptr<Graph> new_graph() { return std::make_unique<CudaGraph>(); }
+std::unique_ptr<Graph> new_graph(const Graph* neighbour) {
+  return std::make_unique<CudaGraph>(static_cast<const CudaGraph*>(neighbour));
+}
 #else
-std::unique_ptr<Graph> new_graph() {
-  TORCH_CHECK(false, "this headwise was built without CUDA graphs, which need the CUDA Toolkit");
+std::unique_ptr<Graph> new_graph(const Graph* /*neighbour*/) {
+  TORCH_CHECK(false,
+              "this headwise was built without CUDA graphs, which need CUDA Toolkit 12.4 or later");
 }
 #endif
 

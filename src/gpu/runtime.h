@@ -35,7 +35,8 @@ class Graph {
   virtual void replay() = 0;
 };
 
-/// Throws if graphs were not built.
-std::unique_ptr<Graph> new_graph();
+/// Throws if graphs were not built. A graph keeps the memory of its temporaries. It shares that
+/// with any captured `neighbour`, so the two must not run at once, or read each other's results.
+std::unique_ptr<Graph> new_graph(const Graph* neighbour = nullptr);
 
 }  // namespace headwise::gpu

@@ -51,13 +51,15 @@ void add_backend(CLI::App& parser, Backend& backend) {
       ->default_str("auto");
 }
 
-Backend use_backend(Transformer model, Backend backend, c10::ScalarType type, std::int64_t length) {
+Backend use_backend(Transformer model, Backend backend, c10::ScalarType type, std::int64_t length,
+                    bool padded) {
   model->set_backend(backend);
   const TransformerOptions& options = model->options;
   const at::Tensor like = model->parameters().front();
   const at::Tensor x =
       like.new_empty({1, options.heads, length, options.width_of_a_head()}, type).requires_grad_();
   AttentionOptions call = model::self_attention_call(options, x.device());
+  call.key_mask(padded ? like.new_ones({1, length}, at::kBool) : at::Tensor());
   return choose_backend(x, x, x, call.dropout(options.dropout).backend(backend)).backend;
 }
 

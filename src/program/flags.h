@@ -39,9 +39,9 @@ class MachineFlags {
 void add_backend(CLI::App& parser, Backend& backend);
 
 /// Gives the model, already on its device, the backend. Returns the one that will train it in
-/// `type` on sequences of `length` tokens, and throws if it cannot.
+/// `type` on sequences of `length` tokens, perhaps `padded`, and throws if it cannot.
 Backend use_backend(Transformer model, Backend backend, c10::ScalarType type = c10::kFloat,
-                    std::int64_t length = 1);
+                    std::int64_t length = 1, bool padded = false);
 
 /// A flag for a decimal whole number from `least` up. A default in that range is shown.
 CLI::Option* add_count(CLI::App& parser, const std::string& name, std::int64_t& value,

@@ -41,6 +41,7 @@ int run(int argc, char** argv) {
   headwise::program::add_attend_command(app);
   headwise::program::add_compare_command(app);
   headwise::program::add_bench_command(app);
+  headwise::program::add_tune_command(app);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

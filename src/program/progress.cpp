@@ -57,6 +57,10 @@ void ProgressDisplay::show(const StepReport& report) {
             << std::flush;
 }
 
+void ProgressDisplay::say(const std::string& line) const {
+  std::cout << (on_terminal_ ? kClearLine : "") << printable(line) << '\n' << std::flush;
+}
+
 std::string ProgressDisplay::status(const StepReport& report) const {
   const StepReport from = first_ && first_->step < report.step ? *first_ : StepReport{};
   const double each =

@@ -18,6 +18,8 @@ class ProgressDisplay {
   ProgressDisplay& operator=(const ProgressDisplay&) = delete;
 
   void show(const StepReport& report);
+  /// Prints a line that stays.
+  void say(const std::string& line) const;
 
  private:
   std::string status(const StepReport& report) const;

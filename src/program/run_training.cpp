@@ -4,6 +4,8 @@
 
 #include "program/progress.h"
 #include "program/stop_signals.h"
+#include "train/ranks/launch.h"
+#include "train/step.h"
 
 namespace headwise::program {
 namespace {
@@ -25,13 +27,32 @@ void print_notes(const Trainer& trainer, const TrainOptions& options) {
 
 bool train_with_progress(Trainer& trainer, const TrainOptions& options, std::int64_t length) {
   ProgressDisplay display(options.steps, options.batch * options.accumulation * length);
+  bool has_said_why = trainer.why_no_graph().has_value();
   return trainer.run([&](const StepReport& report) {
+    if (const auto reason = trainer.why_no_graph(); reason && !std::exchange(has_said_why, true)) {
+      display.say("Going on with no graph: " + *reason);
+    }
     display.show(report);
     return stop_signal() == 0;
   });
 }
 
 }  // namespace
+
+void print_start(const Trainer& trainer, const Training& training) {
+  const at::Device device = training.objective.model->parameters().front().device();
+  const std::optional<std::string> why_no_graph = trainer.why_no_graph();
+  const char* graph = training.run.cuda_graph && !why_no_graph ? ", CUDA graph" : ", no graph";
+  const std::int64_t processes = train::Launch::from_environment().count;
+  std::cout << "Training on " << describe(device) << ", "
+            << type_name(train::autocast_type(training.run).value_or(at::kFloat)) << ", "
+            << backend_name(training.backend) << " backend" << (device.is_cuda() ? graph : "")
+            << (processes > 1 ? c10::str(", ", processes, " processes") : "") << ": "
+            << training.sizes << '\n';
+  if (why_no_graph) {
+    std::cout << "There is no graph: " << *why_no_graph << '\n';
+  }
+}
 
 void run_training(Trainer& trainer, const Training& training, const char* advice) {
   const TrainOptions& options = training.recipe.train;

@@ -116,10 +116,9 @@ class SweepCommand {
                          c10::str(name_of(settings), "/seed=", recipe.train.seed)};
     std::cout << '\n' << run.directory << '\n';
 
-    Training training = flags_.prepare(recipe);
-    training.run.directory /= run.directory;
-    training.run.resume = true;
+    const Training training = flags_.prepare(recipe, run.directory);
     Trainer trainer(training.objective, recipe.train, training.run);
+    print_start(trainer, training);
     try {
       run_training(trainer, training, "Run the same command to continue.");
       run.history = trainer.history();

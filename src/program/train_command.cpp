@@ -14,16 +14,20 @@ class TrainCommand {
   void declare(CLI::App& parser) { flags_.declare(parser, "The run's directory"); }
 
   void run() {
-    launch_ = train::Launch::from_environment();
-    if (launch_.rank > 0) {
+    const std::int64_t rank = train::Launch::from_environment().rank;
+    if (rank > 0) {
       leave_printing_to_rank_0();
     }
     const Training training = prepared(flags_);
     catch_stop_signals();
     Trainer trainer(training.objective, training.recipe.train, training.run);
-    print_start(training);
+    print_start(trainer, training);
+    if (!flags_.base_directory().empty()) {
+      std::cout << "The architecture, tokenizer and first weights are those of "
+                << flags_.base_directory() << '\n';
+    }
     run_training(trainer, training, "Add --resume to continue.");
-    if (launch_.rank == 0 && !trainer.history().empty()) {
+    if (rank == 0 && !trainer.history().empty()) {
       training.print_summary(trainer.history().back());
     }
     std::cout << "\nThe model, metrics.jsonl and loss.svg are in " << flags_.directory() << '\n';
@@ -45,21 +49,7 @@ class TrainCommand {
     return flags.prepare(flags.recipe());
   }
 
-  void print_start(const Training& training) const {
-    std::cout << "Training on " << describe(training.objective.model->parameters().front().device())
-              << ", " << (training.run.bfloat16 ? "bfloat16" : "float32") << ", "
-              << backend_name(training.backend) << " backend"
-              << (training.run.cuda_graph ? ", CUDA graph" : "")
-              << (launch_.count > 1 ? c10::str(", ", launch_.count, " processes") : "") << ": "
-              << training.sizes << '\n';
-    if (!flags_.base_directory().empty()) {
-      std::cout << "The architecture, tokenizer and first weights are those of "
-                << flags_.base_directory() << '\n';
-    }
-  }
-
   TrainingFlags flags_;
-  train::Launch launch_;
 };
 
 }  // namespace

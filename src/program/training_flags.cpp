@@ -13,11 +13,13 @@
 #include "program/shipped_recipes.h"
 #include "program/stop_signals.h"
 #include "program/table.h"
+#include "program/tuning.h"
 #include "tasks/evaluation.h"
 #include "tasks/recipe.h"
 #include "tasks/unseen_characters.h"
 #include "train/checkpoint.h"
 #include "train/ranks/launch.h"
+#include "train/step.h"
 
 namespace headwise::program {
 namespace {
@@ -107,10 +109,18 @@ void TrainingFlags::declare(CLI::App& parser, const std::string& help_for_out) {
   add_count(parser, "--save-every", run_.save_every, "Steps between checkpoints; 0 for none", 0);
   machine_.declare(parser);
   add_backend(parser, backend_);
-  parser.add_option("--dtype", type_, "auto is bfloat16 on a GPU that has it, else float32")
-      ->check(CLI::IsMember({"auto", "float32", "bfloat16"}))
+  parser
+      .add_option("--dtype", type_,
+                  "auto is float32 on a CPU, bfloat16 from Ampere on, and else float16")
+      ->check(CLI::IsMember({"auto", "float32", "bfloat16", "float16"}))
       ->capture_default_str();
-  parser.add_flag("--cuda-graph", run_.cuda_graph, "Replays the step as a CUDA graph");
+  parser.add_flag_function(
+      "--cuda-graph,!--no-cuda-graph",
+      [this](std::int64_t count) {
+        TORCH_CHECK(count != 0, "give --cuda-graph or --no-cuda-graph, not both");
+        cuda_graph_ = count > 0;
+      },
+      "Insists on replaying the step as a CUDA graph, or forbids it; by default a GPU tries to");
 }
 
 void TrainingFlags::begin() {
@@ -120,7 +130,11 @@ void TrainingFlags::begin() {
   run_.directory = directory_;
   run_.keep_best = true;
   run_.bfloat16 = type_ == "auto" ? gpu::has_bfloat16(device_) : type_ == "bfloat16";
-  at::globalContext().setAllowTF32CuBLAS(true);
+  run_.float16 = type_ == "auto" ? device_.is_cuda() && !run_.bfloat16 : type_ == "float16";
+  run_.cuda_graph = cuda_graph_.value_or(device_.is_cuda());
+  run_.graph_is_optional = run_.cuda_graph && !cuda_graph_.has_value();
+  // TF32 rounds no more than either 16-bit type does.
+  at::globalContext().setAllowTF32CuBLAS(run_.bfloat16 || run_.float16);
   if (base_directory_.empty()) {
     TORCH_CHECK(!recipe_.empty(), "name a recipe, such as reverse or char-small, or give --init");
     const fs::path file = find_recipe(recipe_);
@@ -147,7 +161,7 @@ void TrainingFlags::begin() {
 
 void TrainingFlags::keep_edition_of_run(const fs::path& recipe_file) {
   for (const fs::path& file : earlier_editions(recipe_file)) {
-    const train::RunDirectory::Identity run = train::identity_of_run(directory_);
+    const train::RunDirectory::Identity run = train::facts_of_run(directory_).identity;
     const Recipe earlier = read_recipe(file);
     if (differences(overridden(earlier, settings()), run) < differences(recipe(), run)) {
       std::cout << "The run began with an earlier edition of its recipe, and keeps it: "
@@ -229,21 +243,52 @@ void TrainingFlags::check(const Recipe& recipe) {
   recipe.train.check();
 }
 
-Training TrainingFlags::prepare(const Recipe& recipe) {
-  Training training =
-      tasks::learns_rows(recipe) ? prepare_row_model(recipe) : prepare_language_model(recipe);
-  training.objective.identity[train::kBaseModelKey] = base_identity_;
-  if (!run_.cuda_graph) {  // which has no point between its batches
-    training.objective.loss = [loss = std::move(training.objective.loss)](std::int64_t batch) {
-      stop_if_signalled();
-      return loss(batch);
-    };
+Training TrainingFlags::prepare(const Recipe& recipe, const std::string& folder) {
+  RunOptions run = run_;
+  if (!folder.empty()) {
+    run.directory /= folder;
+    run.resume = true;
   }
+  Training training = tasks::learns_rows(recipe) ? prepare_row_model(recipe, run)
+                                                 : prepare_language_model(recipe, run);
+  training.objective.identity[train::kBaseModelKey] = base_identity_;
+  training.objective.loss = [loss = std::move(training.objective.loss)](std::int64_t batch) {
+    stop_if_signalled();
+    return loss(batch);
+  };
+  training.run.notes = {{"device", device_.is_cuda() ? gpu::properties(device_).name : "cpu"},
+                        {"backend", std::string(backend_name(training.backend))}};
   keep_freed_memory();
   return training;
 }
 
-Training TrainingFlags::prepare_language_model(const Recipe& recipe) {
+Backend TrainingFlags::settle_backend(const Transformer& model, const RunOptions& run,
+                                      std::int64_t length, bool padded) {
+  const at::ScalarType type = train::autocast_type(run).value_or(at::kFloat);
+  const auto use = [&](Backend asked) { return use_backend(model, asked, type, length, padded); };
+  if (!device_.is_cuda()) {
+    return use(backend_);
+  }
+  const bool may_use_the_kernel =
+      type != at::kFloat && (backend_ == Backend::Auto || backend_ == Backend::Flash);
+  if (may_use_the_kernel && !std::exchange(has_tuned_, true)) {
+    tune_if_new(device_);
+  }
+  // Backends round, and drop weights, in different ways.
+  if (backend_ == Backend::Auto && run.resume) {
+    auto notes = train::facts_of_run(run.directory).notes;
+    try {
+      if (notes["device"] == gpu::properties(device_).name) {
+        return use(parse_backend(notes["backend"]));
+      }
+    } catch (const c10::Error& error) {
+      TORCH_WARN("the run cannot keep the backend that it began with: ", error.msg());
+    }
+  }
+  return use(use(backend_));
+}
+
+Training TrainingFlags::prepare_language_model(const Recipe& recipe, const RunOptions& run) {
   const std::shared_ptr<const Dataset> data = data_for(recipe);
   const LanguageModel model = base_ ? model_to_fine_tune(*base_, recipe, *data, device_)
                                     : new_language_model(recipe, *data, device_);
@@ -251,9 +296,8 @@ Training TrainingFlags::prepare_language_model(const Recipe& recipe) {
   objective.evaluate = tasks::evaluator(model, data, progress_of_evaluation());
   return {model.recipe,
           std::move(objective),
-          run_,
-          use_backend(model.transformer, backend_, run_.bfloat16 ? at::kBFloat16 : at::kFloat,
-                      data->sequence_length()),
+          run,
+          settle_backend(model.transformer, run, data->sequence_length(), /*padded=*/false),
           c10::str(fixed(model.recipe.model.parameter_count(), 0), " parameters, ",
                    model.tokenizer->size(), " tokens in the vocabulary"),
           data->sequence_length(),
@@ -263,18 +307,20 @@ Training TrainingFlags::prepare_language_model(const Recipe& recipe) {
           }};
 }
 
-Training TrainingFlags::prepare_row_model(const Recipe& recipe) {
+Training TrainingFlags::prepare_row_model(const Recipe& recipe, const RunOptions& run) {
   tasks::RowPlan plan = plan_for(recipe);
   Objective objective = tasks::row_objective(plan, device_, progress_of_evaluation());
   const tasks::RowModel& model = plan.model;
-  model.network->set_backend(backend_);
+  const Backend backend =
+      settle_backend(model.network->encoder, run, plan.mean_tokens, /*padded=*/true);
+  model.network->set_backend(device_.is_cuda() ? backend : backend_);
   return {model.recipe,
           std::move(objective),
-          run_,
-          use_backend(model.network->encoder, backend_, run_.bfloat16 ? at::kBFloat16 : at::kFloat),
+          run,
+          backend,
           sizes_of(plan),
           plan.mean_tokens,
-          [held_out = plan.held_out, directory = run_.directory](const StepReport& last) {
+          [held_out = plan.held_out, directory = run.directory](const StepReport& last) {
             print_run_summary(tasks::load_row_model(directory), held_out, last);
           }};
 }

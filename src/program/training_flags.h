@@ -42,7 +42,8 @@ class TrainingFlags {
   Recipe recipe(const Settings& more = {}) const;
   /// Throws if the recipe is invalid, or does not suit the data.
   void check(const Recipe& recipe);
-  Training prepare(const Recipe& recipe);
+  /// The run is in `--out`, or in the `folder` below it, where it always resumes.
+  Training prepare(const Recipe& recipe, const std::string& folder = "");
 
   at::Device device() const { return device_; }
   const std::string& directory() const { return directory_; }
@@ -56,8 +57,12 @@ class TrainingFlags {
   std::shared_ptr<const Dataset> data_for(const Recipe& recipe);
   tasks::RowPlan plan_for(const Recipe& recipe);
 
-  Training prepare_language_model(const Recipe& recipe);
-  Training prepare_row_model(const Recipe& recipe);
+  Training prepare_language_model(const Recipe& recipe, const RunOptions& run);
+  Training prepare_row_model(const Recipe& recipe, const RunOptions& run);
+  /// Gives `model` its backend, and returns it. On a GPU a run has one for all its calls, which the
+  /// profile chooses when the run begins.
+  Backend settle_backend(const Transformer& model, const RunOptions& run, std::int64_t length,
+                         bool padded);
 
   std::string recipe_;
   std::string base_directory_;
@@ -70,9 +75,11 @@ class TrainingFlags {
   std::string type_ = "auto";
   MachineFlags machine_;
   Backend backend_ = Backend::Auto;
+  std::optional<bool> cuda_graph_;
   RunOptions run_;
 
   at::Device device_ = at::kCPU;
+  bool has_tuned_ = false;
   Recipe written_;
   std::optional<LanguageModel> base_;
   std::string base_identity_ = "none";

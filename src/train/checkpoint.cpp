@@ -108,13 +108,16 @@ RunDirectory::RunDirectory(const std::filesystem::path& path, bool resume,
   io::remove_unfinished_writes(path);
 }
 
-void RunDirectory::save(const StateDict& state, const Progress& progress,
-                        const Identity& identity) const {
+void RunDirectory::save(const StateDict& state, const Progress& progress, const Identity& identity,
+                        const Identity& notes) const {
   const io::Json header{{"format_version", kFormatWithChecksums},
                         {"step", progress.step},
                         {"planned_steps", progress.planned_steps},
                         {"seconds", progress.seconds},
-                        {"identity", identity}};
+                        {"loss_scale", progress.loss_scale.scale},
+                        {"steps_at_loss_scale", progress.loss_scale.clean_steps},
+                        {"identity", identity},
+                        {"notes", notes}};
   save_safetensors(path() / kCheckpointFile, state, {{kHeaderKey, header.dump()}});
 }
 
@@ -127,7 +130,9 @@ std::optional<Progress> RunDirectory::restore(const StateDict& state, const Iden
   const std::string source = file.string();
   const io::Json header = read_header(source);
   return io::reading("the header of " + source, [&] {
-    const Progress progress{header.at("step"), header.at("planned_steps"), header.at("seconds")};
+    Progress progress{header.at("step"), header.at("planned_steps"), header.at("seconds")};
+    progress.loss_scale = {header.value("loss_scale", progress.loss_scale.scale),
+                           header.value("steps_at_loss_scale", progress.loss_scale.clean_steps)};
     TORCH_CHECK(progress.step >= 0, "the header of ", source, " is damaged: its step is negative");
     check_same_run(header.at("identity").get<Identity>(), identity, progress.step < steps, source);
     copy_state(load_safetensors(file), state, source);
@@ -135,13 +140,15 @@ std::optional<Progress> RunDirectory::restore(const StateDict& state, const Iden
   });
 }
 
-RunDirectory::Identity identity_of_run(const std::filesystem::path& directory) {
+RunFacts facts_of_run(const std::filesystem::path& directory) {
   const std::string file = directory / kCheckpointFile;
   if (!std::filesystem::exists(file)) {
     return {};
   }
   return io::reading("the header of " + file, [&] {
-    return read_header(file).at("identity").get<RunDirectory::Identity>();
+    const io::Json header = read_header(file);
+    return RunFacts{header.at("identity").get<RunDirectory::Identity>(),
+                    header.value("notes", RunDirectory::Identity())};
   });
 }
 

@@ -10,6 +10,7 @@
 #include "headwise/nn/projections.h"
 #include "io/files.h"
 #include "io/json.h"
+#include "train/loss_scale.h"
 
 namespace headwise::train {
 
@@ -37,6 +38,7 @@ struct Progress {
   std::int64_t step = 0;
   std::int64_t planned_steps = 0;
   double seconds = 0;
+  LossScale::State loss_scale;  // which only float16 steps move
 };
 
 /// Holds a lock on the directory for as long as it lives; the system drops it if the process dies.
@@ -51,7 +53,8 @@ class RunDirectory {
 
   const std::filesystem::path& path() const { return lock_.path(); }
 
-  void save(const StateDict& state, const Progress& progress, const Identity& identity) const;
+  void save(const StateDict& state, const Progress& progress, const Identity& identity,
+            const Identity& notes) const;
   /// Copies the checkpoint, if there is one, into `state`. Throws if it is of another run.
   /// Until it has done `steps`, a learning rate may be lowered, with a warning.
   std::optional<Progress> restore(const StateDict& state, const Identity& identity,
@@ -61,7 +64,12 @@ class RunDirectory {
   io::File lock_;
 };
 
+struct RunFacts {
+  RunDirectory::Identity identity;
+  RunDirectory::Identity notes;
+};
+
 /// Empty if the directory has no checkpoint.
-RunDirectory::Identity identity_of_run(const std::filesystem::path& directory);
+RunFacts facts_of_run(const std::filesystem::path& directory);
 
 }  // namespace headwise::train

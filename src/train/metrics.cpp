@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include <cmath>
 #include <fstream>
 
 #include "charts/chart.h"
@@ -28,7 +29,8 @@ std::optional<StepReport> report_in(const std::string& line) {
     return json.contains(key) && json[key].is_number() ? std::optional(json[key].get<double>())
                                                        : std::nullopt;
   };
-  const std::optional<double> loss = number("loss");
+  const bool overflowed = json.contains("loss") && json["loss"].is_null();  // JSON has no NaN
+  const std::optional<double> loss = overflowed ? std::optional<double>(NAN) : number("loss");
   const std::optional<double> seconds = number("seconds");
   if (!number("step") || !loss || !seconds) {
     return std::nullopt;

@@ -6,8 +6,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "gpu/runtime.h"
+#include "headwise/nn/per_head_attention.h"
+#include "nn/weights/parts.h"
 #include "ops/layers/fused.h"
 #include "ops/layers/product.h"
 
@@ -47,29 +50,68 @@ at::Tensor orthogonalize_batch(const at::Tensor& matrices) {
   return flat_like(matrices, x.to(matrices.scalar_type()));
 }
 
-/// Matrices of one shape; on a CPU, only one.
+/// Matrices of one shape; on a CPU, only one. A matrix may be several parameters, one below
+/// another.
 struct MuonBatch {
+  std::int64_t rows;
+  std::int64_t columns;
   std::vector<at::Tensor> weights;
   std::vector<at::Tensor> grads;
   std::vector<at::Tensor> means;
+
+  /// Each parameter's rows of [N,rows,columns], or of [N * rows,columns].
+  std::vector<at::Tensor> split(const at::Tensor& matrices) const {
+    std::vector<std::int64_t> heights(weights.size());
+    std::ranges::transform(weights, heights.begin(), [](const at::Tensor& x) { return x.size(0); });
+    return matrices.flatten(0, -2).split_with_sizes(heights);
+  }
 };
 
 void update_with_muon(const MuonBatch& batch, const at::Tensor& rate, const TrainOptions& options) {
-  const auto& [weights, grads, means] = batch;
+  const auto& [rows, columns, weights, grads, means] = batch;
   at::_foreach_lerp_(means, grads, 1 - options.muon_momentum);
-  const std::vector<at::Tensor> directions = at::_foreach_lerp(grads, means, options.muon_momentum);
+  const std::vector<at::Tensor> parts = at::_foreach_lerp(grads, means, options.muon_momentum);
+  const at::Tensor directions = parts.size() == 1 ? parts[0] : at::cat(parts);
   if (options.weight_decay > 0) {
     at::_foreach_mul_(weights, 1 - rate * options.weight_decay);
   }
   // Tall matrices get longer steps, so that each row changes as much as in a square one.
-  const at::Tensor& first = weights[0];
-  const double scale = std::sqrt(std::max(static_cast<double>(first.size(0)) / first.size(1), 1.0));
-  if (first.is_cpu()) {
-    first.addcmul_(orthogonalize(directions[0]), rate, -scale);
+  const double scale = std::sqrt(std::max(static_cast<double>(rows) / columns, 1.0));
+  if (directions.is_cpu()) {
+    const std::vector<at::Tensor> updates = batch.split(orthogonalize(directions));
+    for (std::size_t i = 0; i < weights.size(); ++i) {
+      weights[i].addcmul_(updates[i], rate, -scale);
+    }
   } else {
-    const at::Tensor updates = orthogonalize_batch(at::stack(directions)) * rate;
-    at::_foreach_add_(weights, updates.contiguous().unbind(), -scale);
+    const at::Tensor updates = orthogonalize_batch(directions.reshape({-1, rows, columns})) * rate;
+    at::_foreach_add_(weights, batch.split(updates.contiguous()), -scale);
   }
+}
+
+/// For each weight of an attention head, the first one of the matrix that the fused form keeps it
+/// in.
+std::map<const c10::TensorImpl*, const c10::TensorImpl*> fused_matrices(
+    const torch::nn::Module& model) {
+  std::map<const c10::TensorImpl*, const c10::TensorImpl*> firsts;
+  const auto note = [&](const torch::nn::Module& module) {
+    const auto* per_head = module.as<PerHeadMultiHeadAttention>();
+    if (per_head == nullptr) {
+      return;
+    }
+    const auto weights = [&](Projection which) {
+      return nn::Storage::of(*per_head, which).weights;
+    };
+    const MultiHeadAttentionOptions& options = per_head->options;
+    const bool are_one = options.kdim() == options.d_model() && options.vdim() == options.d_model();
+    for (const Projection which : {Projection::Query, Projection::Key, Projection::Value}) {
+      const at::Tensor first = weights(are_one ? Projection::Query : which).front();
+      for (const at::Tensor& weight : weights(which)) {
+        firsts[weight.unsafeGetTensorImpl()] = first.unsafeGetTensorImpl();
+      }
+    }
+  };
+  model.apply(torch::nn::Module::ConstModuleApplyFunction(note));
+  return firsts;
 }
 
 }  // namespace
@@ -92,7 +134,15 @@ Optimizer::Optimizer(const torch::nn::Module& model, const std::vector<at::Tenso
     return std::ranges::any_of(list, [&](const at::Tensor& y) { return x.is_same(y); });
   };
   const bool muon = options.optimizer == OptimizerKind::Muon;
-  std::vector<at::Tensor> seen;  // a tied weight has two names
+  const std::vector<at::Tensor> parameters = model.parameters();
+  for (const at::Tensor& matrix : hidden_matrices) {
+    TORCH_CHECK(!muon || is_among(matrix, parameters),
+                "headwise::Trainer: hidden_matrices must be ",
+                "parameters of the model, but has a copy, a view or another model's tensor");
+  }
+  const auto fused = fused_matrices(model);
+  std::map<const c10::TensorImpl*, std::size_t> numbers;  // of the matrices, by their first part
+  std::vector<at::Tensor> seen;                           // a tied weight has two names
   for (const auto& named : model.named_parameters()) {
     const at::Tensor& parameter = named.value();
     if (!parameter.requires_grad() || is_among(parameter, seen)) {
@@ -109,7 +159,12 @@ Optimizer::Optimizer(const torch::nn::Module& model, const std::vector<at::Tenso
     TORCH_CHECK(!slot.uses_muon() || parameter.dim() == 2,
                 "headwise::Trainer: Muon needs matrices, but ", named.key(), " is ",
                 parameter.sizes());
+    const c10::TensorImpl* own = parameter.unsafeGetTensorImpl();
+    slot.matrix = slot.uses_muon() && fused.contains(own)
+                      ? numbers.emplace(fused.at(own), slots_.size()).first->second
+                      : slots_.size();
   }
+  std::ranges::stable_sort(slots_, {}, &Slot::matrix);
   TORCH_CHECK(!slots_.empty(), "headwise::Trainer: the model has no parameter to train");
   TORCH_CHECK(!muon || std::ranges::any_of(slots_, &Slot::uses_muon),
               "headwise::Trainer: Muon needs hidden_matrices, the parameters that it is to update");
@@ -123,7 +178,7 @@ void Optimizer::set_schedule(double share) {
   muon_rate_.fill_(share * options_.muon_rate);
 }
 
-void Optimizer::step() {
+void Optimizer::step(const at::Tensor& skipped) {
   const torch::NoGradGuard no_grad;
   const std::vector<Slots> parts = parts_to_update();
   const auto for_each_part = [&](const auto& work) {
@@ -151,24 +206,34 @@ void Optimizer::step() {
     if (clipping.defined()) {
       at::_foreach_mul_(gradients_of(parts[part]), clipping);
     }
-    step_adamw(parts[part], /*matrices=*/true);
-    step_adamw(parts[part], /*matrices=*/false);
-    step_muon(parts[part]);
+    step_adamw(parts[part], /*matrices=*/true, skipped);
+    step_adamw(parts[part], /*matrices=*/false, skipped);
+    step_muon(parts[part], skipped);
   });
 }
 
+std::vector<at::Tensor> Optimizer::gradients() const {
+  std::vector<at::Tensor> all;
+  for (const Slots& part : parts_to_update()) {
+    std::ranges::copy(gradients_of(part), std::back_inserter(all));
+  }
+  return all;
+}
+
 /// An operation on a small tensor does not divide among threads. So a CPU gives each thread whole
-/// parameters, unless one is so large that it would hold up the others.
+/// matrices, unless one is so large that it would hold up the others.
 std::vector<Optimizer::Slots> Optimizer::parts_to_update() const {
   Slots all;
   std::int64_t total = 0;
   std::int64_t largest = 0;
+  std::int64_t in_last_matrix = 0;
   bool suit_kernels = true;
   for (const Slot& slot : slots_) {
     if (slot.parameter.grad().defined()) {
+      in_last_matrix = slot.parameter.numel() + (slot.continues(all) ? in_last_matrix : 0);
       all.push_back(&slot);
       total += slot.parameter.numel();
-      largest = std::max(largest, slot.parameter.numel());
+      largest = std::max(largest, in_last_matrix);
       suit_kernels = suit_kernels && ops::suits_kernel(slot.parameter);
     }
   }
@@ -180,7 +245,8 @@ std::vector<Optimizer::Slots> Optimizer::parts_to_update() const {
   std::vector<Slots> parts;
   std::int64_t in_last_part = total;
   for (const Slot* slot : all) {
-    if (in_last_part * kernel::kTasksPerWorker * workers >= total) {
+    if (in_last_part * kernel::kTasksPerWorker * workers >= total &&
+        (parts.empty() || !slot->continues(parts.back()))) {
       parts.emplace_back();
       in_last_part = 0;
     }
@@ -199,7 +265,7 @@ std::vector<at::Tensor> Optimizer::gradients_of(const Slots& slots) {
 }
 
 /// Only matrices decay, so they and the vectors take a call each.
-void Optimizer::step_adamw(const Slots& slots, bool matrices) const {
+void Optimizer::step_adamw(const Slots& slots, bool matrices, const at::Tensor& skipped) const {
   std::vector<at::Tensor> parameters;
   std::vector<at::Tensor> grads;
   std::vector<at::Tensor> means;
@@ -217,29 +283,40 @@ void Optimizer::step_adamw(const Slots& slots, bool matrices) const {
   if (parameters.empty()) {
     return;
   }
-  at::_foreach_add_(steps, 1);
+  skipped.defined() ? at::_foreach_add_(steps, 1 - skipped) : at::_foreach_add_(steps, 1);
   at::_fused_adamw_(parameters, grads, means, variances, {}, steps, adamw_rate_, options_.beta1,
                     options_.beta2, matrices ? options_.weight_decay : 0, /*eps=*/1e-8,
-                    /*amsgrad=*/false, /*maximize=*/false);
+                    /*amsgrad=*/false, /*maximize=*/false, /*grad_scale=*/{},
+                    skipped.defined() ? std::optional(skipped) : std::nullopt);
 }
 
 /// One matrix takes many small operations, so a GPU takes those of one shape as a batch.
-void Optimizer::step_muon(const Slots& slots) const {
-  std::vector<MuonBatch> batches;
+void Optimizer::step_muon(const Slots& slots, const at::Tensor& skipped) const {
+  std::map<std::size_t, std::int64_t> rows;  // of each matrix
+  for (const Slot* slot : slots) {
+    rows[slot->matrix] += slot->uses_muon() ? slot->parameter.size(0) : 0;
+  }
+  std::map<std::array<std::int64_t, 3>, MuonBatch> batches;
   for (const Slot* slot : slots) {
     const at::Tensor& weight = slot->parameter;
     if (slot->uses_muon()) {
-      const auto found = std::ranges::find_if(batches, [&](const MuonBatch& batch) {
-        return !weight.is_cpu() && batch.weights[0].sizes() == weight.sizes();
-      });
-      MuonBatch& batch = found == batches.end() ? batches.emplace_back() : *found;
+      const MuonBatch empty{rows[slot->matrix], weight.size(1)};
+      const auto apart = static_cast<std::int64_t>(weight.is_cpu() ? slot->matrix : 0);
+      MuonBatch& batch =
+          batches.try_emplace({empty.rows, empty.columns, apart}, empty).first->second;
       batch.weights.push_back(weight);
       batch.grads.push_back(weight.grad());
       batch.means.push_back(slot->mean);
     }
   }
-  for (const MuonBatch& batch : batches) {
-    update_with_muon(batch, muon_rate_, options_);
+  // A gradient that equals the mean leaves the mean as it is, and a rate of 0 the weights.
+  const at::Tensor is_skipped = skipped.defined() && !batches.empty() ? skipped > 0 : at::Tensor();
+  const at::Tensor rate = is_skipped.defined() ? muon_rate_ * (1 - skipped) : muon_rate_;
+  for (auto& [shape, batch] : batches) {
+    if (is_skipped.defined()) {
+      batch.grads = batch.split(at::where(is_skipped, at::cat(batch.means), at::cat(batch.grads)));
+    }
+    update_with_muon(batch, rate, options_);
   }
 }
 

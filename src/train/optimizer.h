@@ -19,8 +19,12 @@ class Optimizer {
 
   /// Sets the share of the full learning rates that the next steps use.
   void set_schedule(double share);
-  /// Updates each parameter that has a gradient.
-  void step();
+  /// Updates each parameter that has a gradient. Where the float32 scalar `skipped` is 1, no
+  /// parameter or state changes.
+  void step(const at::Tensor& skipped = {});
+
+  /// A tied weight's comes once.
+  std::vector<at::Tensor> gradients() const;
 
   /// The tensors that hold its state, named after their parameters. They are not copies.
   StateDict state() const;
@@ -32,7 +36,15 @@ class Optimizer {
     at::Tensor mean;      // of the gradients
     at::Tensor variance;  // AdamW only
     at::Tensor steps;     // AdamW only
+    /// Muon takes the heads of per-head attention as the one matrix that they are in the fused
+    /// form, so that both forms learn alike. Those share this number, and are neighbours in
+    /// `slots_`.
+    std::size_t matrix = 0;
+
     bool uses_muon() const { return !variance.defined(); }
+    bool continues(const std::vector<const Slot*>& before) const {
+      return !before.empty() && before.back()->matrix == matrix;
+    }
   };
 
   using Slots = std::vector<const Slot*>;
@@ -40,8 +52,8 @@ class Optimizer {
   /// The slots that have a gradient, in parts that can be updated at the same time.
   std::vector<Slots> parts_to_update() const;
   static std::vector<at::Tensor> gradients_of(const Slots& slots);
-  void step_adamw(const Slots& slots, bool matrices) const;
-  void step_muon(const Slots& slots) const;
+  void step_adamw(const Slots& slots, bool matrices, const at::Tensor& skipped) const;
+  void step_muon(const Slots& slots, const at::Tensor& skipped) const;
 
   TrainOptions options_;
   std::vector<Slot> slots_;

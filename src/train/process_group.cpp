@@ -1,7 +1,6 @@
 #include "headwise/train/process_group.h"
 
 #include <ATen/ATen.h>
-#include <c10/util/ScopeExit.h>
 
 #include "train/ranks/ranks.h"
 #include "train/seeds.h"
@@ -38,16 +37,9 @@ at::Tensor ProcessGroup::with_own_seed(std::int64_t batch, at::Device device,
   if (count() == 1) {
     return work();
   }
-  std::vector<at::Tensor> states;
-  std::int64_t seed = 0;
-  train::for_each_generator(device, [&](at::Generator& generator) {
-    states.push_back(generator.get_state());
-    seed = static_cast<std::int64_t>(generator.current_seed());
-  });
-  const auto put_back = c10::make_scope_exit([&] {
-    auto state = states.begin();
-    train::for_each_generator(device, [&](at::Generator& each) { each.set_state(*state++); });
-  });
+  const auto put_back = train::restoring_generators(device);
+  const auto seed =
+      static_cast<std::int64_t>(at::globalContext().defaultGenerator(device).current_seed());
   train::seed_generators(device, {seed, seed >> 32, batch, rank()});
   return work();
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/Context.h>
+#include <c10/util/ScopeExit.h>
 
 #include <array>
 #include <random>
@@ -14,6 +15,16 @@ inline void for_each_generator(at::Device device, const std::function<void(at::G
     const std::scoped_lock lock(generator.mutex());
     use(generator);
   }
+}
+
+/// The result puts the generators back as they are now, at the end of its scope.
+[[nodiscard]] inline auto restoring_generators(at::Device device) {
+  std::vector<at::Tensor> states;
+  for_each_generator(device, [&](at::Generator& each) { states.push_back(each.get_state()); });
+  return c10::make_scope_exit([=] {
+    auto state = states.begin();
+    for_each_generator(device, [&](at::Generator& each) { each.set_state(*state++); });
+  });
 }
 
 /// Only the lower 32 bits of each part count.

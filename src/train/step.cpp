@@ -1,9 +1,9 @@
 #include "train/step.h"
 
 #include <ATen/ATen.h>
+#include <c10/util/ScopeExit.h>
 
 #include "ops/autocast.h"
-#include "train/cuda_graph.h"
 #include "train/seeds.h"
 
 namespace headwise::train {
@@ -18,17 +18,31 @@ StateDict tensors_of(const torch::nn::Module& model) {
   return tensors;
 }
 
+std::optional<at::ScalarType> autocast_type(const RunOptions& run) {
+  TORCH_CHECK(!run.bfloat16 || !run.float16,
+              "headwise::Trainer: set bfloat16 or float16, not both");
+  if (!run.bfloat16 && !run.float16) {
+    return std::nullopt;
+  }
+  return run.bfloat16 ? at::kBFloat16 : at::kHalf;
+}
+
 Step::Step(const Objective& objective, const TrainOptions& options, const RunOptions& run)
     : objective_(objective),
       options_(options),
-      autocast_type_(run.bfloat16 ? std::optional(at::kBFloat16) : std::nullopt),
+      autocast_type_(autocast_type(run)),
       optimizer_(*objective.model, objective.hidden_matrices, options),
-      loss_(at::zeros({}, objective.model->parameters().front().options().dtype(at::kFloat))),
-      launch_([this] { compute(); }) {
+      loss_(at::zeros({}, objective.model->parameters().front().options().dtype(at::kFloat))) {
+  if (run.float16) {
+    loss_scale_.emplace(device());
+  }
+  TORCH_CHECK(run.cuda_graph || !run.graph_is_optional,
+              "headwise::Trainer: graph_is_optional needs cuda_graph");
   if (run.cuda_graph) {
-    TORCH_CHECK(!Launch::from_environment().is_under_torchrun,
-                "a step cannot be a CUDA graph under torchrun");
-    launch_ = as_cuda_graph(launch_, device());
+    graphs_.emplace(device(), /*required=*/!run.graph_is_optional);
+    if (Launch::from_environment().is_under_torchrun) {
+      graphs_->give_up("a step cannot be a CUDA graph under torchrun");
+    }
   }
 }
 
@@ -41,31 +55,87 @@ at::Tensor Step::run(std::int64_t steps_done) {
   }
   seed_generators(device(), seeds);
   optimizer_.set_schedule(options_.schedule(steps_done));
-  first_batch_ = steps_done * options_.accumulation;
-  launch_();
+  const std::int64_t shape = objective_.begin_step ? objective_.begin_step(steps_done) : 0;
+  if (!graphs_) {
+    compute(steps_done);
+    return loss_.clone();
+  }
+  if (!loss_is_checked_ && graphs_->would_capture(shape)) {
+    if (loss_depends_on_the_host(steps_done)) {
+      graphs_->give_up(
+          "the step cannot be a CUDA graph: its loss changes with its batch argument, or with "
+          "something else on the host, and a graph would repeat one step's values for ever");
+    }
+    loss_is_checked_ = true;
+  }
+  graphs_->run(shape, [&] { compute(steps_done); });
   return loss_.clone();
 }
 
-void Step::compute() {
+void Step::between_steps(const std::function<void()>& work) {
+  const ops::AutocastScope autocast(device().type(), autocast_type_);
+  try {
+    work();
+  } catch (const c10::OutOfMemoryError&) {
+    if (!graphs_ || !graphs_->give_up_for_memory()) {
+      throw;
+    }
+    objective_.model->zero_grad();  // they lie in the graph's memory
+    work();
+  }
+}
+
+std::optional<std::string> Step::why_no_graph() const {
+  return graphs_ ? graphs_->why_none() : std::nullopt;
+}
+
+at::Tensor Step::loss_of(std::int64_t batch) const {
+  const ops::AutocastScope autocast(device().type(), autocast_type_);
+  at::Tensor loss =
+      objective_.loss(objective_.shares_batches ? batch : batch * ranks_->count() + ranks_->rank());
+  TORCH_CHECK(loss.defined() && loss.dim() == 0, "headwise::Trainer: the loss must be a scalar");
+  return loss;
+}
+
+void Step::compute(std::int64_t steps_done) {
   objective_.model->zero_grad();
   loss_.zero_();
   for (std::int64_t i = 0; i < options_.accumulation; ++i) {
-    const std::int64_t batch = first_batch_ + i;
-    at::Tensor loss;
-    {
-      const ops::AutocastScope autocast(device().type(), autocast_type_);
-      loss = objective_.loss(objective_.shares_batches ? batch
-                                                       : batch * ranks_->count() + ranks_->rank());
-    }
-    TORCH_CHECK(loss.defined() && loss.dim() == 0, "headwise::Trainer: the loss must be a scalar");
-    loss = loss / (options_.accumulation * ranks_->count());
+    const at::Tensor loss =
+        loss_of(steps_done * options_.accumulation + i) / (options_.accumulation * ranks_->count());
     if (loss.requires_grad() || !objective_.shares_batches) {  // a share may be empty
-      loss.backward();
+      (loss_scale_ ? loss_scale_->scaled(loss) : loss).backward();
     }
     loss_ += loss.detach();
   }
-  ranks_->sum_gradients(*objective_.model, loss_);
-  optimizer_.step();
+  ranks_->sum_gradients(*objective_.model, loss_);  // so an overflow reaches every rank
+  optimizer_.step(loss_scale_ ? loss_scale_->unscale(optimizer_.gradients(), loss_) : at::Tensor());
+}
+
+/// With the same numbers on the device, the loss must be the same when it is called again, and when
+/// the host is as in other steps. This leaves the model and the generators as they were.
+bool Step::loss_depends_on_the_host(std::int64_t steps_done) const {
+  const auto loss_as_in = [&](std::int64_t step) {
+    const auto same_numbers = restoring_generators(device());
+    seed_generators(at::kCPU, {step});
+    std::vector<std::pair<at::Tensor, at::Tensor>> buffers;
+    for (const at::Tensor& buffer : objective_.model->buffers()) {
+      buffers.emplace_back(buffer.detach(), buffer.detach().clone());
+    }
+    const auto put_back = c10::make_scope_exit([&] {
+      for (const auto& [buffer, before] : buffers) {
+        buffer.copy_(before);
+      }
+    });
+    return loss_of(step * options_.accumulation).item<double>();
+  };
+  const double loss = loss_as_in(steps_done);
+  const auto change_in = [&](std::int64_t step) { return std::abs(loss_as_in(step) - loss); };
+  // Sums with atomic additions differ a little from one call to the next.
+  const double noise = change_in(steps_done);
+  const double allowed = 1e-5 * std::abs(loss) + 4 * noise;
+  return noise > 1e-3 * std::abs(loss) || change_in(steps_done - 1) > allowed ||
+         change_in(options_.steps - 1) > allowed;
 }
 
 StateDict Step::state() const {

@@ -8,7 +8,6 @@
 
 #include "headwise/io/safetensors.h"
 #include "nn/evaluation_mode.h"
-#include "ops/autocast.h"
 #include "train/best_model.h"
 #include "train/checkpoint.h"
 #include "train/divergence.h"
@@ -56,6 +55,7 @@ train::RunDirectory::Identity facts_of(const Objective& objective, const TrainOp
                 {"evaluating", objective.evaluate ? "on" : "off"},
                 {"keep_best", run.keep_best ? "on" : "off"},
                 {"bfloat16", run.bfloat16 ? "on" : "off"},
+                {"float16", run.float16 ? "on" : "off"},
                 {"the device", c10::str(device.type())}});
   return facts;
 }
@@ -78,7 +78,10 @@ class Trainer::Loop {
       open_directory();
     }
     follow_rank_0();
-    progress_ = {saved_.step, options.steps, saved_.seconds};
+    progress_ = {saved_.step, options.steps, saved_.seconds, saved_.loss_scale};
+    if (train::LossScale* scale = step_.loss_scale()) {
+      scale->restore(saved_.loss_scale);
+    }
     earlier_steps_ = saved_.planned_steps;
   }
 
@@ -120,6 +123,7 @@ class Trainer::Loop {
   std::optional<std::int64_t> earlier_steps() const {
     return earlier_steps_ == options_.steps ? std::nullopt : std::optional(earlier_steps_);
   }
+  std::optional<std::string> why_no_graph() const { return step_.why_no_graph(); }
 
  private:
   void open_directory() {
@@ -142,7 +146,9 @@ class Trainer::Loop {
   void follow_rank_0() {
     std::vector<at::Tensor> state{at::from_blob(&saved_.step, 1, at::kLong),
                                   at::from_blob(&saved_.planned_steps, 1, at::kLong),
-                                  at::from_blob(&saved_.seconds, 1, at::kDouble)};
+                                  at::from_blob(&saved_.seconds, 1, at::kDouble),
+                                  at::from_blob(&saved_.loss_scale.scale, 1, at::kDouble),
+                                  at::from_blob(&saved_.loss_scale.clean_steps, 1, at::kLong)};
     for (const auto& named : step_.state()) {
       state.push_back(named.second);
     }
@@ -186,7 +192,11 @@ class Trainer::Loop {
       ++progress_.step;
       progress_.seconds += elapsed.count() / static_cast<double>(count);
       reports.push_back({progress_.step, losses[i].item<double>(), progress_.seconds});
-      require_finite(std::isfinite(reports.back().loss), "the loss");
+      require_finite(run_.float16 || std::isfinite(reports.back().loss), "the loss");
+    }
+    if (const train::LossScale* scale = step_.loss_scale()) {  // it falls with each skipped step
+      progress_.loss_scale = scale->state();
+      require_finite(progress_.loss_scale.scale >= 1, "even unscaled, the loss or a gradient");
     }
     return reports;
   }
@@ -213,11 +223,11 @@ class Trainer::Loop {
     });
   }
 
-  Evaluation evaluate(bool whole) const {
+  Evaluation evaluate(bool whole) {
     const nn::EvaluationMode evaluating(*objective_.model);
-    const ops::AutocastScope autocast(step_.device().type(), step_.autocast_type());
     ranks_->broadcast(objective_.model->buffers());
-    Evaluation evaluation = objective_.evaluate(whole);
+    Evaluation evaluation;
+    step_.between_steps([&] { evaluation = objective_.evaluate(whole); });
     std::array figures{evaluation.loss, evaluation.accuracy.value_or(NAN)};
     ranks_->broadcast({at::from_blob(figures.data(), std::ssize(figures), at::kDouble)});
     evaluation = {figures[0], std::isnan(figures[1]) ? std::nullopt : std::optional(figures[1])};
@@ -231,7 +241,7 @@ class Trainer::Loop {
     }
     if (directory_) {
       metrics_.sync();
-      directory_->save(step_.state(), progress_, objective_.identity);
+      directory_->save(step_.state(), progress_, objective_.identity, run_.notes);
       objective_.export_model(directory_->path());
     }
     saved_ = progress_;
@@ -243,7 +253,8 @@ class Trainer::Loop {
     }
     throw train::Divergence(
         {__func__, __FILE__, __LINE__},
-        c10::str(what, " is not finite at step ", progress_.step, "; try a lower learning rate. ",
+        c10::str(what, " is not finite at step ", progress_.step, "; try a lower learning rate",
+                 run_.float16 ? ", or float32 in place of float16. " : ". ",
                  saved_.step > 0 ? c10::str("The checkpoint of step ", saved_.step, " is kept.")
                                  : "No checkpoint had been saved yet."));
   }
@@ -276,5 +287,7 @@ std::int64_t Trainer::steps_done() const { return loop_->steps_done(); }
 const std::vector<StepReport>& Trainer::history() const { return loop_->history(); }
 
 std::optional<std::int64_t> Trainer::earlier_steps() const { return loop_->earlier_steps(); }
+
+std::optional<std::string> Trainer::why_no_graph() const { return loop_->why_no_graph(); }
 
 }  // namespace headwise

@@ -150,6 +150,15 @@ TEST_P(FusedKernels, TakeLargePlainCallsWhateverOtherCallersDidBefore) {
   }
 }
 
+TEST_P(FusedKernels, GiveFiniteGradientsWhereEveryScoreIsFarBelowZero) {
+  for (const std::int64_t length : {576, 640}) {
+    const at::Tensor k = at::ones({8, 8, length, 64}, device()).to(narrow_types().back());
+    const at::Tensor q = (k * -15).requires_grad_();  // so every score is -120
+    const at::Tensor out = attention(q, k, k, options());
+    EXPECT_TRUE(close(with_gradients(out, k, {q})[1], at::zeros_like(k), 0.01)) << length;
+  }
+}
+
 TEST_P(FusedKernels, HaveSecondDerivativesInSixteenBits) {
   const auto second = [](const at::Tensor& values, const AttentionOptions& with) {
     const at::Tensor x = values.detach().requires_grad_();

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import os
 import random
 import subprocess
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build"
 PROGRAM = BUILD / "bin" / "headwise"
+STAND_IN = BUILD / "tests" / "headwise-stand-in"
 
 
 def run(program, *arguments, ok=True, **options):
@@ -44,8 +46,30 @@ def probe(*arguments, **options):
     return run(BUILD / "tests" / "probe", *arguments, **options)
 
 
+def stand_in(*arguments, **options):
+    """The program on the stand-in for CUDA. Nothing that it does is a result from a GPU."""
+    return run(STAND_IN, *arguments, **options)
+
+
+def losses(directory):
+    return [line["loss"] for line in metrics(directory)]
+
+
 def metrics(directory):
     return [json.loads(line) for line in (directory / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture(scope="session")
+def tuned_cache(tmp_path_factory):
+    """A cache with the stand-in's profile, in which the slow emulator wins no call."""
+    cache = tmp_path_factory.mktemp("cache")
+    stand_in("tune", env=os.environ | {"XDG_CACHE_HOME": str(cache)})
+    return cache
+
+
+@pytest.fixture
+def tuned(tuned_cache, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tuned_cache))
 
 
 @pytest.fixture(scope="session")

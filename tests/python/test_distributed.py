@@ -1,6 +1,7 @@
 """Several processes train as one does, on loopback."""
 
 import contextlib
+import json
 import os
 import random
 import signal
@@ -12,8 +13,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import BUILD, PROGRAM, metrics, probe, refusal, run, write_dates
-from safetensors.numpy import load_file
+from conftest import (
+    BUILD,
+    PROGRAM,
+    STAND_IN,
+    losses,
+    metrics,
+    probe,
+    refusal,
+    run,
+    stand_in,
+    write_dates,
+)
+from safetensors.numpy import load_file, save_file
+from test_stand_in import read_checkpoint
 
 
 def torchrun(count, *flags):
@@ -109,8 +122,24 @@ def test_a_run_moves_between_counts_even_with_more_ranks_than_rows(story, tmp_pa
     run(*small_run(story, tmp_path / "alone", 30, *settings))
     for count, steps in ((2, 10), (3, 20), (1, 30)):
         together([small_run(story, tmp_path / "moved", steps, *settings)] * count)
-    losses = [[line["loss"] for line in metrics(tmp_path / name)] for name in ("alone", "moved")]
-    assert losses[1] == pytest.approx(losses[0], abs=1e-4)
+    assert losses(tmp_path / "moved") == pytest.approx(losses(tmp_path / "alone"), abs=1e-4)
+
+
+def test_in_float16_all_ranks_skip_the_same_steps(story, tmp_path):
+    """Each run resumes at a scale that is too high, which on 3 ranks only the first 2 can see."""
+    for count in (1, 3):
+        out, settings = tmp_path / str(count), ["batch=2", "warmup=100", "accumulation=2"]
+        together([[*small_run(story, out, 10, *settings), "--dtype", "float16"]] * count)
+        header, tensors = read_checkpoint(out)
+        header = json.dumps(header | {"loss_scale": 2.0**30})
+        save_file(tensors, out / "checkpoint.safetensors", {"headwise.checkpoint": header})
+        together([[*small_run(story, out, 40, *settings), "--dtype", "float16"]] * count)
+        header, tensors = read_checkpoint(out)
+        skipped = 40 - tensors["optimizer.token_embedding.steps"]
+        assert 5 < skipped < 25 and header["loss_scale"] == 2.0 ** (30 - skipped)
+        assert losses(out)[-1] < losses(out)[0] - 0.5  # one rank that took a step would give NaN
+    # A rank's gradients are of its own share, so later the two may overflow at different scales.
+    assert losses(tmp_path / "3")[:20] == pytest.approx(losses(tmp_path / "1")[:20], abs=5e-3)
 
 
 def test_a_rank_killed_at_a_random_moment_changes_no_bit(story, tmp_path):
@@ -177,8 +206,7 @@ def test_a_rank_with_other_data_or_another_recipe_is_named(story, tmp_path):
 
 def test_a_launch_that_cannot_work_is_refused_in_words(tmp_path):
     flags, first = ["reverse", "--out", tmp_path / "run"], environment(0, 2, free_port(), timeout=1)
-    without_c10d = BUILD / "tests/headwise-stand-in"
-    assert "without c10d" in run(without_c10d, "train", *flags, ok=False, env=first)
+    assert "without c10d" in stand_in("train", *flags, ok=False, env=first)
     assert "rank 1 did not join" in refusal("train", *flags, env=first)
     assert "RANK must be" in refusal("train", *flags, env=first | {"RANK": "2"})
     assert "one process" in refusal("sweep", *flags, "--vary", "heads=1,2", env=first)
@@ -186,9 +214,22 @@ def test_a_launch_that_cannot_work_is_refused_in_words(tmp_path):
 
 
 def test_a_rank_with_no_gpu_of_its_own_is_refused(tmp_path):
-    command = [BUILD / "tests/headwise-stand-in", "train", "reverse", "--out", tmp_path]
+    command = [STAND_IN, "train", "reverse", "--out", tmp_path]
     third = environment(2, 3, free_port()) | {"LOCAL_RANK": "2"}  # the stand-in has two
     assert "local rank 2 needs a GPU of its own" in run(*command, ok=False, env=third)
+
+
+def test_a_rank_with_no_local_rank_takes_the_first_gpu(story_model):
+    pod = os.environ | {"RANK": "5", "WORLD_SIZE": "8"}
+    assert stand_in("generate", story_model, "--tokens", 3, env=pod)
+
+
+def test_a_gpu_under_torchrun_goes_on_without_a_graph_unless_it_must(tmp_path):
+    alone = environment(0, 1, free_port()) | {"TORCHELASTIC_RUN_ID": "one"}
+    train = ["train", "reverse", "--steps", 5, "--dtype", "float32", "--out", tmp_path]
+    assert "under torchrun" in stand_in(*train, "--cuda-graph", env=alone, ok=False)
+    first, second, *_ = stand_in(*train, env=alone).splitlines()
+    assert "no graph" in first and "under torchrun" in second
 
 
 def test_a_users_own_model_trains_as_with_accumulation_and_ends_the_same_on_all(tmp_path):

@@ -6,7 +6,7 @@ import shlex
 import pytest
 from conftest import ROOT, headwise, write_dates
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -60,7 +60,18 @@ def test_commands_run(tmp_path):
 
 @pytest.mark.parametrize(
     "command",
-    ["train", "sweep", "eval", "generate", "export", "inspect", "attend", "compare", "bench"],
+    [
+        "train",
+        "sweep",
+        "eval",
+        "generate",
+        "export",
+        "inspect",
+        "attend",
+        "compare",
+        "bench",
+        "tune",
+    ],
 )
 def test_help_has_an_example(command):
     assert f"Examples:\n  headwise {command}" in headwise(command, "--help")

@@ -1,6 +1,7 @@
 """What users stored with a released version must open in every later one.
 
-tests/train/version-1 was written by format version 1. Never regenerate it.
+tests/train/version-1 and version-2-per-head were written by those format versions. Never
+regenerate them.
 """
 
 import shutil
@@ -24,6 +25,16 @@ def test_a_version_1_run_resumes_as_it_did_then(tmp_path):
     assert metrics(run)[:120] == metrics(VERSION_1)
     losses = [line["loss"] for line in metrics(run)[120:]]
     assert losses == pytest.approx([0.03857, 0.06871, 0.10449, 0.02266], abs=2e-5)
+
+
+def test_a_version_2_run_of_per_head_attention_under_muon_resumes(tmp_path):
+    stored = ROOT / "tests/train/version-2-per-head"
+    run = shutil.copytree(stored, tmp_path / "run")
+    headwise(
+        "train", run / "recipe.json", "--out", run, "--resume", "--steps", 60, "--device", "cpu"
+    )
+    assert metrics(run)[:30] == metrics(stored)
+    assert metrics(run)[-1]["val_loss"] < 0.9 * metrics(stored)[-1]["val_loss"]
 
 
 @pytest.mark.parametrize("first", [ROOT / "models/earlier/char-fast/1.json", "char-fast"])

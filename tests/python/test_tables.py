@@ -9,7 +9,7 @@ import signal
 import subprocess
 
 import pytest
-from conftest import BUILD, PROGRAM, ROOT, headwise, metrics, refusal, run
+from conftest import PROGRAM, ROOT, headwise, metrics, refusal
 from test_train_command import without_times
 
 TINY = ["--device", "cpu", "--set", "layers=1", "width=16", "heads=2", "mlp_width=16", "warmup=0"]
@@ -178,15 +178,6 @@ def test_a_stopped_run_resumes_bit_for_bit(tmp_path):
         assert (tmp_path / "a" / name).read_bytes() == (tmp_path / "b" / name).read_bytes()
     (tmp_path / "t.csv").write_text(as_csv(ROWS[::-1]))
     assert "the table was" in refusal(*stopped)
-
-
-@pytest.mark.parametrize("recipe", ["pairs", "labels"])
-def test_a_graph_on_the_stand_in_for_cuda_trains_as_eager_steps_do(recipe, tmp_path):
-    (tmp_path / "t.csv").write_text(as_csv((a, b[-1]) for a, b in ROWS))
-    for name, graph in (("eager", []), ("graph", ["--cuda-graph"])):
-        flags = ["--data", tmp_path / "t.csv", "--out", tmp_path / name, *TINY[2:], "dropout=0"]
-        run(BUILD / "tests/headwise-stand-in", "train", recipe, *flags, "--steps", 8, *graph)
-    assert without_times(tmp_path / "eager") == without_times(tmp_path / "graph")
 
 
 def test_the_first_stored_model_of_pairs_still_answers_and_resumes(tmp_path):

@@ -211,6 +211,7 @@ def test_a_newer_format_is_refused(story_model, tmp_path):
         (["reverse", "--steps", "0"], "train.steps"),
         (["reverse", "--device", "cuda:99"], "cuda:99"),
         (["reverse", "--device", "cpu", "--cuda-graph"], "needs a GPU"),
+        (["reverse", "--cuda-graph", "--no-cuda-graph"], "not both"),
     ],
 )
 def test_a_mistake_is_named_and_leaves_no_directory(arguments, words, tmp_path):

@@ -81,6 +81,7 @@ class Hooks : public at::CUDAHooksInterface {
   bool isAvailable() const override { return true; }
   bool hasCUDA() const override { return true; }
   bool hasPrimaryContext(c10::DeviceIndex /*index*/) const override { return true; }
+  long versionCUDART() const override { return 0; }
   int getNumGPUs() const override { return kDevices; }
   c10::DeviceIndex deviceCount() const override { return kDevices; }
   c10::DeviceIndex current_device() const override { return current_index; }
@@ -101,6 +102,11 @@ const at::RegistererCUDAHooksRegistry kHooksRegistration(
     "CUDAHooks", at::CUDAHooksRegistry(), at::RegistererCUDAHooksRegistry::DefaultCreator<Hooks>);
 
 }  // namespace
+
+bool has_fault(std::string_view name) {
+  const char* planted = std::getenv("HEADWISE_STAND_IN_FAULT");
+  return planted != nullptr && planted == name;
+}
 
 CapabilityScope::CapabilityScope(int capability)
     : previous_(std::exchange(shared_properties().capability, capability)) {}

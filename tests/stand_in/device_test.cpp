@@ -111,6 +111,11 @@ TEST(StandIn, HasFusedKernelsWithTheFaultsOfTheRealOnes) {
   const at::Tensor gradient = halves({1, 5, 3, 8}).transpose(1, 2);
   const at::Tensor first = with_gradients(attend(1), gradient, {x})[1];
   EXPECT_FALSE(close(with_gradients(attend(1), gradient.contiguous(), {x})[1], first, 0.1));
+
+  const at::Tensor keys = at::ones({1, 1, 64, 8}, x.options());
+  const at::Tensor far = (-keys).requires_grad_();
+  const at::Tensor out = at::scaled_dot_product_attention(far, keys, keys, {}, 0, false, 15);
+  EXPECT_TRUE(with_gradients(out, keys, {far})[1].isnan().all().item<bool>());
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <set>
 
+#include "gpu/runtime.h"
 #include "stand_in/graph.h"
 #include "stand_in/kernels.h"
 #include "stand_in/memory.h"
@@ -76,6 +77,9 @@ bool reads_on_host(const Launch& launch) {
     return std::any_of(indices.begin(), indices.end(),
                        [](const at::Tensor& x) { return x.scalar_type() == at::kBool; });
   }
+  if (schema.name() == "aten::equal") {  // a tensor is taken to equal itself
+    return !launch.tensor("self").is_same(launch.tensor("other"));
+  }
   if (schema.name() == "aten::repeat_interleave") {
     return launch["output_size"].isNone();
   }
@@ -134,6 +138,8 @@ void admit(const Launch& launch) {
     refuse_during_capture("a host read by " + name);
     ++host_reads;
   }
+  TORCH_CHECK(only_allocates(schema) || gpu::properties(launch.device).capability >= kTuring,
+              "CUDA error: no kernel image is available for execution on the device");
   operations += only_allocates(schema) ? 0 : 1;
 }
 

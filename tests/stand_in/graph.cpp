@@ -10,6 +10,7 @@
 
 #include "gpu/runtime.h"
 #include "stand_in/memory.h"
+#include "stand_in/stand_in.h"
 
 namespace headwise::stand_in {
 namespace {
@@ -27,6 +28,7 @@ struct Capture {
   at::Tensor generator_state = generator.get_state();
   std::map<const c10::StorageImpl*, Undo> written;
   std::vector<std::function<void()>> operations;
+  std::shared_ptr<Pool> pool;
   bool spoiled = false;
 
   void undo() {
@@ -44,13 +46,19 @@ std::unique_ptr<Capture> open_capture;
 
 class RecordedGraph : public gpu::Graph {
  public:
+  explicit RecordedGraph(const RecordedGraph* neighbour)
+      : pool_(neighbour ? neighbour->pool_ : std::make_shared<Pool>()) {}
+
   void capture(const std::function<void()>& work) override {
     refuse_during_capture("another capture");
     TORCH_CHECK(current_stream(at::kCUDA).id() != 0,
                 "CUDA graphs must be captured on a non-default stream");
     open_capture = std::make_unique<Capture>();
     const auto close = c10::make_scope_exit([] { std::exchange(open_capture, nullptr)->undo(); });
+    open_capture->pool = pool_;
     work();
+    TORCH_CHECK_WITH(OutOfMemoryError, !has_fault("capture-memory"), "CUDA out of memory");
+    open_capture->spoiled = open_capture->spoiled || has_fault("capture-error");
     TORCH_CHECK(!open_capture->spoiled, "CUDA error: the capture failed after an earlier error");
     operations_ = std::move(open_capture->operations);
   }
@@ -63,12 +71,15 @@ class RecordedGraph : public gpu::Graph {
   }
 
  private:
+  std::shared_ptr<Pool> pool_;
   std::vector<std::function<void()>> operations_;
 };
 
 }  // namespace
 
 bool is_capturing() { return open_capture != nullptr; }
+
+std::shared_ptr<Pool> pool_of_capture() { return open_capture ? open_capture->pool : nullptr; }
 
 void refuse_during_capture(std::string_view action) {
   if (open_capture) {
@@ -99,6 +110,8 @@ void record_for_replay(at::Device device, std::function<void()> operation) {
 
 }  // namespace headwise::stand_in
 
-std::unique_ptr<headwise::gpu::Graph> headwise::gpu::new_graph() {
-  return std::make_unique<stand_in::RecordedGraph>();
+std::unique_ptr<headwise::gpu::Graph> headwise::gpu::new_graph(const Graph* neighbour) {
+  using stand_in::RecordedGraph;
+  TORCH_CHECK(!stand_in::has_fault("no-graphs"), "this headwise was built without CUDA graphs");
+  return std::make_unique<RecordedGraph>(static_cast<const RecordedGraph*>(neighbour));
 }

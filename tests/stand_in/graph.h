@@ -5,11 +5,16 @@
 #include <ATen/core/Tensor.h>
 
 #include <functional>
+#include <memory>
 #include <string_view>
+
+#include "stand_in/memory.h"
 
 namespace headwise::stand_in {
 
 bool is_capturing();
+/// Null outside a capture.
+std::shared_ptr<Pool> pool_of_capture();
 
 /// Throws during a capture, and spoils it.
 void refuse_during_capture(std::string_view action);

@@ -2,6 +2,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
+#include <ATen/TensorOperators.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/record_function.h>
 #include <c10/util/ScopeExit.h>
@@ -9,6 +10,8 @@
 #include <set>
 
 #include "gpu/runtime.h"
+#include "stand_in/graph.h"
+#include "stand_in/stand_in.h"
 
 namespace headwise::stand_in {
 namespace {
@@ -19,22 +22,34 @@ Stack on_the_cpu(const Launch& launch) {
   return stack;
 }
 
-/// Tensor cores sum 16-bit products in float32, and take bfloat16 only from Ampere on.
+/// Tensor cores sum 16-bit products in float32, and take bfloat16 and TF32 only from Ampere on.
 Stack matrix_product(const Launch& launch) {
   const at::ScalarType type = launch.tensor("self").scalar_type();
   TORCH_CHECK(type != at::kBFloat16 || gpu::has_bfloat16(launch.device),
               "this GPU has no bfloat16 matrix product");
-  if (!at::isReducedFloatingType(type)) {
+  const bool in_tf32 = type == at::kFloat && at::globalContext().allowTF32CuBLAS() &&
+                       gpu::has_bfloat16(launch.device);
+  if (!at::isReducedFloatingType(type) && !in_tf32) {
     return on_the_cpu(launch);
   }
   Launch wide = launch;
   for (c10::IValue& argument : wide.arguments) {
     if (argument.isTensor()) {
       TORCH_CHECK(argument.toTensor().scalar_type() == type, "the matrices' types must be equal");
-      argument = argument.toTensor().to(at::kFloat);
+      const at::Tensor x = argument.toTensor().to(at::kFloat);
+      argument = in_tf32 ? (x.view(at::kInt) & ~0x1fff).view(at::kFloat) : x;
     }
   }
   return {on_the_cpu(wide).front().toTensor().to(type)};
+}
+
+/// Makes one gradient infinite in the process's tenth step.
+Stack unscale_with_an_overflow(const Launch& launch) {
+  static int steps = 0;
+  if (!is_capturing() && ++steps == 10) {
+    launch["self"].toTensorList().get(0).view(-1)[0].fill_(INFINITY);
+  }
+  return on_the_cpu(launch);
 }
 
 Kernel kernel_for(const c10::FunctionSchema& schema) {
@@ -42,6 +57,10 @@ Kernel kernel_for(const c10::FunctionSchema& schema) {
                                                "aten::baddbmm"};
   if (kProducts.contains(schema.name()) && schema.overload_name().empty()) {
     return matrix_product;
+  }
+  if (schema.name() == "aten::_amp_foreach_non_finite_check_and_unscale_" &&
+      has_fault("overflow")) {
+    return unscale_with_an_overflow;
   }
   if (schema.name() == "aten::_efficientzerotensor") {  // a device tensor here needs memory
     return

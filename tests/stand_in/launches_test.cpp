@@ -4,6 +4,7 @@
 #include "ops/autocast.h"
 #include "stand_in/stand_in.h"
 #include "support/testing.h"
+#include "tasks/rows/row_model.h"
 #include "train/step.h"
 
 namespace headwise::test {
@@ -12,13 +13,13 @@ namespace {
 class StandInLaunches : public testing::Test {
  protected:
   /// One step of a shipped recipe, after a first one.
-  stand_in::Counts step_of(const std::string& name, bool bfloat16,
+  stand_in::Counts step_of(const std::string& name, const RunOptions& run,
                            at::Device device = {at::kCUDA, 0}) const {
     const Recipe recipe = read_recipe(HEADWISE_MODELS "/" + name + ".json");
     const Corpus corpus = read_corpus({folder_.write("text.txt", c10::str(at::arange(300)))});
     const std::shared_ptr<Dataset> data = text_dataset(corpus, recipe.data, recipe.model, device);
     const Objective objective = language_objective(new_language_model(recipe, *data, device), data);
-    train::Step step(objective, recipe.train, {.bfloat16 = bfloat16});
+    train::Step step(objective, recipe.train, run);
     step.run(0);
     return stand_in::count([&] { step.run(1); });
   }
@@ -41,18 +42,38 @@ testing::AssertionResult takes_at_most(std::int64_t operations, const stand_in::
 }
 
 TEST_F(StandInLaunches, AStepNeverWaitsForTheHostOnEitherGpu) {
-  EXPECT_TRUE(takes_at_most(250, step_of("char-small", /*bfloat16=*/true)));
-  EXPECT_TRUE(takes_at_most(250, step_of("char-small", /*bfloat16=*/false, {at::kCUDA, 1})));
+  EXPECT_TRUE(takes_at_most(250, step_of("char-small", {.bfloat16 = true})));
+  EXPECT_TRUE(takes_at_most(250, step_of("char-small", {}, {at::kCUDA, 1})));
 }
 
 TEST_F(StandInLaunches, AStepWithRotaryPositionsAndMuonIsShort) {
-  EXPECT_TRUE(takes_at_most(350, step_of("char-fast", /*bfloat16=*/true)));
-  EXPECT_TRUE(takes_at_most(350, step_of("char-fast", /*bfloat16=*/true, {at::kCUDA, 1})));
+  EXPECT_TRUE(takes_at_most(350, step_of("char-fast", {.bfloat16 = true})));
+  EXPECT_TRUE(takes_at_most(350, step_of("char-fast", {.bfloat16 = true}, {at::kCUDA, 1})));
 }
 
-TEST_F(StandInLaunches, MuonUsesNoBFloat16BeforeAmpere) {
+TEST_F(StandInLaunches, BeforeAmpereMuonUsesNoBFloat16AndLossScalingNeverWaits) {
   const stand_in::CapabilityScope turing(stand_in::kTuring);
-  EXPECT_TRUE(takes_at_most(350, step_of("char-fast", /*bfloat16=*/false)));
+  EXPECT_TRUE(takes_at_most(350, step_of("char-fast", {})));
+  EXPECT_TRUE(takes_at_most(350, step_of("char-fast", {.float16 = true})));
+  EXPECT_TRUE(takes_at_most(250, step_of("char-small", {.float16 = true})));
+}
+
+TEST_F(StandInLaunches, OneLongCellLengthensOnlyTheBatchesThatHoldIt) {
+  tasks::Table table;
+  for (int row = 0; row < 40; ++row) {
+    table.rows.push_back({row < 4 ? c10::str(std::string(299, 'a'), row) : c10::str(row), "b"});
+  }
+  Recipe recipe = read_recipe(HEADWISE_MODELS "/pairs.json");
+  recipe.train.batch = 4;
+  tasks::RowPlan plan = tasks::plan_for(recipe, table);
+  const Objective objective = tasks::row_objective(plan, {at::kCUDA, 0});
+  train::Step step(objective, recipe.train, {.bfloat16 = true});
+  std::set<std::int64_t> lengths;
+  for (std::int64_t done = 0; done < 12; ++done) {
+    const auto run = [&] { EXPECT_EQ(stand_in::count([&] { step.run(done); }).host_reads, 0); };
+    lengths.insert(calls_of("aten::embedding", run, /*argument=*/1).at(0).at(1));
+  }
+  EXPECT_EQ(lengths, std::set<std::int64_t>({32, 301}));
 }
 
 TEST_F(StandInLaunches, CommonCallsAreOneOperationWithNoCopy) {
@@ -93,13 +114,6 @@ TEST_F(StandInLaunches, TheFlashBackendTakesOneLaunchForAnyOptionsOnEitherGpu) {
                              .sinks(floats({2}));
     EXPECT_TRUE(takes_at_most(1, stand_in::count([&] { attention(x, x, x, options); })));
   }
-}
-
-TEST_F(StandInLaunches, TheFlashBackendRunsOnlyWhenNamed) {
-  const at::Tensor x = inputs({4, 8});
-  const BackendChoice choice = choose_backend(x, x, x, AttentionOptions().softcap(2));
-  EXPECT_EQ(choice.backend, Backend::Torch);
-  EXPECT_TRUE(choice.declined.at(0).reason.ends_with("only when named"));
 }
 
 TEST_F(StandInLaunches, TheFlashBackendNeedsAmpere) {

@@ -7,7 +7,9 @@
 #include <bit>
 #include <cstring>
 #include <mutex>
+#include <set>
 
+#include "stand_in/graph.h"
 #include "stand_in/stand_in.h"
 
 namespace headwise::stand_in {
@@ -18,6 +20,15 @@ constexpr std::uintptr_t kUnmappedBit = std::uintptr_t{1} << 54;
 struct Gauge {
   std::mutex mutex;
   c10::CachingAllocator::Stat bytes;
+  c10::CachingAllocator::Stat reserved;
+  std::shared_ptr<Pool> own_pool = std::make_shared<Pool>();
+  std::set<std::shared_ptr<Pool>> pools;
+
+  void reserve(Pool& pool, std::int64_t size) {
+    size > pool.reserved ? reserved.increase(size - pool.reserved)
+                         : reserved.decrease(pool.reserved - size);
+    pool.reserved = size;
+  }
 };
 std::array<Gauge, kDevices> gauges;
 
@@ -25,9 +36,15 @@ std::array<Gauge, kDevices> gauges;
 class Block {
  public:
   Block(c10::Storage host, at::Device device)
-      : host_(std::move(host)), bytes_(host_.nbytes()), gauge_(gauges.at(device.index())) {
+      : host_(std::move(host)),
+        bytes_(host_.nbytes()),
+        gauge_(gauges.at(device.index())),
+        pool_(is_capturing() ? pool_of_capture() : gauge_.own_pool) {
     const std::scoped_lock lock(gauge_.mutex);
     gauge_.bytes.increase(bytes_);
+    gauge_.pools.insert(pool_);
+    pool_->used += bytes_;
+    gauge_.reserve(*pool_, std::max(pool_->reserved, pool_->used));
   }
   Block(const Block&) = delete;
   Block& operator=(const Block&) = delete;
@@ -38,6 +55,7 @@ class Block {
     }
     const std::scoped_lock lock(gauge_.mutex);
     gauge_.bytes.decrease(bytes_);
+    pool_->used -= bytes_;
   }
 
   const c10::Storage& host() const { return host_; }
@@ -46,8 +64,9 @@ class Block {
 
  private:
   c10::Storage host_;
-  std::size_t bytes_;
+  std::int64_t bytes_;
   Gauge& gauge_;
+  std::shared_ptr<Pool> pool_;
 };
 
 Block& block_of(const at::Tensor& x) {
@@ -74,16 +93,28 @@ class Allocator : public c10::DeviceAllocator {
     const std::scoped_lock lock(gauges.at(device).mutex);
     c10::CachingDeviceAllocator::DeviceStats stats;
     stats.allocated_bytes.fill(gauges.at(device).bytes);
+    stats.reserved_bytes.fill(gauges.at(device).reserved);
     return stats;
   }
   void resetPeakStats(c10::DeviceIndex device) override {
     const std::scoped_lock lock(gauges.at(device).mutex);
     gauges.at(device).bytes.reset_peak();
+    gauges.at(device).reserved.reset_peak();
+  }
+  /// A graph's pool is kept for as long as the graph or one of its tensors is.
+  void emptyCache(c10::MempoolId_t /*pool*/) override {
+    for (Gauge& gauge : gauges) {
+      const std::scoped_lock lock(gauge.mutex);
+      for (const std::shared_ptr<Pool>& pool : gauge.pools) {
+        if (pool == gauge.own_pool || pool.use_count() == 1) {
+          gauge.reserve(*pool, pool->used);
+        }
+      }
+    }
   }
 
-  // It caches nothing, and its streams never overlap.
+  // Its streams never overlap.
   bool initialized() override { return true; }
-  void emptyCache(c10::MempoolId_t /*pool*/) override {}
   void recordStream(const at::DataPtr& /*data*/, c10::Stream /*stream*/) override {}
   void resetAccumulatedStats(c10::DeviceIndex /*device*/) override {}
 };

@@ -6,6 +6,13 @@
 
 namespace headwise::stand_in {
 
+/// As in LibTorch's allocator, freed memory stays reserved for its own pool until the cache is
+/// emptied. Each device has one pool, and a capture has another.
+struct Pool {
+  std::int64_t used = 0;
+  std::int64_t reserved = 0;
+};
+
 /// A CPU tensor over the memory of the device tensor `x`.
 at::Tensor on_host(const at::Tensor& x);
 

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <string_view>
 
 namespace headwise::stand_in {
 
@@ -25,6 +26,9 @@ Counts count(const std::function<void()>& work);
 
 /// Counts an operation that does not go through LibTorch.
 void count_launch();
+
+/// Whether HEADWISE_STAND_IN_FAULT is `name`. docs/gpu.md lists the faults.
+bool has_fault(std::string_view name);
 
 /// Gives the devices another compute capability until the end of the scope. Outside one it is
 /// HEADWISE_STAND_IN_CAPABILITY, such as 75, or else 90.

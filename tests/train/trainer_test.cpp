@@ -4,8 +4,10 @@
 
 #include "gpu/runtime.h"
 #include "headwise/io/safetensors.h"
+#include "headwise/nn/convert.h"
 #include "headwise/train/device.h"
 #include "headwise/train/language_model.h"
+#include "io/json.h"
 #include "support/testing.h"
 #include "train/optimizer.h"
 
@@ -78,6 +80,46 @@ TEST_P(Training, FusedAndPerHeadFollowTheSameLossesAndMoveAllFourMatrices) {
   }
 }
 
+TEST_P(Training, WithMuonFusedAndPerHeadTakeTheSameStepsForAnyHeadsAndWidths) {
+  for (const auto [heads, kdim] : {std::array{1, 24}, {3, 24}, {8, 24}, {4, 10}}) {
+    MultiHeadAttention fused(MultiHeadAttentionOptions(24, heads).kdim(kdim).bias(false));
+    fused->to(device());
+    const PerHeadMultiHeadAttention per_head = to_per_head(fused);
+    const StateDict before = fused->state_dict();
+    const at::Tensor x = random({8, 10, 24});
+    const auto train = [&](const auto& module) {
+      const Objective objective{
+          .model = module.ptr(),
+          .loss =
+              [&](std::int64_t) {
+                return (module->forward(x, x.narrow(2, 0, kdim), x) - x).square().mean();
+              },
+          .hidden_matrices = module->parameters()};
+      const ScratchFolder run;
+      Trainer(objective, {.steps = 4, .optimizer = OptimizerKind::Muon, .warmup = 0}, {run.path()})
+          .run();
+      return module->state_dict();
+    };
+    const StateDict expected = train(fused);
+    const bool in_bfloat16 = device().is_cuda() && gpu::has_bfloat16({at::kCUDA, 0});
+    for (const auto& [name, actual] : train(per_head)) {
+      const at::Tensor error =
+          (actual - expected.at(name)).norm() / (actual - before.at(name)).norm();
+      EXPECT_TRUE(holds(error, {0}, in_bfloat16 ? 0.05 : 1e-3))
+          << name << ", " << heads << " heads";
+    }
+  }
+}
+
+TEST_P(Training, RefusesHiddenMatricesThatAreNoParameters) {
+  Objective objective = line_fit(5);
+  const at::Tensor weight = objective.model->parameters()[0];
+  objective.hidden_matrices = {weight, weight.detach()};
+  EXPECT_TRUE(
+      refuses([&] { Trainer(objective, {.optimizer = OptimizerKind::Muon}, {folder.path()}); },
+              {"hidden_matrices must be parameters"}));
+}
+
 TEST_P(Training, ResumesWhereItStopped) {
   recipe.model.dropout = 0.2;
   recipe.train.accumulation = 2;
@@ -121,6 +163,77 @@ TEST_P(Training, InBFloat16StaysCloseToFloat32) {
   EXPECT_FALSE(close(losses_of(narrow.trainer), losses_of(exact.trainer), 1e-6));
 }
 
+TEST_P(Training, InFloat16FollowsFloat32AndKeepsGradientsThatWouldUnderflow) {
+  recipe.train.steps = 10;
+  Session exact(recipe, {folder / "exact"});
+  Session narrow(recipe, {.directory = folder / "narrow", .float16 = true});
+  exact.trainer.run();
+  narrow.trainer.run();
+  EXPECT_TRUE(close(losses_of(narrow.trainer), losses_of(exact.trainer), 2e-3));
+  EXPECT_FALSE(close(losses_of(narrow.trainer), losses_of(exact.trainer), 1e-7));
+
+  const auto gradient = [&](const RunOptions& run) {
+    Objective objective = line_fit(100);
+    objective.loss = [loss = objective.loss](std::int64_t batch) { return loss(batch) * 1e-7; };
+    Trainer(objective, {.steps = 1}, run).run();
+    return objective.model->parameters()[0].grad() * 1e7;
+  };
+  EXPECT_TRUE(close(gradient({.directory = folder / "a", .float16 = true}),
+                    gradient({folder / "b"}), 0.02));
+  EXPECT_TRUE(
+      refuses([&] { gradient({.directory = folder / "c", .bfloat16 = true, .float16 = true}); },
+              {"not both"}));
+}
+
+TEST_P(Training, InFloat16SkipsAStepThatOverflowsAndStoresItsScale) {
+  recipe.train.accumulation = 2;
+  recipe.train.steps = 12;
+  for (const OptimizerKind optimizer : {OptimizerKind::AdamW, OptimizerKind::Muon}) {
+    recipe.train.optimizer = optimizer;
+    const ScratchFolder run;
+    // Step 7 overflows in its gradients, and step 8 in its loss. On a GPU both are replayed.
+    const auto train_to = [&](std::int64_t steps) {
+      const auto data = generated_dataset(recipe.data, recipe.model, device());
+      Objective objective = language_objective(new_language_model(recipe, *data, device()), data);
+      const at::Tensor plants = at::empty({2}, device());
+      objective.begin_step = [=](std::int64_t done) {
+        plants.copy_(floats({done == 6 ? 1e9 : 1, done == 7 ? kInfinity : 0}));
+        return 0;
+      };
+      objective.loss = [=, loss = objective.loss](std::int64_t batch) {
+        return batch % 2 == 0 ? loss(batch) : loss(batch) * plants[0] + plants[1];
+      };
+      recipe.train.steps = steps;
+      Trainer trainer(objective, recipe.train,
+                      {.directory = run.path(),
+                       .resume = true,
+                       .cuda_graph = device().is_cuda(),
+                       .float16 = true});
+      trainer.run();
+      EXPECT_EQ(std::ssize(trainer.history()), steps);
+      return load_safetensors(run / "checkpoint.safetensors");
+    };
+    recipe.train.decay = Decay::None;
+    const StateDict before = train_to(6);
+    std::filesystem::remove_all(run.path());
+    for (const auto& [name, tensor] : train_to(8)) {
+      EXPECT_TRUE(close(tensor, before.at(name), device().is_cpu() ? 0 : 1e-5)) << name;
+    }
+    EXPECT_FALSE(
+        close(train_to(9).at("model.token_embedding"), before.at("model.token_embedding"), 1e-4));
+    const std::string header =
+        load_safetensors_metadata(run / "checkpoint.safetensors").at("headwise.checkpoint");
+    EXPECT_EQ(io::Json::parse(header).at("loss_scale"), 4096 / 4);
+  }
+}
+
+TEST_P(Training, InFloat16StopsWhereNoScaleHelps) {
+  Objective objective = line_fit(5);
+  objective.loss = [loss = objective.loss](std::int64_t batch) { return loss(batch) * 1e9; };
+  Trainer trainer(objective, {}, {.directory = folder.path(), .float16 = true});
+  EXPECT_TRUE(refuses([&] { trainer.run(); }, {"even unscaled", "float32"}));
+}
+
 TEST_P(Training, AsACudaGraphMatchesTheEagerStep) {
   const RunOptions graphed{.directory = folder / "graphed", .cuda_graph = true};
   if (device().is_cpu()) {
@@ -148,6 +261,49 @@ TEST_P(GpuTraining, AsACudaGraphMatchesWithDropoutMuonAndBFloat16) {
   eager.trainer.run();
   replayed.trainer.run();
   EXPECT_TRUE(close(losses_of(replayed.trainer), losses_of(eager.trainer), 5e-3));
+}
+
+TEST_P(GpuTraining, RefusesAGraphOfALossThatDependsOnTheHost) {
+  const Objective indexed = line_fit(5);
+  std::int64_t calls = 0;
+  const std::vector<std::function<at::Tensor(std::int64_t)>> losses{
+      indexed.loss, [&](std::int64_t batch) { return indexed.loss(batch / 10); },
+      [&](std::int64_t /*batch*/) { return indexed.loss(++calls); },
+      [&](std::int64_t /*batch*/) { return indexed.loss(0) * at::rand({}); }};
+  for (const auto& loss : losses) {
+    const ScratchFolder runs;
+    const Objective objective{indexed.model, loss};
+    Trainer required(objective, {.steps = 20}, {.directory = runs / "a", .cuda_graph = true});
+    EXPECT_TRUE(refuses([&] { required.run(); }, {"CUDA graph", "batch argument"}));
+    Trainer optional(objective, {.steps = 20},
+                     {.directory = runs / "b", .cuda_graph = true, .graph_is_optional = true});
+    EXPECT_TRUE(optional.run());
+    EXPECT_TRUE(optional.why_no_graph());
+  }
+}
+
+TEST_P(GpuTraining, LeavesNoTraceOfCheckingTheLossInBuffers) {
+  Objective objective = line_fit(5);
+  const at::Tensor calls = objective.model->register_buffer("calls", at::zeros({}, device()));
+  objective.loss = [=, loss = objective.loss](std::int64_t /*batch*/) {
+    return loss(0) * calls.add_(1).clone();
+  };
+  Trainer(objective, {.steps = 6}, {.directory = folder.path(), .cuda_graph = true}).run();
+  EXPECT_TRUE(holds(calls, {6}));
+}
+
+TEST_P(GpuTraining, GivesUpAnOptionalGraphWhoseMemoryAnEvaluationNeeds) {
+  Objective objective = line_fit(5);
+  objective.loss = [loss = objective.loss](std::int64_t /*batch*/) { return loss(0); };
+  int evaluations = 0;
+  objective.evaluate = [&](bool /*whole*/) {
+    TORCH_CHECK_WITH(OutOfMemoryError, ++evaluations > 1, "CUDA out of memory");
+    return Evaluation{1};
+  };
+  Trainer trainer(objective, {.steps = 12, .eval_every = 6},
+                  {.directory = folder.path(), .cuda_graph = true, .graph_is_optional = true});
+  EXPECT_TRUE(trainer.run());
+  EXPECT_EQ(trainer.why_no_graph(), "the GPU has too little memory for a graph");
 }
 
 TEST_P(GpuTraining, WithMuonInBatchesFollowsTheCpu) {

@@ -17,7 +17,8 @@ namespace headwise {
 
 enum class Backend : std::uint8_t {
   Auto,       ///< `Reference` for float64, else `Flash` on a CPU and `Torch` elsewhere. On a CPU
-              ///< with AMX, large bfloat16 calls also go to `Torch`.
+              ///< with AMX, large bfloat16 calls also go to `Torch`. On a GPU, those that
+              ///< its profile from `headwise tune` shows to be faster go to `Flash`.
   Reference,  ///< The formula in plain tensor operations; builds the L x S matrix.
   Flash,      ///< headwise's own tiled kernels, for the CPU and for 16 bits on CUDA.
   Torch,      ///< LibTorch's fused kernels for the CPU and CUDA; the reference elsewhere.

@@ -44,6 +44,10 @@ struct Objective {
   /// seed and its own numbers for `batch`. With this they all have those of one process, and `loss`
   /// takes its rank's share of the batch through a `ProcessGroup`.
   bool shares_batches = false;
+  /// Runs before each step, even when that is a CUDA graph, so it can copy the step's data into
+  /// tensors that `loss` reads. It returns a number for the step's tensor sizes, and each number
+  /// gets its own graph.
+  std::function<std::int64_t(std::int64_t steps_done)> begin_step;
 };
 
 /// An objective's `loss` or `evaluate` may throw this, to stop a run sooner than `on_step` can. The
@@ -59,18 +63,26 @@ struct RunOptions {
   std::int64_t save_every = 500;
   /// Runs `loss` and `evaluate` under bfloat16 autocast. The weights keep their type.
   bool bfloat16 = false;
-  /// Captures the step as a CUDA graph. `loss` then runs only for the first few steps, so it
-  /// must draw its batch on the GPU, and cannot depend on its argument.
+  /// Captures the step as a CUDA graph. `loss` then runs only for the first few steps, so it must
+  /// draw its batch on the GPU or get it from `begin_step`. The run throws if it finds that the
+  /// loss changes with the step's number or the CPU's generator, but it cannot find every case.
   bool cuda_graph = false;
   /// Also exports the model to `directory`/best whenever the held-out sample has its lowest loss.
   bool keep_best = false;
+  /// Like `bfloat16`, but in float16 and with loss scaling: a step that overflows is skipped.
+  bool float16 = false;
+  /// With `cuda_graph`, goes on without a graph where the run would otherwise throw for lack of
+  /// one.
+  bool graph_is_optional = false;
+  /// Facts to store in the checkpoint. Unlike the objective's `identity`, they may change.
+  std::map<std::string, std::string> notes;
 };
 
 /// One line of `metrics.jsonl`.
 struct StepReport {
   std::int64_t step = 0;  ///< Counted from 1.
-  double loss = 0;
-  double seconds = 0;  ///< Training time so far, without evaluations and checkpoints.
+  double loss = 0;        ///< Finite, except in a float16 step that was skipped.
+  double seconds = 0;     ///< Training time so far, without evaluations and checkpoints.
   std::optional<Evaluation> evaluation;
 };
 
@@ -97,6 +109,8 @@ class Trainer {
   const std::vector<StepReport>& history() const;
   /// The length that the resumed run had been given, where `options.steps` changes it.
   std::optional<std::int64_t> earlier_steps() const;
+  /// Why the run has given up the CUDA graph that it was asked for, if it has.
+  std::optional<std::string> why_no_graph() const;
 
  private:
   class Loop;

@@ -30,6 +30,9 @@ AttentionOptions options_of(const AttentionCase& c, at::Device device) {
   if (c.window > 0) {
     options.window(c.window);
   }
+  if (c.softcap > 0) {
+    options.softcap(c.softcap);
+  }
   if (c.segments > 0) {
     options.segments(keys.floor_divide(c.segment_length()).repeat({c.batch, 1}));
   }

@@ -27,6 +27,7 @@ struct AttentionCase {
   double dropout = 0;
   c10::ScalarType type = c10::kFloat;
   bool backward = true;
+  double softcap = 0;  // which the peer lacks
 
   AttentionCase with_defaults() const;
   std::int64_t real_keys(std::int64_t sequence) const {

@@ -83,8 +83,10 @@ Contender fused_contender(const MultiHeadAttention& source, const AttentionOptio
 
 std::vector<Contender> all_contenders(const MultiHeadAttention& source, std::int64_t length,
                                       bool causal) {
-  const at::Tensor like = source->linear_o->weight.new_empty({1, 1});
-  const Backend chosen = choose_backend(like, like, like).backend;
+  const std::int64_t head_width = source->options.d_model() / source->options.num_heads();
+  const at::Tensor like = source->linear_o->weight.new_empty({length, head_width}).requires_grad_();
+  const Backend chosen =
+      choose_backend(like, like, like, AttentionOptions().causal(causal)).backend;
   const auto reference = AttentionOptions().causal(causal).backend(Backend::Reference);
   const auto fast = AttentionOptions().causal(causal).backend(
       chosen == Backend::Reference ? Backend::Torch : chosen);

@@ -15,6 +15,7 @@
 
 #include "kernel/cpu/machine.h"
 #include "ops/cpu.h"
+#include "train/cuda_graph.h"
 
 namespace headwise::bench {
 namespace {
@@ -33,6 +34,45 @@ double seconds_of(const std::function<void()>& work, at::Device device) {
   return std::chrono::duration<double>(now() - start).count();
 }
 
+/// Prepares one run of a contender, and gives its seconds.
+using Stopwatch = std::function<double()>;
+
+/// What the runs add to a graph that only prepares them. The difference also leaves out the launch
+/// and the wait, which would be most of a short call.
+Stopwatch on_the_gpu(const Timed& timed, at::Device device, train::CudaGraphs& graphs,
+                     std::int64_t number) {
+  constexpr double kSecondsOfAGraph = 0.005;
+  constexpr double kMostRuns = 10;
+  const auto once = [&](bool with_run) {
+    timed.prepare();
+    if (with_run) {
+      timed.run();
+    }
+  };
+  once(true);
+  const auto runs = static_cast<int>(
+      std::clamp(kSecondsOfAGraph / seconds_of([&] { once(true); }, device), 1.0, kMostRuns));
+  return [=, &graphs] {
+    const auto seconds = [&](bool with_runs) {
+      const auto work = [&] {
+        for (int run = 0; run < runs; ++run) {
+          once(with_runs);
+        }
+      };
+      return seconds_of([&] { graphs.run(2 * number + (with_runs ? 1 : 0), work); }, device);
+    };
+    constexpr double kTick = 1e-9;
+    return std::max((seconds(true) - seconds(false)) / runs, kTick);
+  };
+}
+
+Stopwatch on_the_cpu(const Timed& timed) {
+  return [&] {
+    timed.prepare();
+    return seconds_of(timed.run, at::kCPU);
+  };
+}
+
 double status_bytes(const std::string& field) {
   std::ifstream status("/proc/self/status");
   std::string word;
@@ -48,13 +88,21 @@ double status_bytes(const std::string& field) {
 std::vector<Timing> time_in_turn(const std::vector<Timed>& contenders, at::Device device,
                                  double seconds) {
   constexpr std::size_t kLeastRounds = 5;
+  constexpr std::size_t kRoundsToCapture = 3;
+  train::CudaGraphs graphs(device, /*required=*/false);
+  std::vector<Stopwatch> stopwatches;
+  stopwatches.reserve(contenders.size());
+  for (const Timed& timed : contenders) {
+    stopwatches.push_back(device.is_cuda()
+                              ? on_the_gpu(timed, device, graphs, std::ssize(stopwatches))
+                              : on_the_cpu(timed));
+  }
   std::vector<std::vector<double>> times(contenders.size());
   std::size_t rounds = 0;
   const auto play_round = [&] {
     for (std::size_t turn = 0; turn < contenders.size(); ++turn) {
       const std::size_t i = (turn + rounds) % contenders.size();  // each goes first in its turn
-      contenders[i].prepare();
-      times[i].push_back(1000 * seconds_of(contenders[i].run, device));
+      times[i].push_back(1000 * stopwatches[i]());
     }
     ++rounds;
   };
@@ -64,8 +112,11 @@ std::vector<Timing> time_in_turn(const std::vector<Timed>& contenders, at::Devic
       budget -= seconds_of(play_round, device);
     }
   };
-  play(seconds / 5, 1);
+  play(seconds / 5, device.is_cuda() ? kRoundsToCapture : 1);
   play(seconds, kLeastRounds);
+  if (const auto& reason = graphs.why_none(); reason && device.is_cuda()) {
+    TORCH_WARN("these times include the host's, for lack of a CUDA graph: ", *reason);
+  }
 
   std::vector<Timing> timings;
   for (std::vector<double>& sample : times) {

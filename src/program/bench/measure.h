@@ -19,7 +19,9 @@ struct Timed {
   std::function<void()> run;
 };
 
-/// Warms each up, then times them in turn, for about `seconds` and at least five rounds.
+/// Warms each up, then times them in turn, for about `seconds` and at least five rounds. A GPU
+/// replays `prepare` and `run` as graphs, so neither may wait for it, and the host's time is left
+/// out.
 std::vector<Timing> time_in_turn(const std::vector<Timed>& contenders, at::Device device,
                                  double seconds);
 

@@ -86,9 +86,9 @@ std::string as_json_lines(const Table& table) {
 /// The sum of `figure(logits, batch)` over the batches that hold the rows with these `numbers`.
 template <class Figure>
 at::Tensor sum_over_batches(const RowNetwork& network, const EncodedRows& rows,
-                            const at::Tensor& numbers, const Figure& figure) {
+                            const at::Tensor& numbers, std::int64_t length, const Figure& figure) {
   std::vector<at::Tensor> each;
-  for (const RowBatch& batch : rows.batches(numbers)) {
+  for (const RowBatch& batch : rows.batches(numbers, length)) {
     each.push_back(figure(network.forward(batch), batch));
   }
   return at::stack(each).sum(0);
@@ -154,13 +154,21 @@ Objective row_objective(RowPlan& plan, at::Device device,
                c10::sha1(as_json_lines(plan.training) + *held_out_lines).str().substr(0, 16));
   objective.shares_batches = true;
   const ProcessGroup group;
+  // The host draws a step's rows, so that it knows their length without waiting for a GPU.
+  const at::Tensor drawn =
+      at::empty({options.accumulation, options.batch}, at::device(device).dtype(at::kLong));
+  const auto length = std::make_shared<std::int64_t>();
+  objective.begin_step = [=](std::int64_t /*steps_done*/) {
+    const at::Tensor numbers = at::randint(training->size(), drawn.sizes(), at::kLong);
+    drawn.copy_(numbers, /*non_blocking=*/true);
+    return *length = training->length_for(numbers);
+  };
   objective.loss = [=, network = model.network](std::int64_t batch) {
-    const at::Tensor numbers =
-        at::randint(training->size(), {options.batch}, at::device(device).dtype(at::kLong));
-    return loss_of_share(group, batch, numbers, training->targets_in(numbers),
-                         [&](const at::Tensor& own) {
-                           return sum_over_batches(*network, *training, own, loss_of_batch);
-                         });
+    const at::Tensor numbers = drawn[batch % options.accumulation];
+    return loss_of_share(
+        group, batch, numbers, training->targets_in(numbers), [&](const at::Tensor& own) {
+          return sum_over_batches(*network, *training, own, *length, loss_of_batch);
+        });
   };
   objective.evaluate = [=](bool whole) {
     return score(model, *held_out, whole ? INT64_MAX : options.eval_sequences,
@@ -179,7 +187,8 @@ Evaluation score(const RowModel& model, const EncodedRows& rows, std::int64_t wa
   const std::int64_t count = std::min(wanted, rows.size());
   const at::Tensor totals = scoring.sum_over(
       count, rows.size(), model.recipe.train.batch, model.device(), [&](const at::Tensor& numbers) {
-        return sum_over_batches(*model.network, rows, numbers, totals_of_batch);
+        return sum_over_batches(*model.network, rows, numbers, rows.length_for(numbers.cpu()),
+                                totals_of_batch);
       });
   TORCH_CHECK(totals[1].item<double>() > 0, "no row has a label that the model knows");
   return {(totals[0] / totals[1]).item<double>(), (totals[2] / count).item<double>()};

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <c10/util/hash.h>
 
+#include <bit>
 #include <set>
 
 #include "headwise/train/dataset.h"
@@ -44,10 +45,12 @@ EncodedRows::Sequences::Sequences(const std::vector<std::vector<std::int64_t>>& 
   starts = lengths.cumsum(0) - lengths;
 }
 
-std::pair<at::Tensor, at::Tensor> EncodedRows::Sequences::padded(const at::Tensor& numbers) const {
+std::pair<at::Tensor, at::Tensor> EncodedRows::Sequences::padded(const at::Tensor& numbers,
+                                                                 std::int64_t length) const {
   const at::Tensor own_lengths = lengths.index_select(0, numbers).unsqueeze(1);
-  const std::int64_t width =
-      tokens.is_cpu() ? std::max<std::int64_t>(own_lengths.max().item<std::int64_t>(), 1) : longest;
+  const std::int64_t width = tokens.is_cpu()
+                                 ? std::max<std::int64_t>(own_lengths.max().item<std::int64_t>(), 1)
+                                 : std::min(length, longest);
   const at::Tensor places = at::arange(width, tokens.options());
   return {tokens.take(starts.index_select(0, numbers).unsqueeze(1) + places), places < own_lengths};
 }
@@ -57,6 +60,7 @@ EncodedRows::EncodedRows(const Table& table, const Vocabulary& inputs, const Voc
   std::vector<std::vector<std::int64_t>> all_inputs;
   std::vector<std::vector<std::int64_t>> all_answers;
   std::vector<std::int64_t> is_whole;
+  std::vector<std::int64_t> longer_cells;
   for (const Row& row : table.rows) {
     std::vector<std::int64_t>& input = all_inputs.emplace_back(inputs.encode(row.input, unseen_));
     input.insert(input.begin(), Vocabulary::kBoundary);
@@ -70,13 +74,15 @@ EncodedRows::EncodedRows(const Table& table, const Vocabulary& inputs, const Voc
     for (const auto& [piece, count] : in_answer) {
       unseen_[piece] += count;
     }
-    const std::int64_t longer = std::max(std::ssize(input), std::ssize(answer));
+    const std::int64_t longer =
+        longer_cells.emplace_back(std::max(std::ssize(input), std::ssize(answer)));
     TORCH_CHECK(longer <= context, table.source, ", line ", row.line, ": a cell has ", longer - 1,
                 " tokens, but the model's context of ", context, " has room for ", context - 1);
   }
   inputs_ = {all_inputs, device};
   answers_ = {all_answers, device};
   is_whole_ = at::tensor(is_whole).to(device, at::kBool);
+  longer_cells_ = at::tensor(longer_cells);
 }
 
 double EncodedRows::mean_tokens() const {
@@ -88,27 +94,33 @@ at::Tensor EncodedRows::targets_in(const at::Tensor& numbers) const {
   return answers_.lengths.index_select(0, numbers).sum();
 }
 
-std::vector<RowBatch> EncodedRows::batches(const at::Tensor& numbers) const {
+std::int64_t EncodedRows::length_for(const at::Tensor& numbers) const {
+  constexpr std::uint64_t kShortest = 32;
+  const auto needed = longer_cells_.take(numbers).max().item<std::int64_t>();
+  return static_cast<std::int64_t>(std::bit_ceil(std::max<std::uint64_t>(needed, kShortest)));
+}
+
+std::vector<RowBatch> EncodedRows::batches(const at::Tensor& numbers, std::int64_t length) const {
   constexpr std::int64_t kLeastRows =
       32;  // in a smaller batch, the calls cost more than the padding
   constexpr std::int64_t kMostBatches = 4;
   const std::int64_t count = std::min(numbers.numel() / kLeastRows, kMostBatches);
   if (!numbers.is_cpu() || count < 2) {
-    return {batch(numbers)};
+    return {batch(numbers, length)};
   }
   const at::Tensor lengths =
       inputs_.lengths.index_select(0, numbers) + answers_.lengths.index_select(0, numbers);
   std::vector<RowBatch> all;
   for (const at::Tensor& part :
        numbers.take(lengths.argsort(/*stable=*/true, 0, false)).chunk(count)) {
-    all.push_back(batch(part));
+    all.push_back(batch(part, length));
   }
   return all;
 }
 
-RowBatch EncodedRows::batch(const at::Tensor& numbers) const {
-  const auto [inputs, real] = inputs_.padded(numbers);
-  const auto [answers, is_scored] = answers_.padded(numbers);
+RowBatch EncodedRows::batch(const at::Tensor& numbers, std::int64_t length) const {
+  const auto [inputs, real] = inputs_.padded(numbers, length);
+  const auto [answers, is_scored] = answers_.padded(numbers, length);
   return {inputs, real, answers.masked_fill(~is_scored, Batch::kNoTarget),
           is_whole_.index_select(0, numbers)};
 }

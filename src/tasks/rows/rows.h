@@ -44,9 +44,11 @@ class EncodedRows {
   /// How many targets the rows with these numbers have.
   at::Tensor targets_in(const at::Tensor& numbers) const;
 
+  /// The least of a few lengths that holds every cell of these rows. `numbers` are on the host.
+  std::int64_t length_for(const at::Tensor& numbers) const;
   /// The rows with these numbers. A CPU gets a few batches of rows of like length, each padded only
-  /// as far as it needs. A GPU gets one batch, whose sizes never change.
-  std::vector<RowBatch> batches(const at::Tensor& numbers) const;
+  /// as far as it needs. A GPU gets one batch, whose sizes depend only on their `length_for`.
+  std::vector<RowBatch> batches(const at::Tensor& numbers, std::int64_t length) const;
 
  private:
   /// Sequences of tokens, back to back.
@@ -54,7 +56,7 @@ class EncodedRows {
     Sequences() = default;
     Sequences(const std::vector<std::vector<std::int64_t>>& all, at::Device device);
     /// The tokens [B,L], which are arbitrary beyond a sequence's end, and where they are real.
-    std::pair<at::Tensor, at::Tensor> padded(const at::Tensor& numbers) const;
+    std::pair<at::Tensor, at::Tensor> padded(const at::Tensor& numbers, std::int64_t length) const;
 
     at::Tensor tokens;
     at::Tensor starts;
@@ -62,11 +64,12 @@ class EncodedRows {
     std::int64_t longest = 1;
   };
 
-  RowBatch batch(const at::Tensor& numbers) const;
+  RowBatch batch(const at::Tensor& numbers, std::int64_t length) const;
 
   Sequences inputs_;
   Sequences answers_;
   at::Tensor is_whole_;
+  at::Tensor longer_cells_;  // the length of each row's, on the host
   Unseen unseen_;
 };
 

@@ -122,7 +122,7 @@ c10::intrusive_ptr<c10d::Backend> new_nccl([[maybe_unused]] const Launch& launch
       c10::make_intrusive<c10d::PrefixStore>("nccl", store), launch.rank, launch.count, options);
 #else
   TORCH_CHECK(false, "headwise was built without NCCL, so it cannot train on GPUs under torchrun. ",
-              "That needs a LibTorch with NCCL, nccl.h and the CUDA Toolkit");
+              "That needs a LibTorch with NCCL, nccl.h and CUDA Toolkit 12.4 or later");
 #endif
 }
 
@@ -135,9 +135,12 @@ class C10dTransport : public Transport {
           return std::async(std::launch::async, new_gloo, launch, store_).get();
         })) {}
 
+  /// NCCL's `shutdown` waits for the other ranks, which after an error may be waiting for this one.
+  /// So Gloo closes first, which ends their wait, and a rank that is failing waits for nobody.
   ~C10dTransport() override {
+    gloo_.reset();
     if (nccl_) {
-      nccl_->shutdown();
+      std::uncaught_exceptions() > 0 || has_lost_contact_ ? nccl_->abort() : nccl_->shutdown();
     }
   }
 
@@ -157,13 +160,16 @@ class C10dTransport : public Transport {
       nccl_ = new_nccl(launch_, store_);
     }
     std::vector<at::Tensor> list{values};
+    auto unless_done = c10::make_scope_exit([&] { has_lost_contact_ = true; });
     in_contact(launch_, [&] { start(values.is_cpu() ? *gloo_ : *nccl_, list)->wait(); });
+    unless_done.release();
   }
 
   Launch launch_;
   StorePointer store_;
   c10::intrusive_ptr<c10d::Backend> gloo_;
   c10::intrusive_ptr<c10d::Backend> nccl_;
+  bool has_lost_contact_ = false;
 };
 
 }  // namespace

@@ -8,6 +8,8 @@
 namespace headwise::train {
 namespace {
 
+constexpr std::int64_t kMost = 1 << 20;
+
 std::string variable(const char* name) {
   std::string text = c10::utils::get_env(name).value_or("");
   TORCH_CHECK(!text.empty(), "the environment has WORLD_SIZE, but no ", name,
@@ -27,7 +29,6 @@ std::int64_t whole_variable(const char* name, std::int64_t least, std::int64_t m
 }  // namespace
 
 Launch Launch::from_environment() {
-  constexpr std::int64_t kMost = 1 << 20;
   Launch launch;
   launch.count = c10::utils::has_env("WORLD_SIZE") ? whole_variable("WORLD_SIZE", 1, kMost) : 1;
   launch.is_under_torchrun = launch.count > 1 || c10::utils::has_env("TORCHELASTIC_RUN_ID");
@@ -35,9 +36,6 @@ Launch Launch::from_environment() {
     return launch;
   }
   launch.rank = whole_variable("RANK", 0, launch.count - 1);
-  launch.local_rank = c10::utils::has_env("LOCAL_RANK")
-                          ? whole_variable("LOCAL_RANK", 0, launch.count - 1)
-                          : launch.rank;
   launch.store_host = variable("MASTER_ADDR");
   launch.store_port = static_cast<std::uint16_t>(whole_variable("MASTER_PORT", 1, UINT16_MAX));
   launch.serves_store =
@@ -46,6 +44,11 @@ Launch Launch::from_environment() {
     launch.timeout = std::chrono::seconds(whole_variable("HEADWISE_RANK_TIMEOUT", 1, kMost));
   }
   return launch;
+}
+
+std::int64_t local_rank() {
+  const bool is_given = c10::utils::has_env("WORLD_SIZE") && c10::utils::has_env("LOCAL_RANK");
+  return is_given ? whole_variable("LOCAL_RANK", 0, whole_variable("WORLD_SIZE", 1, kMost) - 1) : 0;
 }
 
 }  // namespace headwise::train

@@ -11,7 +11,6 @@ struct Launch {
   bool is_under_torchrun = false;
   std::int64_t rank = 0;
   std::int64_t count = 1;
-  std::int64_t local_rank = 0;  // among those on its machine
 
   // Where the ranks find one another.
   std::string store_host;
@@ -24,5 +23,9 @@ struct Launch {
   /// Throws if a variable is missing or is not valid.
   static Launch from_environment();
 };
+
+/// The process's number among those on its machine. Where no launcher gives one, as with one
+/// container for each GPU, it is 0.
+std::int64_t local_rank();
 
 }  // namespace headwise::train

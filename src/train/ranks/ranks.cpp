@@ -6,6 +6,7 @@
 
 #include <numeric>
 #include <set>
+#include <span>
 
 #include "headwise/train/trainer.h"
 #include "io/json.h"

@@ -7,6 +7,7 @@
 #include "ops/attention/backends/amx.h"
 #include "ops/attention/backends/backends.h"
 #include "ops/attention/backends/kernel_inputs.h"
+#include "ops/attention/backends/profile.h"
 #include "ops/attention/heads.h"
 #include "ops/cpu.h"
 
@@ -110,13 +111,8 @@ Trainables cuda_kernel_backward(const Call& given, const Tensors& saved, const a
 }
 
 Refusal why_cuda_kernel_declines(const Call& call, bool named) {
-  const int capability = gpu::properties(call.q.device()).capability;
-  if (!cuda::is_built()) {
-    return "needs a build with HEADWISE_CUDA_KERNEL to run on a GPU";
-  }
-  if (capability < cuda::kLeastCapability) {
-    return c10::str("needs a GPU of compute capability 8.0 or later, but ", call.q.device(),
-                    " has ", capability / 10, ".", capability % 10);
+  if (Refusal refusal = why_flash_cannot_run_on(call.q.device())) {
+    return refusal;
   }
   if (call.q.element_size() != 2) {
     return c10::str("takes bfloat16 or float16 on a GPU, but q is ", call.q.scalar_type());
@@ -127,10 +123,19 @@ Refusal why_cuda_kernel_declines(const Call& call, bool named) {
                       x.size(3));
     }
   }
-  return named ? Refusal() : "has yet to pass on a real GPU, so there it runs only when named";
+  return why_profile_declines(call, named);
 }
 
 }  // namespace
+
+Refusal why_flash_cannot_run_on(at::Device gpu) {
+  const int capability = gpu::properties(gpu).capability;
+  if (capability < cuda::kLeastCapability) {
+    return c10::str("needs a GPU of compute capability 8.0 or later, but ", gpu, " has ",
+                    capability / 10, ".", capability % 10);
+  }
+  return cuda::is_built() ? Refusal() : "needs a build with HEADWISE_CUDA_KERNEL to run on a GPU";
+}
 
 Refusal why_flash_declines(const Call& call, bool named) {
   if (call.q.scalar_type() == at::kDouble) {

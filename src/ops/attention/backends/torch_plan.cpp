@@ -62,7 +62,10 @@ bool flash_takes(const Call& call) {
 /// For a call that FlashAttention takes. LibTorch knows on which GPUs cuDNN is the faster.
 bool cudnn_is_better(const Call& call) {
   const at::Context& switches = at::globalContext();
-  return static_cast<double>(call.q.numel()) * static_cast<double>(call.keys()) >=
+  // Its backward pass gives half a last tile of keys a score of 0, which overflows beside low ones.
+  const bool may_give_nan = call.keys() % 128 == 64 && !call.hides_ahead();
+  return !may_give_nan &&
+         static_cast<double>(call.q.numel()) * static_cast<double>(call.keys()) >=
              kLeastCudnnWork &&
          call.queries() == call.keys() && causal_flag_suffices(call) && call.dropout == 0 &&
          call.k.size(3) <= kWidestCudnnHead &&
@@ -105,11 +108,9 @@ Plan gpu_plan(const Call& call) {
 
 Plan cpu_plan(const Call& call) {
   const bool masked = has_score_terms(call) || has_token_masks(call) || !causal_flag_suffices(call);
-  const bool bias_gradient =
-      call.bias.defined() && call.bias.requires_grad() && at::GradMode::is_enabled();
   // The kernel turns a NaN query into zeros when an unmasked row is shorter than a vector.
   const bool loses_nan = !masked && call.keys() < 16;
-  if (call.dropout > 0 || bias_gradient || loses_nan) {
+  if (call.dropout > 0 || records_gradients(call.bias) || loses_nan) {
     return {};
   }
   const std::int64_t width = std::max(call.k.size(3), call.v.size(3));

@@ -1,0 +1,63 @@
+// What `headwise tune` found out about our CUDA kernel on one GPU; docs/gpu.md gives the format.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+
+#include "ops/attention/backends/backends.h"
+
+namespace headwise::ops {
+
+/// The grid that is timed. A call with several of these options counts as the last of them.
+enum class CallKind : std::uint8_t { Plain, Window, Dropout, Padded, Packed, Bias, Softcap };
+inline constexpr std::array<std::string_view, 7> kCallKinds{"plain",  "window", "dropout", "padded",
+                                                            "packed", "bias",   "softcap"};
+inline constexpr std::array<std::int64_t, 3> kProfiledWidths{32, 64, 128};
+inline constexpr std::array<std::int64_t, 3> kProfiledLengths{64, 256, 2048};
+
+struct ProfileCell {
+  CallKind kind;
+  std::int64_t width;
+  std::int64_t length;
+
+  std::string_view kind_name() const { return kCallKinds.at(static_cast<std::size_t>(kind)); }
+  bool operator==(const ProfileCell&) const = default;
+};
+
+struct Milliseconds {
+  double flash;
+  double torch;
+
+  bool flash_wins() const { return flash < torch; }
+};
+
+struct ProfileRow {
+  ProfileCell cell;
+  Milliseconds forward;
+  Milliseconds both;  // forward plus backward
+};
+
+struct Profile {
+  std::string fault;  // how the kernel failed its check, if it did
+  std::vector<ProfileRow> rows;
+};
+
+/// What a profile is valid for: the GPU, LibTorch and our build, in words.
+std::string profile_key(at::Device device);
+/// Its file in the user's cache, or empty if there is no such folder.
+std::filesystem::path profile_path(at::Device device);
+
+std::string profile_as_json(const Profile& profile, at::Device device);
+/// Null if `json` is damaged, or has another key.
+std::shared_ptr<const Profile> parse_profile(std::string_view json, at::Device device);
+
+/// The user's profile, else a shipped one, else null. A process looks only once, so that all
+/// passes of a call agree.
+std::shared_ptr<const Profile> profile_of(at::Device device);
+/// Replaces it for this process.
+void use_profile(at::Device device, std::shared_ptr<const Profile> profile);
+
+/// For a call that the CUDA kernel could take.
+Refusal why_profile_declines(const Call& call, bool named);
+
+}  // namespace headwise::ops
