@@ -16,7 +16,7 @@ namespace headwise::kernel::HWY_NAMESPACE {
 namespace {
 
 HWY_INLINE Moments moments_of(const RowNorm& norm, const float* x) {
-  const float share = 1 / static_cast<float>(norm.width);
+  const double share = 1 / static_cast<double>(norm.width);  // each row's scalars round only once
   const auto mean_of = [&](float shift, const auto& add) HWY_ATTR {
     Vec sum = hn::Zero(kFloats);
     for_each_vector(norm.width, [&](std::int64_t c, std::int64_t n) HWY_ATTR {
@@ -28,8 +28,8 @@ HWY_INLINE Moments moments_of(const RowNorm& norm, const float* x) {
   const auto add = [](Vec sum, Vec value) HWY_ATTR { return hn::Add(sum, value); };
   const auto add_square = [](Vec sum, Vec value) HWY_ATTR { return hn::MulAdd(value, value, sum); };
   // Measured from the first value, a large mean loses no digits, and equal values give exactly 0.
-  const float mean = norm.centers ? x[0] + mean_of(x[0], add) : 0;
-  return {mean, 1 / std::sqrt(mean_of(mean, add_square) + norm.epsilon)};
+  const auto mean = static_cast<float>(norm.centers ? x[0] + mean_of(x[0], add) : 0);
+  return {mean, static_cast<float>(1 / std::sqrt(mean_of(mean, add_square) + norm.epsilon))};
 }
 
 HWY_INLINE Vec normed(Vec x, Moments moments) {
