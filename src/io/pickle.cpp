@@ -3,8 +3,11 @@
 #include <c10/util/Exception.h>
 #include <torch/csrc/jit/serialization/pickler_helper.h>
 
+#include <bit>
 #include <cstring>
 #include <map>
+
+#include "io/json.h"
 
 namespace headwise::io {
 namespace {
@@ -70,8 +73,9 @@ class Unpickler {
       case Op::BINUNICODE8:
         push_text(number(8));
         break;
-      case Op::BINFLOAT:
-        push_other(8);
+      case Op::BINFLOAT:  // the one number that is big-endian
+        push({.kind = Kind::Float,
+              .text = Json(std::bit_cast<double>(__builtin_bswap64(number(8)))).dump()});
         break;
       case Op::SHORT_BINBYTES:
         push_other(number(1));

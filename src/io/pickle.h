@@ -12,8 +12,9 @@ namespace headwise::io {
 
 struct PickleValue {
   enum class Kind : std::uint8_t {
-    Other,    // None, a float, bytes, or text or a number that is too long
+    Other,    // None, bytes, or text or a number that is too long
     Integer,  // or a bool
+    Float,    // `text` is as Python writes it
     Text,
     Global,      // a class or a function; `text` is its module, a dot and its name
     Collection,  // a tuple, list, set or dict

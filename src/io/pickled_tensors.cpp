@@ -39,7 +39,6 @@ bool has_key(const PickleValue* dict, std::string_view key) {
 struct Place {
   std::string name;
   std::string python;
-  bool has_name = true;  // false below a key that is neither text nor a whole number
 };
 
 class TensorFinder {
@@ -49,6 +48,12 @@ class TensorFinder {
 
   std::map<std::string, at::Tensor> find(const PickleValue& root) {
     visit(root, {});
+    if (model_) {
+      TORCH_CHECK(!found_.empty(), path_.string(), " holds a whole pickled model",
+                  model_->name.empty() ? "" : " as " + brief(model_->name),
+                  ", and not just its weights. Where the model's class can be imported, ",
+                  python_that_converts(path_, model_->python + ".state_dict()"));
+    }
     return std::move(found_);
   }
 
@@ -78,16 +83,20 @@ class TensorFinder {
   }
 
   void visit_contents(const PickleValue& value, const Place& place, bool attributes = false) {
-    TORCH_CHECK(!has_key(value.state, "_modules") || !has_key(value.state, "_parameters"),
-                path_.string(), " holds a whole pickled model",
-                place.name.empty() ? "" : " as " + brief(place.name),
-                ", and not just its weights. Where the model's class can be imported, ",
-                python_that_converts(path_, place.python + ".state_dict()"));
+    // The tensors inside a module or an optimizer are not under the names of its state dict.
+    const bool is_module = has_key(value.state, "_modules") && has_key(value.state, "_parameters");
+    if (is_module || has_key(value.state, "param_groups")) {
+      model_ = is_module && !model_ ? place : model_;
+      return;
+    }
     for (std::size_t i = 0; i < value.items.size(); ++i) {
       visit(*value.items[i], inside(place, {Kind::Integer, static_cast<std::int64_t>(i)}, false));
     }
     for (std::size_t i = 0; i < value.keys_and_values.size(); i += 2) {
-      visit(*value.keys_and_values[i + 1], inside(place, *value.keys_and_values[i], attributes));
+      const PickleValue& key = *value.keys_and_values[i];
+      if (key.kind == Kind::Text || key.kind == Kind::Integer || key.kind == Kind::Float) {
+        visit(*value.keys_and_values[i + 1], inside(place, key, attributes));
+      }
     }
     if (value.arguments != nullptr) {  // such as the fields of a named tuple
       visit(*value.arguments, place);
@@ -101,14 +110,13 @@ class TensorFinder {
 
   Place inside(const Place& place, const PickleValue& key, bool is_attribute) {
     const bool is_text = key.kind == Kind::Text;
-    const std::string name = is_text ? key.text : std::to_string(key.integer);
+    const std::string name = key.kind == Kind::Integer ? std::to_string(key.integer) : key.text;
     name_bytes_ += std::ssize(place.name) + std::ssize(name) + 1;
     TORCH_CHECK(name_bytes_ <= kMostNameBytes, path_.string(), " has more than ", kMostNameBytes,
                 " bytes of names");
     const std::string subscript = "[" + (is_text ? in_python(name) : name) + "]";
     return {place.python.empty() ? name : place.name + "." + name,
-            place.python + (is_attribute ? ".__dict__" : "") + subscript,
-            place.has_name && (is_text || key.kind == Kind::Integer)};
+            place.python + (is_attribute ? ".__dict__" : "") + subscript};
   }
 
   void visit_tensor(std::string_view function, const PickleValue& arguments, const Place& place) {
@@ -127,8 +135,6 @@ class TensorFinder {
     TORCH_CHECK(function == "_rebuild_tensor_v2" || function == "_rebuild_tensor_v3",
                 path_.string(), ": ", brief(name), " is made by ", brief(function),
                 ", and only dense tensors that hold data can be read");
-    TORCH_CHECK(place.has_name, path_.string(),
-                " has a tensor under a key that is neither text nor a whole number");
     const bool is_new = found_.emplace(name, tensor(*own, function.ends_with("v3"), place)).second;
     TORCH_CHECK(is_new, path_.string(), " has two tensors called ", brief(name));
   }
@@ -226,6 +232,7 @@ class TensorFinder {
   std::map<std::string, at::Tensor> storages_;
   std::map<std::pair<std::string, at::ScalarType>, at::Tensor> typed_storages_;
   std::set<const PickleValue*> closed_;
+  std::optional<Place> model_;  // the first module
   std::size_t depth_ = 0;
   std::int64_t name_bytes_ = 0;
 };

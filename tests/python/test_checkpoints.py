@@ -64,6 +64,23 @@ def test_tensors_of_every_kind_are_found_in_a_checkpoint(protocol, tmp_path):
     assert_close(tensors_in(tmp_path / "file"), expected, 0)
 
 
+def test_other_objects_in_a_checkpoint_are_passed_over(tmp_path):
+    model, x = nn.Linear(2, 3), torch.ones(2)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(x).sum().backward()
+    optimizer.step()
+    checkpoint = {
+        "optimizer": optimizer,
+        "loss": nn.CrossEntropyLoss(x),
+        "model": model.state_dict(),
+    }
+    checkpoint["schedule"] = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    checkpoint["best"] = {0.25: x, (1, 2): x, nn.Linear: {"score": x}}
+    torch.save(checkpoint, tmp_path / "file")
+    expected = {f"model.{name}": each for name, each in model.state_dict().items()}
+    assert_close(tensors_in(tmp_path / "file"), expected | {"best.0.25": x}, 0)
+
+
 def test_a_lone_tensor_and_one_saved_on_a_gpu(tmp_path):
     x = torch.randn(3, 2)
     torch.save(x, tmp_path / "x.pt")
@@ -102,7 +119,6 @@ def test_what_cannot_be_read_is_named(tmp_path):
         ({"s": x.to_sparse()}, "only dense tensors"),
         ({"m": x.to("meta")}, "only dense tensors"),
         ({"a.b": x, "a": {"b": x}}, 'two tensors called "a.b"'),
-        ({(1, 2): x}, "neither text nor a whole number"),
         (doubling, "bytes of names"),
     ]:
         torch.save(content, path)
