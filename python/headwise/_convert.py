@@ -1,8 +1,10 @@
 """Exact conversion between the two forms of multi-head attention.
 
-The result has its own copy of the weights, and the original's options, type, device, mode and gate.
+The result has its own copy of the weights, and the original's options, type, device, mode, gate and
+frozen parts.
 """
 
+import re
 from typing import TypeVar
 
 import torch
@@ -13,6 +15,24 @@ from headwise._multi_head import MultiHeadBase
 from headwise._per_head import PerHeadMultiHeadAttention
 
 _Form = TypeVar("_Form", bound=MultiHeadBase)
+
+
+def _parameters_by_matrix(module: MultiHeadBase) -> dict[str, list[Tensor]]:
+    """Under names such as "q.weight", which both forms share."""
+    groups: dict[str, list[Tensor]] = {}
+    for name, parameter in module.named_parameters():
+        groups.setdefault(re.sub(r".*(W|linear)_", "", name), []).append(parameter)
+    return groups
+
+
+def _freeze_alike(source: MultiHeadBase, target: MultiHeadBase) -> None:
+    sources = _parameters_by_matrix(source)
+    for name, parameters in _parameters_by_matrix(target).items():
+        trains, *others = {each.requires_grad for each in sources.get(name, parameters)}
+        if others:
+            raise ValueError(f"only some heads of W_{name} are frozen, but it is one parameter")
+        for parameter in parameters:
+            parameter.requires_grad_(trains)
 
 
 def _converted(source: MultiHeadBase, form: type[_Form], state: dict[str, Tensor]) -> _Form:
@@ -33,12 +53,13 @@ def _converted(source: MultiHeadBase, form: type[_Form], state: dict[str, Tensor
             **source._steps(),
         )
     module.load_state_dict(state, assign=True)  # changing the layout copies the weights
+    _freeze_alike(source, module)
     module.set_head_gate(source.head_gate)
     return module.train(source.training)
 
 
 def to_fused(per_head: PerHeadMultiHeadAttention) -> MultiHeadAttention:
-    """The fused module that computes the same."""
+    """The fused module that computes the same. Raises ValueError if only some heads are frozen."""
     return _converted(per_head, MultiHeadAttention, per_head.state_dict())
 
 

@@ -46,7 +46,7 @@ class AttentionHead(ProjectingAttention):
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor | None, options: AttentionOptions
     ) -> Tensor:
-        query, key, value = checked_inputs(query, key, value, options.get("key_mask"))
+        query, key, value = checked_inputs(query, key, value, options)
         q = self.linear_q(query)  # [B,L,d_k]
         k = self.linear_k(key)  # [B,S,d_k]
         v = None if value is None else self.linear_v(value)  # [B,S,d_v]

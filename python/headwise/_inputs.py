@@ -34,8 +34,8 @@ def completed_sizes(
 
 def with_dropout(options: AttentionOptions, training: bool, own: float = 0.0) -> AttentionOptions:
     """`options` with their own dropout, else the module's, or none in evaluation mode."""
-    rate = checked(options).get("dropout") or own
-    return {**options, "dropout": rate if training else 0.0}
+    rate = checked(options).get("dropout")
+    return {**options, "dropout": (own if rate is None else rate) if training else 0.0}
 
 
 def with_each_tensor(
@@ -48,12 +48,18 @@ def with_each_tensor(
 
 
 def checked_inputs(
-    query: Tensor, key: Tensor, value: Tensor | None, key_mask: Tensor | None
+    query: Tensor, key: Tensor, value: Tensor | None, options: AttentionOptions
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The three with finite padding. Those that were one tensor still are."""
     for name, x in (("query", query), ("key", key), ("value", value)):
         if x is not None and x.dim() not in (2, 3):
             raise ValueError(f"{name} must be [B,L,E] or [L,E], but is {list(x.shape)}")
+    if options.get("segments") is not None and query is not key and not query.equal(key):
+        raise ValueError(
+            "segments number the tokens of one sequence, but query and key differ; in "
+            "cross-attention, give a mask"
+        )
+    key_mask = options.get("key_mask")
     if key_mask is None:
         return query, key, value
     finite_key = operators._with_finite_padding(key, key_mask)

@@ -53,7 +53,7 @@ class MultiHeadAttention(MultiHeadBase):
             with_dropout(options, self.training, self.dropout),
             lambda name, x: operators._for_all_heads(name, x, batched),
         )
-        q, k, v = self._project(*checked_inputs(query, key, value, call.get("key_mask")))
+        q, k, v = self._project(*checked_inputs(query, key, value, call))
         result = attend(
             _split_heads(q, self.num_heads),  # [B,H,L,d_k]
             _split_heads(k, self.num_kv_heads),  # [B,G,S,d_k]

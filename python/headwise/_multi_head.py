@@ -67,7 +67,8 @@ class MultiHeadBase(ProjectingAttention):
     def set_head_gate(self, gate: Tensor | None) -> None:
         """Multiplies each head's output by `gate[h]` before W_O, so 0 switches a head off.
 
-        `gate` is [H] and may require a gradient. It is not a parameter, and is not saved.
+        `gate` is [H] and may require a gradient. It is not a parameter. The state dict has it as
+        `head_gate`, and one that has none leaves it as it is.
         """
         if gate is not None and gate.shape != (self.num_heads,):
             raise ValueError(
@@ -92,8 +93,25 @@ class MultiHeadBase(ProjectingAttention):
             return concatenated
         return concatenated * self.head_gate.to(concatenated).repeat_interleave(self.d_v)
 
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        if (gate := self.head_gate) is not None:
+            destination[prefix + "head_gate"] = gate if keep_vars else gate.detach()
+
+    def _load_gate(self, gate: Tensor) -> None:
+        """A gate that is being trained stays the tensor that its optimizer holds."""
+        own = self.head_gate
+        if own is not None and own.requires_grad and own.shape == gate.shape:
+            own.detach().copy_(gate.detach())
+        else:
+            self.set_head_gate(gate.detach().clone())
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Puts the weights of another layout into this form's own, for the layers to load."""
+        if prefix + "head_gate" in state_dict:
+            self._load_gate(state_dict.pop(prefix + "head_gate"))
         own = _FIRST_NAMES[self._PER_HEAD]
         if prefix + own not in state_dict and any(prefix + n in state_dict for n in _FIRST_NAMES):
             names = [name.removeprefix(prefix) for name in state_dict if name.startswith(prefix)]

@@ -1,5 +1,5 @@
 from collections.abc import Iterable
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -39,6 +39,13 @@ class PerHeadMultiHeadAttention(MultiHeadBase):
             for _ in range(self.num_heads)
         )
         self.linear_o = nn.Linear(self.num_heads * self.d_v, self.d_model, output_bias)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An edit of an option that the heads carry out reaches them."""
+        super().__setattr__(name, value)
+        if name in ("dropout", "rotary", "rotary_base", "qk_norm"):
+            for head in getattr(self, "heads", ()):
+                setattr(head, name, value)
 
     def _biases(self) -> tuple[bool, bool]:
         head = cast(AttentionHead, self.heads[0])

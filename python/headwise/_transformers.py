@@ -33,6 +33,13 @@ def _mask_options(mask: Tensor, query: Tensor, key: Tensor) -> AttentionOptions:
     return {"mask": mask} if mask.dtype == torch.bool else {"bias": mask}
 
 
+def _weights_are_collected() -> bool:
+    """Some models keep `output_attentions` from their layers, and collect the weights by hooks."""
+    from transformers.utils.output_capturing import _active_collector
+
+    return any(name.endswith("attentions") for name in _active_collector.get() or ())  # type: ignore[no-untyped-call]
+
+
 def _attend(
     module: nn.Module,
     query: Tensor,
@@ -74,7 +81,8 @@ def _attend(
         options["bias"] = more if bias is None else more + bias
     options.update({"scale": scaling, "softcap": softcap, "sinks": s_aux})
 
-    weights = attention_weights(query, key, **options) if output_attentions else None
+    wanted = output_attentions or _weights_are_collected()
+    weights = attention_weights(query, key, **options) if wanted else None
     options["dropout"] = dropout
     output = attention(query, key, value, **options)
     return output.transpose(1, 2).contiguous(), weights

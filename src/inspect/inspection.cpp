@@ -60,13 +60,15 @@ page::Heads measured(
                      .loss = loss(),
                      .loss_changes = at::empty({std::ssize(weights), heads}, at::kDouble)};
   for (std::int64_t layer = 0; layer < std::ssize(weights); ++layer) {
+    const at::Tensor own = attention_of(layer).head_gate();
     for (std::int64_t head = 0; head < heads; ++head) {
-      attention_of(layer).set_head_gate(at::arange(heads) != head);
+      attention_of(layer).set_head_gate((own.defined() ? own.cpu() : at::ones({heads})) *
+                                        (at::arange(heads) != head));
       result.loss_changes[layer][head] = loss() - result.loss;
       on_progress(static_cast<double>(layer * heads + head + 1) /
                   static_cast<double>(result.loss_changes.numel()));
     }
-    attention_of(layer).set_head_gate({});
+    attention_of(layer).set_head_gate(own);
   }
   return result;
 }

@@ -5,6 +5,7 @@
 #include "headwise/nn/module_weights.h"
 #include "model/stack.h"
 #include "nn/layers/normalization.h"
+#include "nn/module_options.h"
 #include "nn/weights/parts.h"
 #include "ops/layers/linear.h"
 
@@ -16,6 +17,16 @@ constexpr const char* kTransformerName = "headwise::Transformer";
 const TransformerEncoderLayerImpl& block_at(const torch::nn::ModuleList& blocks,
                                             std::int64_t layer) {
   return blocks->at<TransformerEncoderLayerImpl>(layer);
+}
+
+/// `built` with those options of `now` that are read at each use.
+TransformerOptions with_edits_that_act(const TransformerOptions& now, TransformerOptions built) {
+  const auto live = [](auto& x) {
+    return std::tie(x.causal, x.window, x.scaled, x.context, x.init_std, x.embedding_std,
+                    x.zero_init);
+  };
+  live(built) = live(now);
+  return built;
 }
 
 }  // namespace
@@ -85,7 +96,18 @@ at::Tensor TransformerImpl::next_logits(const at::Tensor& tokens, Cache& cache,
               options.layers, " layers, but has ", cache.size());
   at::Tensor x = embed(tokens, key_mask, &cache.front());
   TORCH_CHECK(x.size(1) > 0, kTransformerName, ": there must be at least one new token");
-  const AttentionOptions call = attention_call(key_mask);
+  at::Tensor real = key_mask;
+  if (key_mask.defined()) {  // the padding moves to the left
+    const at::Tensor order = key_mask.to(at::kLong).argsort(/*stable=*/true, 1, false);
+    x = x.gather(1, order.unsqueeze(-1).expand_as(x));
+    real = key_mask.gather(1, order);
+    const bool counts_padding = options.window > 0 || options.positions == Positions::Alibi;
+    TORCH_CHECK(
+        !counts_padding ||
+            !((cache.front().real_lengths() > 0) & real.any(1) & ~real.all(1)).any().item<bool>(),
+        kTransformerName, ": with a window or ALiBi, a row cannot have padding between its tokens");
+  }
+  const AttentionOptions call = attention_call(real);
   for (std::int64_t layer = 0; layer < options.layers; ++layer) {
     x = block_at(blocks_, layer).forward(x, cache[layer], call);
   }
@@ -124,6 +146,8 @@ MultiHeadAttentionBase& TransformerImpl::attention(std::int64_t layer) const {
 
 at::Tensor TransformerImpl::embed(const at::Tensor& tokens, const at::Tensor& key_mask,
                                   const KeyValueCache* cache) const {
+  nn::check_unchanged(kTransformerName, options, with_edits_that_act(options, built_),
+                      "causal, window, scaled, context and how weights are drawn");
   const at::Tensor x =
       model::embedded(options, {token_embedding_, position_embedding_}, tokens, key_mask, cache);
   return at::dropout(x, options.dropout, is_training());

@@ -27,6 +27,11 @@ void TransformerOptions::check() const {
               "model.kv_heads must divide model.heads, but they are ", kv_heads, " and ", heads);
   TORCH_CHECK(attention == AttentionForm::Fused || key_value_heads() == heads,
               "model.kv_heads below model.heads needs fused attention, not per-head");
+  constexpr std::int64_t kMostHeadModules = 1 << 14;
+  TORCH_CHECK(
+      attention == AttentionForm::Fused || layers * heads <= kMostHeadModules,
+      "per-head attention has a module for each head, so model.layers times model.heads may be ",
+      kMostHeadModules, " at most, but is ", layers * heads);
   TORCH_CHECK(positions != Positions::Rotary || width_of_a_head() % 2 == 0,
               "rotary positions need an even ",
               head_width > 0 ? "model.head_width" : "model.width / model.heads", ", but that is ",
@@ -68,6 +73,12 @@ double TransformerOptions::activations_per_token() const {
   const double layer = 4 * static_cast<double>(width + width_of_a_head() * heads) +
                        (mlp == Mlp::None ? 0 : 2 * static_cast<double>(hidden_width()));
   return static_cast<double>(layers) * layer + 3 * static_cast<double>(vocab_size);
+}
+
+double TransformerOptions::bytes_of_modules() const {
+  constexpr double kBytesOfOne = 3e4;  // of a layer, or of a head that is a module
+  return kBytesOfOne *
+         static_cast<double>(layers * (attention == AttentionForm::Fused ? 1 : 1 + heads));
 }
 
 }  // namespace headwise

@@ -27,8 +27,8 @@ std::array<at::Tensor, 3> project(const AttentionHeadImpl& head, const nn::Input
 }  // namespace
 
 AttentionHeadImpl::AttentionHeadImpl(const AttentionHeadOptions& head_options)
-    : options(head_options) {
-  options = nn::completed(kHeadName, options.d_v(options.d_v().value_or(options.d_k())));
+    : options(nn::completed(kHeadName, AttentionHeadOptions(head_options)
+                                           .d_v(head_options.d_v().value_or(head_options.d_k())))) {
   AttentionHeadImpl::reset();
 }
 
@@ -51,6 +51,7 @@ void AttentionHeadImpl::reset_parameters() {
 
 at::Tensor AttentionHeadImpl::forward(const at::Tensor& query, const at::Tensor& key,
                                       const at::Tensor& value, const AttentionOptions& call) const {
+  check_options();
   const nn::Inputs x = checked(*this, {query, key, value, call});  // [B,L,E], [B,S,E], [B,S,E]
   const auto [q, k, v] = project(*this, x);    // [B,L,d_k], [B,S,d_k], [B,S,d_v]
   return attention->forward(q, k, v, x.call);  // [B,L,d_v]
@@ -58,8 +59,14 @@ at::Tensor AttentionHeadImpl::forward(const at::Tensor& query, const at::Tensor&
 
 at::Tensor AttentionHeadImpl::weights(const at::Tensor& query, const at::Tensor& key,
                                       const AttentionOptions& call) const {
+  check_options();
   const auto [q, k, no_values] = project(*this, checked(*this, {query, key, {}, call}));
   return attention->weights(q, k, call);
+}
+
+void AttentionHeadImpl::check_options() const {
+  nn::check_unchanged(kHeadName, options, nn::with_steps_of(options, built_),
+                      "dropout, rotary and qk_norm");
 }
 
 StateDict AttentionHeadImpl::state_dict() const { return nn::copies_of(nn::parts_of(*this)); }

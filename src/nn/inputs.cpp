@@ -39,9 +39,15 @@ void check_input(const char* module, const char* name, const at::Tensor& input, 
 AttentionOptions with_dropout(AttentionOptions call, bool training, double module_dropout) {
   TORCH_CHECK(call.dropout() >= 0 && call.dropout() < 1,
               "headwise::attention: dropout must be in [0, 1), but is ", call.dropout());
-  const double rate = call.dropout() > 0 ? call.dropout() : module_dropout;
+  const double rate = call.has_dropout() ? call.dropout() : module_dropout;
   call.dropout(training ? rate : 0);
   return call;
+}
+
+void refuse_segments(const char* module, const AttentionOptions& call) {
+  TORCH_CHECK(!call.segments().defined(), module,
+              ": segments number the tokens of one sequence, but query and key differ; in "
+              "cross-attention, give a mask");
 }
 
 at::Tensor with_finite_padding(const at::Tensor& input, const at::Tensor& key_mask) {
@@ -87,6 +93,9 @@ Inputs checked_inputs(const char* module, const Inputs& given,
     check_input(module, "value", value, layers[2]->weight.size(1), layers[2]->weight);
   }
   check_together(module, query, key, value.defined() ? value : key);
+  if (call.segments().defined() && !query.is_same(key) && !query.equal(key)) {
+    refuse_segments(module, call);
+  }
   const at::Tensor finite_key = with_finite_padding(key, call.key_mask());
   return {query.is_same(key) ? finite_key : query, finite_key,
           value.is_same(key) ? finite_key : with_finite_padding(value, call.key_mask()), call};

@@ -10,6 +10,9 @@ namespace headwise::nn {
 /// `call` with its own dropout, else the module's, or none in evaluation mode.
 AttentionOptions with_dropout(AttentionOptions call, bool training, double module_dropout = 0);
 
+/// For cross-attention, whose queries would otherwise take the numbers of the keys.
+void refuse_segments(const char* module, const AttentionOptions& call);
+
 /// Attention ignores padding, but a projection's weight gradient would multiply a NaN or an
 /// infinity there by 0, and get NaN. This makes them zeros.
 at::Tensor with_finite_padding(const at::Tensor& input, const at::Tensor& key_mask);

@@ -47,6 +47,21 @@ Options completed(const char* module, Options options) {
   return options;
 }
 
+/// A module's options are public. An edit that cannot reach its layers must not pass for one that
+/// has.
+template <class Options>
+void check_unchanged(const char* module, const Options& now, const Options& built,
+                     const char* may_change) {
+  TORCH_CHECK(now == built, module, ": its options were edited, but only ", may_change,
+              " can change after it is built; build another, and load this one's state_dict");
+}
+
+/// `built` with those options of `now` that a module with its own projections reads at each call.
+template <class Options>
+Options with_steps_of(const Options& now, Options built) {
+  return built.dropout(now.dropout()).rotary(now.rotary()).qk_norm(now.qk_norm());
+}
+
 /// The head widths, then whatever is not at its default.
 template <class Options>
 void print_options(std::ostream& stream, const Options& options) {

@@ -27,6 +27,8 @@ std::array<std::int64_t, 3> projected_widths(const MultiHeadAttentionOptions& op
 /// The options as `attention` takes them beside 4-D tensors.
 AttentionOptions for_heads(const MultiHeadAttentionImpl& module, const at::Tensor& query,
                            const AttentionOptions& call) {
+  nn::check_unchanged(kFusedName, module.options, nn::with_steps_of(module.options, module.built()),
+                      "dropout, rotary and qk_norm");
   return nn::with_each_tensor(
       nn::with_dropout(call, module.is_training(), module.options.dropout()),
       [&](const char* name, const at::Tensor& option) {
@@ -158,6 +160,7 @@ ProjectedMemory MultiHeadAttentionImpl::project_memory(const at::Tensor& key,
 
 at::Tensor MultiHeadAttentionImpl::forward(const at::Tensor& query, const ProjectedMemory& memory,
                                            const AttentionOptions& call) const {
+  nn::refuse_segments(kFusedName, call);
   const at::Tensor heads = attention(heads_of(*this, Projection::Query, "query", query),
                                      memory.keys, memory.values, for_heads(*this, query, call));
   return batched_like(query, nn::project(linear_o, gated(ops::concatenate_heads(heads))));
@@ -181,6 +184,16 @@ Projections::Stored MultiHeadAttentionImpl::stored(Projection projection) const 
     return all.defined() ? all.split_with_sizes(projected_widths(options))[index] : all;
   };
   return {{rows_of(linear_qkv->weight)}, nn::if_defined(rows_of(linear_qkv->bias)), heads};
+}
+
+void MultiHeadAttentionImpl::save(torch::serialize::OutputArchive& archive) const {
+  Module::save(archive);
+  save_gate(archive);
+}
+
+void MultiHeadAttentionImpl::load(torch::serialize::InputArchive& archive) {
+  Module::load(archive);
+  load_gate(archive);
 }
 
 void MultiHeadAttentionImpl::pretty_print(std::ostream& stream) const {

@@ -3,6 +3,7 @@
 #include <ATen/TensorOperators.h>
 
 #include "nn/module_options.h"
+#include "nn/weights/parts.h"
 
 namespace headwise {
 namespace {
@@ -33,7 +34,22 @@ void MultiHeadAttentionBase::set_head_gate(const at::Tensor& gate) {
   TORCH_CHECK(!gate.defined() || gate.sizes() == at::IntArrayRef{options.num_heads()},
               "headwise: the head gate must be [H] = [", options.num_heads(), "], but got ",
               gate.sizes());
-  head_gate_ = gate;
+  head_gate_ = gate.defined() && !gate.is_floating_point() ? gate.to(at::kFloat) : gate;
+}
+
+void MultiHeadAttentionBase::save_gate(torch::serialize::OutputArchive& archive) const {
+  if (head_gate_.defined()) {
+    archive.write(nn::kGateName, head_gate_.detach(), /*is_buffer=*/true);
+  }
+}
+
+void MultiHeadAttentionBase::load_gate(torch::serialize::InputArchive& archive) {
+  if (at::Tensor gate; archive.try_read(nn::kGateName, gate, /*is_buffer=*/true)) {
+    nn::Gates gates;
+    nn::load_parts("headwise", {{nn::kGateName, {gates.place_for(*this)}}},
+                   {{nn::kGateName, gate}});
+    gates.set();
+  }
 }
 
 at::Tensor MultiHeadAttentionBase::gated(const at::Tensor& concatenated) const {

@@ -12,9 +12,17 @@ namespace {
 
 constexpr const char* kPerHeadName = "headwise::PerHeadMultiHeadAttention";
 
-AttentionOptions for_head(const AttentionOptions& call, std::int64_t h, std::int64_t heads) {
+/// The heads have their own options, so an edit of the module's dropout reaches them with the call.
+AttentionOptions for_head(const PerHeadMultiHeadAttentionImpl& module, AttentionOptions call,
+                          std::int64_t h) {
+  const double dropout = module.options.dropout();
+  nn::check_unchanged(kPerHeadName, module.options,
+                      MultiHeadAttentionOptions(module.built()).dropout(dropout), "dropout");
+  if (!call.has_dropout() && dropout != module.built().dropout()) {
+    call.dropout(dropout);
+  }
   return nn::with_each_tensor(call, [&](const char* name, const at::Tensor& option) {
-    return nn::for_one_head(name, option, h, heads);
+    return nn::for_one_head(name, option, h, module.options.num_heads());
   });
 }
 
@@ -61,7 +69,7 @@ at::Tensor PerHeadMultiHeadAttentionImpl::forward(const at::Tensor& query, const
   std::vector<at::Tensor> outputs(options.num_heads());
   for (std::int64_t h = 0; h < options.num_heads(); ++h) {
     // Each head checks the inputs, projects them and attends: [B,L,E] -> [B,L,d_v].
-    outputs[h] = head(h)->forward(query, key, value, for_head(call, h, options.num_heads()));
+    outputs[h] = head(h)->forward(query, key, value, for_head(*this, call, h));
   }
   const at::Tensor concatenated = at::cat(outputs, -1);  // [B,L,H*d_v]
   return nn::project(linear_o, gated(concatenated));     // [B,L,E]
@@ -71,7 +79,7 @@ at::Tensor PerHeadMultiHeadAttentionImpl::weights(const at::Tensor& query, const
                                                   const AttentionOptions& call) const {
   std::vector<at::Tensor> of_heads(options.num_heads());
   for (std::int64_t h = 0; h < options.num_heads(); ++h) {
-    of_heads[h] = head(h)->weights(query, key, for_head(call, h, options.num_heads()));
+    of_heads[h] = head(h)->weights(query, key, for_head(*this, call, h));
   }
   return at::stack(of_heads, -3);
 }
@@ -97,6 +105,16 @@ Projections::Stored PerHeadMultiHeadAttentionImpl::stored(Projection projection)
     }
   }
   return all;
+}
+
+void PerHeadMultiHeadAttentionImpl::save(torch::serialize::OutputArchive& archive) const {
+  Module::save(archive);
+  save_gate(archive);
+}
+
+void PerHeadMultiHeadAttentionImpl::load(torch::serialize::InputArchive& archive) {
+  Module::load(archive);
+  load_gate(archive);
 }
 
 void PerHeadMultiHeadAttentionImpl::pretty_print(std::ostream& stream) const {

@@ -41,10 +41,7 @@ TEST_P(Modules, BothFormsAgreeUnderEveryOption) {
   const std::vector<AttentionOptions> calls{
       options(), options().causal(true).window(3).softcap(2).scale(0.7).query_offset(1),
       options().mask(random({2, 6, 6}) > 0).bias(random({1, 3, 6, 6})).sinks(random({3})),
-      options()
-          .key_mask(random({2, 6}) > -1)
-          .alibi(random({3}))
-          .segments((random({2, 6}) > 0).cumsum(1))};
+      options().key_mask(random({2, 6}) > -1).alibi(random({3}))};
   for (const Options& shape : shapes) {
     MultiHeadAttention fused = make(shape);
     fused->set_head_gate(floats({1, 0, 0.5}));
@@ -61,6 +58,10 @@ TEST_P(Modules, BothFormsAgreeUnderEveryOption) {
         EXPECT_TRUE(close(a[i], b[i])) << i;
       }
       EXPECT_TRUE(close(fused->weights(x[0], x[1], call), per_head->weights(x[0], x[1], call)));
+    }
+    if (fused->options.kdim() == shape.d_model()) {
+      const auto packed = AttentionOptions(calls.back()).segments((random({2, 6}) > 0).cumsum(1));
+      EXPECT_TRUE(close(fused(x[0], packed), per_head(x[0], packed)));
     }
   }
 }

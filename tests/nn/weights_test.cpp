@@ -28,7 +28,11 @@ TYPED_TEST(Weights, CanBeSetWholeAndReadByHead) {
     EXPECT_TRUE(module->weight(projection, 1).equal(whole.chunk(2, dim)[1]));
 
     module->set_weight(projection, 0, whole.chunk(2, dim)[0].zero_());
-    module->weight(projection).fill_(9);  // a copy
+    EXPECT_TRUE(
+        refuses([&] { torch::nn::init::zeros_(module->weight(projection)); }, {"set_weight"}));
+    EXPECT_TRUE(refuses([&] { module->weight(projection).fill_(9); }, {"set_weight"}));
+    auto copy = module->weight(projection);
+    copy = torch::nn::init::ones_(copy.fill_(9));
     EXPECT_TRUE(module->weight(projection).equal(whole));
   }
   module->set_bias(Projection::Key, at::zeros({8}));

@@ -160,7 +160,7 @@ def test_the_forms_convert_exactly(batch):
         assert_close(module.weights(x, **call), fused.weights(x, **call), 1e-12)
         assert module.dropout == 0.5 and all(each.requires_grad for each in module.parameters())
     memory = [each.data_ptr() for m in (fused, per_head, again) for each in m.parameters()]
-    assert len(set(memory)) == len(memory) and "head_gate" not in fused.state_dict()
+    assert len(set(memory)) == len(memory)
 
 
 @both_forms
@@ -199,3 +199,23 @@ def test_a_module_pickled_by_the_first_release_still_works():
     assert b"headwise._module" in pickle.dumps(old)
     loaded = headwise.to_per_head(pickle.loads(pickle.dumps(old)))
     assert_close(loaded(x, x[..., :6]), module(x, x[..., :6]))
+
+
+@both_forms
+def test_dropout_gates_and_freezing_do_what_was_asked(form):
+    module, x = form(8, 2, dropout=0.5), torch.randn(2, 6, 8)
+    assert module(x, dropout=0).equal(module(x, dropout=0)) and not module(x).equal(module(x))
+    module.dropout = 0.0
+    assert module(x).equal(module(x))
+    with pytest.raises(ValueError, match="cross-attention"):
+        module(x, x + 1, segments=torch.zeros(2, 6, dtype=torch.long))
+
+    module.set_head_gate(torch.tensor([1.0, 0.0]))
+    for other in (Fused(8, 2), PerHead(8, 2)):
+        torch.nn.Sequential(other).load_state_dict(torch.nn.Sequential(module).state_dict())
+        assert_close(other(x), module(x))
+
+    for name, parameter in module.named_parameters():
+        parameter.requires_grad_("_o." in name)
+    other = headwise.to_per_head(module) if form is Fused else headwise.to_fused(module)
+    assert all(each.requires_grad == ("_o." in name) for name, each in other.named_parameters())

@@ -145,6 +145,13 @@ def test_a_users_mask_the_weights_and_compiling():
     assert_same([eager, compiled], LEFT_PADDED, input_ids=TOKENS, attention_mask=LEFT_PADDED)
 
 
+@pytest.mark.parametrize("family", DECODERS)
+def test_the_weights_come_when_they_are_asked_for(family):
+    theirs, ours = (m(TOKENS, output_attentions=True) for m in twins(family, DECODERS[family]))
+    assert len(ours.attentions) == 2
+    torch.testing.assert_close(ours.attentions, theirs.attentions)
+
+
 def test_a_mask_that_is_not_recognized_is_built_in_full():
     causal, ids = masking.causal_mask_function, (PACKED == 0).cumsum(1)
     packed = masking.packed_sequence_mask_function(ids)

@@ -38,7 +38,9 @@ class TransformerImpl : public torch::nn::Cloneable<TransformerImpl>,
                                         const at::Tensor& key_mask = {}) const;
 
   /// The logits [B,vocab_size] for what follows `tokens`, which continue those in `cache`.
-  /// Needs a causal model in the fused form, and no gradients. Any padding goes on the left.
+  /// Needs a causal model in the fused form, and no gradients. They follow each row's last real
+  /// token, and mean nothing for a row that has none. With a window or ALiBi, whose distances would
+  /// count it, padding is refused once a row has begun.
   at::Tensor next_logits(const at::Tensor& tokens, Cache& cache, const at::Tensor& key_mask = {});
   /// It starts with room for `capacity` tokens, by default the whole context.
   Cache make_cache(std::int64_t batch, std::optional<std::int64_t> capacity = {}) const;
@@ -65,6 +67,8 @@ class TransformerImpl : public torch::nn::Cloneable<TransformerImpl>,
   void reset_parameters();
   void pretty_print(std::ostream& stream) const override;
 
+  /// `causal`, `window`, `scaled`, `context` and how weights are drawn may be edited. After any
+  /// other edit, calls throw.
   TransformerOptions options;
 
  private:
@@ -74,6 +78,7 @@ class TransformerImpl : public torch::nn::Cloneable<TransformerImpl>,
   at::Tensor logits(const at::Tensor& hidden) const;
   AttentionOptions attention_call(const at::Tensor& key_mask) const;
 
+  TransformerOptions built_ = options;
   at::Tensor token_embedding_;     // [vocab_size, E]
   at::Tensor position_embedding_;  // [context, E], if learned
   at::Tensor head_;                // [vocab_size, E], if not tied

@@ -45,6 +45,10 @@ struct TransformerOptions {
   double parameter_count() const;
   /// About how many floats the backward pass keeps for each token.
   double activations_per_token() const;
+  /// About what training takes beside the numbers themselves: modules, tensors and their graph.
+  double bytes_of_modules() const;
+
+  bool operator==(const TransformerOptions&) const = default;
 
   std::int64_t key_value_heads() const { return kv_heads > 0 ? kv_heads : heads; }
   std::int64_t width_of_a_head() const { return head_width > 0 ? head_width : width / heads; }

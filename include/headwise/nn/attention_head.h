@@ -32,6 +32,9 @@ struct AttentionHeadOptions {
   TORCH_ARG(std::optional<RotaryOptions>, rotary);
   /// Divides each query and key by its root mean square, before any rotation.
   TORCH_ARG(bool, qk_norm) = false;
+
+ public:
+  bool operator==(const AttentionHeadOptions&) const = default;
 };
 
 /// One head: Attention(query W_Q, key W_K, value W_V).
@@ -73,6 +76,7 @@ class AttentionHeadImpl : public torch::nn::Cloneable<AttentionHeadImpl>,
   void reset_parameters();
   void pretty_print(std::ostream& stream) const override;
 
+  /// `dropout`, `rotary` and `qk_norm` may be edited. After any other edit, calls throw.
   AttentionHeadOptions options;
   torch::nn::Linear linear_q{nullptr};
   torch::nn::Linear linear_k{nullptr};
@@ -81,6 +85,11 @@ class AttentionHeadImpl : public torch::nn::Cloneable<AttentionHeadImpl>,
 
  protected:
   Stored stored(Projection projection) const override;
+
+ private:
+  void check_options() const;
+
+  AttentionHeadOptions built_ = options;
 };
 TORCH_MODULE(AttentionHead);
 

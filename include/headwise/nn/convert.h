@@ -1,5 +1,5 @@
 // Exact conversion between the two forms of multi-head attention. The result has its own copy
-// of the weights, and the original's options, type, device, mode and gate.
+// of the weights, and the original's options, type, device, mode, gate and frozen parts.
 #pragma once
 
 #include "headwise/nn/multi_head_attention.h"
@@ -7,6 +7,7 @@
 
 namespace headwise {
 
+/// Throws if only some of the weights that become one parameter are frozen.
 MultiHeadAttention to_fused(const PerHeadMultiHeadAttention& per_head);
 
 /// Where heads share keys and values, each gets its own copy of their weights.

@@ -63,6 +63,8 @@ class MultiHeadAttentionImpl : public torch::nn::Cloneable<MultiHeadAttentionImp
 
   void reset() override;
   void reset_parameters();
+  void save(torch::serialize::OutputArchive& archive) const override;
+  void load(torch::serialize::InputArchive& archive) override;
   void pretty_print(std::ostream& stream) const override;
 
   /// W_Q, W_K and W_V stacked, where all three inputs have the same width; else empty.

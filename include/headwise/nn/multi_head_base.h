@@ -2,6 +2,7 @@
 #pragma once
 
 #include <torch/arg.h>
+#include <torch/serialize/archive.h>
 
 #include "headwise/nn/projections.h"
 #include "headwise/ops/rotary.h"
@@ -34,6 +35,9 @@ struct MultiHeadAttentionOptions {
   TORCH_ARG(bool, qk_norm) = false;
   /// Whether W_O has a bias. If this is set, `bias` is for the other three alone.
   TORCH_ARG(std::optional<bool>, output_bias);
+
+ public:
+  bool operator==(const MultiHeadAttentionOptions&) const = default;
 };
 
 /// The names that a state dict gives to the weights, each with a `bias` beside it.
@@ -53,21 +57,28 @@ class MultiHeadAttentionBase : public Projections {
   void load_state_dict(const StateDict& state);
 
   /// Multiplies each head's output by `gate[h]` before W_O, so 0 switches a head off. `gate` is
-  /// [H] and may require a gradient; an undefined tensor removes it. It is not a parameter, and
-  /// is not saved.
+  /// [H] and may require a gradient; an undefined tensor removes it. It is not a parameter. It is
+  /// saved as `head_gate`; weights that have none leave it as it is.
   void set_head_gate(const at::Tensor& gate);
   const at::Tensor& head_gate() const { return head_gate_; }
 
-  /// With every default filled in.
+  /// With every default filled in. `dropout` may be edited, and in the fused form `rotary` and
+  /// `qk_norm` too. After any other edit, calls throw.
   MultiHeadAttentionOptions options;
+  /// What they were at first.
+  const MultiHeadAttentionOptions& built() const { return built_; }
 
  protected:
   explicit MultiHeadAttentionBase(const MultiHeadAttentionOptions& module_options);
 
   /// Applies the gate to the heads' outputs side by side, [..., H * d_v].
   at::Tensor gated(const at::Tensor& concatenated) const;
+  /// For `torch::save` and `torch::load`.
+  void save_gate(torch::serialize::OutputArchive& archive) const;
+  void load_gate(torch::serialize::InputArchive& archive);
 
  private:
+  MultiHeadAttentionOptions built_ = options;
   at::Tensor head_gate_;
 };
 

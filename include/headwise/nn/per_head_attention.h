@@ -48,6 +48,8 @@ class PerHeadMultiHeadAttentionImpl : public torch::nn::Cloneable<PerHeadMultiHe
 
   void reset() override;
   void reset_parameters();
+  void save(torch::serialize::OutputArchive& archive) const override;
+  void load(torch::serialize::InputArchive& archive) override;
   void pretty_print(std::ostream& stream) const override;
 
   torch::nn::ModuleList heads{nullptr};

@@ -1,13 +1,13 @@
 // Reading and setting W_Q, W_K, W_V and W_O, in the same way for every module that has them.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
 #include <cstdint>
 #include <map>
 #include <optional>
 #include <string>
 #include <vector>
+
+#include "headwise/nn/weight_copy.h"
 
 namespace headwise {
 
@@ -29,11 +29,11 @@ using StateDict = std::map<std::string, at::Tensor>;
 /// module lacks that projection or bias.
 class Projections {
  public:
-  at::Tensor weight(Projection projection, std::optional<std::int64_t> head = {}) const;
+  WeightCopy weight(Projection projection, std::optional<std::int64_t> head = {}) const;
   void set_weight(Projection projection, const at::Tensor& weight);
   void set_weight(Projection projection, std::int64_t head, const at::Tensor& weight);
 
-  at::Tensor bias(Projection projection, std::optional<std::int64_t> head = {}) const;
+  WeightCopy bias(Projection projection, std::optional<std::int64_t> head = {}) const;
   void set_bias(Projection projection, const at::Tensor& bias);
   void set_bias(Projection projection, std::int64_t head, const at::Tensor& bias);
 

@@ -50,6 +50,8 @@ struct TransformerLayerOptions {
   TORCH_ARG(std::optional<std::int64_t>, memory_dim);
 
  public:
+  bool operator==(const TransformerLayerOptions&) const = default;
+
   /// `torch::kReLU` and `torch::kGELU`, as LibTorch's layers take them.
   TransformerLayerOptions& activation(torch::enumtype::kReLU /*relu*/) {
     return activation(Activation::Relu);

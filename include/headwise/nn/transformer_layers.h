@@ -7,18 +7,13 @@
 #include <torch/nn/cloneable.h>
 #include <torch/nn/pimpl.h>
 
-#include <memory>
-
 #include "headwise/nn/multi_head_attention.h"
 #include "headwise/nn/transformer_layer_options.h"
 
 namespace headwise {
 
-namespace detail {
-struct Sublayers;
-}
-
-/// What the two layers have in common.
+/// What the two layers have in common. A call uses the children that the layer has then, so
+/// `replace_module` takes effect; one of another type makes it throw.
 class TransformerLayerBase {
  public:
   /// In either form. It gives W_Q, W_K, W_V and W_O, and has the gate.
@@ -35,12 +30,16 @@ class TransformerLayerBase {
 
   virtual ~TransformerLayerBase() = default;
 
+  /// The three dropouts and `norm_first` may be edited. After any other edit, calls throw.
   TransformerLayerOptions options;
+  /// What they were at first.
+  const TransformerLayerOptions& built() const { return built_; }
 
  protected:
   explicit TransformerLayerBase(const TransformerLayerOptions& layer_options);
 
-  std::shared_ptr<const detail::Sublayers> sublayers;
+ private:
+  TransformerLayerOptions built_ = options;
 };
 
 /// Self-attention, then the MLP.

@@ -56,10 +56,21 @@ struct AttentionOptions {
   TORCH_ARG(std::optional<double>, softcap);
   /// Logits [H] that join only the softmax's denominator. Get a gradient.
   TORCH_ARG(at::Tensor, sinks);
-  /// The share of weights dropped, in [0, 1). Follows `torch::manual_seed`.
-  TORCH_ARG(double, dropout) = 0;
   /// A backend that cannot take the call throws its reason; none ignores an option.
   TORCH_ARG(Backend, backend) = Backend::Auto;
+
+ public:
+  /// The share of weights dropped, in [0, 1). Follows `torch::manual_seed`. Once set, even to 0, it
+  /// replaces a module's own.
+  AttentionOptions& dropout(double share) {
+    dropout_ = share;
+    return *this;
+  }
+  double dropout() const { return dropout_.value_or(0); }
+  bool has_dropout() const { return dropout_.has_value(); }
+
+ private:
+  std::optional<double> dropout_;
 };
 
 /// softmax(q k^T * scale) v: [B,H,L,D], [B,G,S,D], [B,G,S,Dv] -> [B,H,L,Dv].

@@ -18,6 +18,9 @@ struct RotaryOptions {
   TORCH_ARG(RotaryPairing, pairing) = RotaryPairing::Adjacent;
   /// Pair `i` rotates by `position * base^(-2i / D)`.
   TORCH_ARG(double, base) = 10000;
+
+ public:
+  bool operator==(const RotaryOptions&) const = default;
 };
 
 /// Rotates `x`, which is [B,H,L,D], [B,L,D] or [L,D], by `positions`, which is [L] or [B,L].

@@ -1,5 +1,5 @@
-// The parts of a transformer layer. They are registered as the layer's own children, under the
-// names that stored models have.
+// The parts of a transformer layer. They are the layer's own children, under the names that stored
+// models have, and these classes are views of them for one call.
 #pragma once
 
 #include "headwise/nn/per_head_attention.h"
@@ -8,47 +8,50 @@
 
 namespace headwise::nn {
 
-/// Multi-head attention in the form that the layer's options choose, with its norm.
+using Children = torch::OrderedDict<std::string, std::shared_ptr<torch::nn::Module>>;
+
+/// Multi-head attention in either form, with its norm.
 class AttentionSublayer {
  public:
-  AttentionSublayer(torch::nn::Module& layer, const TransformerLayerOptions& options, bool cross);
+  /// `dropout` is for calls that have none, where it is to replace the module's own.
+  AttentionSublayer(const Children& children, const std::string& name,
+                    std::optional<double> dropout);
 
   at::Tensor forward(const at::Tensor& x, const at::Tensor& memory,
                      const AttentionOptions& call) const;
   at::Tensor weights(const at::Tensor& x, const at::Tensor& memory,
                      const AttentionOptions& call) const;
+  AttentionOptions with_dropout(AttentionOptions call) const;
   MultiHeadAttentionBase& either_form() const;
   /// For decoding. Throws for the per-head form.
-  const MultiHeadAttention& fused() const;
+  const MultiHeadAttentionImpl& fused() const;
   const torch::nn::Linear& linear_o() const;
 
-  std::shared_ptr<Normalization> norm;
+  const Normalization& norm;
 
  private:
-  MultiHeadAttention fused_{nullptr};  // one of these two
-  PerHeadMultiHeadAttention per_head_{nullptr};
+  PerHeadMultiHeadAttentionImpl* per_head_;  // one of these two
+  MultiHeadAttentionImpl* fused_;
+  std::optional<double> dropout_;
 };
 
 /// Linear, activation, dropout, Linear; with its norm.
 class MlpSublayer {
  public:
-  MlpSublayer(torch::nn::Module& layer, const TransformerLayerOptions& options);
+  MlpSublayer(const Children& children, Activation activation);
 
   /// Adds `residual` to the result, if it is defined.
   at::Tensor forward(const at::Tensor& x, double dropout, const at::Tensor& residual = {}) const;
 
-  std::shared_ptr<Normalization> norm;
+  const Normalization& norm;
 
  private:
   Activation activation_;
-  torch::nn::Linear in_{nullptr};
-  torch::nn::Linear out_{nullptr};
+  const torch::nn::LinearImpl& in_;
+  const torch::nn::LinearImpl& out_;
 };
+
+void register_sublayers(torch::nn::Module& layer, const TransformerLayerOptions& options,
+                        bool has_cross_attention);
 
 }  // namespace headwise::nn
-
-struct headwise::detail::Sublayers {
-  nn::AttentionSublayer self;
-  std::optional<nn::AttentionSublayer> cross;
-  std::optional<nn::MlpSublayer> mlp;
-};

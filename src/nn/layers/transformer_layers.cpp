@@ -33,29 +33,49 @@ void check_layer_options(const TransformerLayerOptions& options) {
   }
 }
 
-std::shared_ptr<const detail::Sublayers> add_sublayers(torch::nn::Module& layer,
-                                                       const TransformerLayerOptions& options,
-                                                       bool has_cross_attention) {
-  detail::Sublayers sublayers{{layer, options, /*cross=*/false}};
-  if (has_cross_attention) {
-    sublayers.cross.emplace(layer, options, /*cross=*/true);
-  }
-  if (options.dim_feedforward() > 0) {
-    sublayers.mlp.emplace(layer, options);
-  }
-  return std::make_shared<detail::Sublayers>(std::move(sublayers));
+const torch::nn::Module& module_of(const TransformerLayerBase& layer) {
+  return dynamic_cast<const torch::nn::Module&>(layer);
 }
 
-/// One call's way through a layer: the residual stream, which each sublayer adds to.
-class Stream {
+const char* name_of(const TransformerLayerBase& layer) {
+  return module_of(layer).as<TransformerDecoderLayerImpl>() ? kDecoderName : kEncoderName;
+}
+
+/// A layer's parts as they are now. Throws if its options have an edit that cannot reach them.
+class Sublayers {
  public:
-  Stream(const TransformerLayerBase& layer, const detail::Sublayers& sublayers, const at::Tensor& x,
+  explicit Sublayers(const TransformerLayerBase& layer)
+      : options_(layer.options), children_(module_of(layer).named_children()) {
+    TransformerLayerOptions built = layer.built();
+    if (const double now = options_.attention_dropout().value_or(options_.dropout());
+        now != built.attention_dropout().value_or(built.dropout())) {
+      edited_dropout_ = now;
+    }
+    built.dropout(options_.dropout())
+        .attention_dropout(options_.attention_dropout())
+        .activation_dropout(options_.activation_dropout())
+        .norm_first(options_.norm_first());
+    nn::check_unchanged(name_of(layer), options_, built, "the dropouts and norm_first");
+    check_layer_options(options_);
+  }
+
+  nn::AttentionSublayer self() const { return {children_, "attention", edited_dropout_}; }
+  nn::AttentionSublayer cross() const { return {children_, "cross_attention", edited_dropout_}; }
+  nn::MlpSublayer mlp() const { return {children_, options_.activation()}; }
+
+ private:
+  const TransformerLayerOptions& options_;
+  nn::Children children_;
+  std::optional<double> edited_dropout_;
+};
+
+/// One call's way through a layer: the residual stream, which each sublayer adds to.
+class Stream : public Sublayers {
+ public:
+  Stream(const TransformerLayerBase& layer, const at::Tensor& x,
          const AttentionOptions& self_options)
-      : options_(layer.options),
-        sublayers_(sublayers),
-        training_(dynamic_cast<const torch::nn::Module&>(layer).is_training()) {
-    nn::check_input(sublayers.cross ? kDecoderName : kEncoderName, "x", x, options_.d_model(),
-                    sublayers.self.linear_o()->weight);
+      : Sublayers(layer), options_(layer.options), training_(module_of(layer).is_training()) {
+    nn::check_input(name_of(layer), "x", x, options_.d_model(), self().linear_o()->weight);
     x_ = nn::with_finite_padding(x, self_options.key_mask());  // for the norms and the MLP
   }
 
@@ -81,38 +101,34 @@ class Stream {
   }
 
   void add_self_attention(const AttentionOptions& call, KeyValueCache* cache = nullptr) {
-    const nn::AttentionSublayer& self = sublayers_.self;
-    add(*self.norm, [&](const at::Tensor& x) {
-      return cache ? self.fused()->forward(x, *cache, call) : self.forward(x, x, call);
+    const nn::AttentionSublayer own = self();
+    add(own.norm, [&](const at::Tensor& x) {
+      return cache ? own.fused().forward(x, *cache, own.with_dropout(call))
+                   : own.forward(x, x, call);
     });
   }
 
   /// The MLP is always the last.
   at::Tensor finish_with_mlp() {
-    if (const auto& mlp = sublayers_.mlp) {
+    if (options_.dim_feedforward() > 0) {
+      const nn::MlpSublayer last = mlp();
       const double rate =
           training_ ? options_.activation_dropout().value_or(options_.dropout()) : 0;
       if (options_.norm_first() && (!training_ || options_.dropout() == 0)) {
-        const at::Tensor input = input_for(*mlp->norm);
-        return mlp->forward(input, rate, /*residual=*/x_);
+        const at::Tensor input = input_for(last.norm);
+        return last.forward(input, rate, /*residual=*/x_);
       }
-      add(*mlp->norm, [&](const at::Tensor& x) { return mlp->forward(x, rate); });
+      add(last.norm, [&](const at::Tensor& x) { return last.forward(x, rate); });
     }
     return to_add_.defined() ? x_ + to_add_ : x_;
   }
 
  private:
   const TransformerLayerOptions& options_;
-  const detail::Sublayers& sublayers_;
   bool training_;
   at::Tensor x_;
   at::Tensor to_add_;  // the last sublayer's term, which the next norm adds in its own pass
 };
-
-const nn::AttentionSublayer& cross_of(const detail::Sublayers& sublayers) {
-  TORCH_INTERNAL_ASSERT(sublayers.cross.has_value());
-  return *sublayers.cross;
-}
 
 /// The options of cross-attention for tokens that come after `earlier` others.
 AttentionOptions continued(AttentionOptions call, std::int64_t earlier) {
@@ -128,6 +144,7 @@ AttentionOptions continued(AttentionOptions call, std::int64_t earlier) {
 /// Throws what cross-attention would throw, before any token has joined the cache.
 void check_cross_call(const at::Tensor& x, std::int64_t heads, const ProjectedMemory& memory,
                       const AttentionOptions& call) {
+  nn::refuse_segments(kDecoderName, call);
   const bool batched = x.dim() == 3;
   const at::Tensor like_queries =
       x.new_empty({}).expand({batched ? x.size(0) : 1, heads, x.size(-2), memory.keys.size(-1)});
@@ -152,17 +169,18 @@ TransformerLayerBase::TransformerLayerBase(const TransformerLayerOptions& layer_
 }
 
 MultiHeadAttentionBase& TransformerLayerBase::self_attention() const {
-  return sublayers->self.either_form();
+  return Sublayers(*this).self().either_form();
 }
 
 at::Tensor TransformerLayerBase::self_attention_weights(const at::Tensor& x,
                                                         const AttentionOptions& call) const {
-  const at::Tensor input = Stream(*this, *sublayers, x, call).input_for(*sublayers->self.norm);
-  return sublayers->self.weights(input, input, call);
+  Stream stream(*this, x, call);
+  const at::Tensor input = stream.input_for(stream.self().norm);
+  return stream.self().weights(input, input, call);
 }
 
 StateDict TransformerLayerBase::state_dict() const {
-  return nn::copies_of(nn::parts_of(dynamic_cast<const torch::nn::Module&>(*this)));
+  return nn::copies_of(nn::parts_of(module_of(*this)));
 }
 
 void TransformerLayerBase::load_state_dict(const StateDict& state) {
@@ -188,26 +206,26 @@ TransformerEncoderLayerImpl::TransformerEncoderLayerImpl(
 }
 
 void TransformerEncoderLayerImpl::reset() {
-  sublayers = add_sublayers(*this, options, /*has_cross_attention=*/false);
+  nn::register_sublayers(*this, options, /*has_cross_attention=*/false);
 }
 
 at::Tensor TransformerEncoderLayerImpl::forward(const at::Tensor& x,
                                                 const AttentionOptions& call) const {
-  Stream stream(*this, *sublayers, x, call);
+  Stream stream(*this, x, call);
   stream.add_self_attention(call);
   return stream.finish_with_mlp();
 }
 
 at::Tensor TransformerEncoderLayerImpl::forward(const at::Tensor& x, KeyValueCache& cache,
                                                 const AttentionOptions& call) const {
-  Stream stream(*this, *sublayers, x, call);
+  Stream stream(*this, x, call);
   stream.add_self_attention(call, &cache);
   return stream.finish_with_mlp();
 }
 
 KeyValueCache TransformerEncoderLayerImpl::make_cache(
     const KeyValueCacheOptions& cache_options) const {
-  return sublayers->self.fused()->make_cache(cache_options);
+  return Sublayers(*this).self().fused().make_cache(cache_options);
 }
 
 void TransformerEncoderLayerImpl::pretty_print(std::ostream& stream) const {
@@ -221,16 +239,16 @@ TransformerDecoderLayerImpl::TransformerDecoderLayerImpl(
 }
 
 void TransformerDecoderLayerImpl::reset() {
-  sublayers = add_sublayers(*this, options, /*has_cross_attention=*/true);
+  nn::register_sublayers(*this, options, /*has_cross_attention=*/true);
 }
 
 at::Tensor TransformerDecoderLayerImpl::forward(const at::Tensor& x, const at::Tensor& memory,
                                                 const AttentionOptions& self_options,
                                                 const AttentionOptions& cross_options) const {
-  const nn::AttentionSublayer& cross = cross_of(*sublayers);
-  Stream stream(*this, *sublayers, x, self_options);
+  Stream stream(*this, x, self_options);
+  const nn::AttentionSublayer cross = stream.cross();
   stream.add_self_attention(self_options);
-  stream.add(*cross.norm,
+  stream.add(cross.norm,
              [&](const at::Tensor& y) { return cross.forward(y, memory, cross_options); });
   return stream.finish_with_mlp();
 }
@@ -238,20 +256,21 @@ at::Tensor TransformerDecoderLayerImpl::forward(const at::Tensor& x, const at::T
 at::Tensor TransformerDecoderLayerImpl::forward(const at::Tensor& x, DecoderCache& cache,
                                                 const AttentionOptions& self_options,
                                                 const AttentionOptions& cross_options) const {
-  const nn::AttentionSublayer& cross = cross_of(*sublayers);
   const AttentionOptions call = continued(cross_options, cache.tokens.length());
-  Stream stream(*this, *sublayers, x, self_options);
-  check_cross_call(x, options.num_heads(), cache.memory, call);
+  Stream stream(*this, x, self_options);
+  const nn::AttentionSublayer cross = stream.cross();
+  check_cross_call(x, cross.fused().options.num_heads(), cache.memory, call);
   stream.add_self_attention(self_options, &cache.tokens);
-  stream.add(*cross.norm,
-             [&](const at::Tensor& y) { return cross.fused()->forward(y, cache.memory, call); });
+  stream.add(cross.norm, [&](const at::Tensor& y) {
+    return cross.fused().forward(y, cache.memory, cross.with_dropout(call));
+  });
   return stream.finish_with_mlp();
 }
 
 DecoderCache TransformerDecoderLayerImpl::make_cache(const KeyValueCacheOptions& cache_options,
                                                      const at::Tensor& memory) const {
-  DecoderCache cache{sublayers->self.fused()->make_cache(cache_options),
-                     cross_of(*sublayers).fused()->project_memory(memory, memory)};
+  DecoderCache cache{Sublayers(*this).self().fused().make_cache(cache_options),
+                     Sublayers(*this).cross().fused().project_memory(memory, memory)};
   TORCH_CHECK(cache.memory.keys.size(0) == cache_options.batch(), kDecoderName,
               ": the cache is for a batch of ", cache_options.batch(), ", but the memory is ",
               memory.sizes());
@@ -259,16 +278,16 @@ DecoderCache TransformerDecoderLayerImpl::make_cache(const KeyValueCacheOptions&
 }
 
 MultiHeadAttentionBase& TransformerDecoderLayerImpl::cross_attention() const {
-  return cross_of(*sublayers).either_form();
+  return Sublayers(*this).cross().either_form();
 }
 
 at::Tensor TransformerDecoderLayerImpl::cross_attention_weights(
     const at::Tensor& x, const at::Tensor& memory, const AttentionOptions& self_options,
     const AttentionOptions& cross_options) const {
-  const nn::AttentionSublayer& cross = cross_of(*sublayers);
-  Stream stream(*this, *sublayers, x, self_options);
+  Stream stream(*this, x, self_options);
+  const nn::AttentionSublayer cross = stream.cross();
   stream.add_self_attention(self_options);
-  return cross.weights(stream.input_for(*cross.norm), memory, cross_options);
+  return cross.weights(stream.input_for(cross.norm), memory, cross_options);
 }
 
 void TransformerDecoderLayerImpl::pretty_print(std::ostream& stream) const {

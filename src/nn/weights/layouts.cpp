@@ -82,11 +82,21 @@ nn::NamedParts nn::parts_of(const MultiHeadAttentionBase& module, WeightLayout l
 }
 
 StateDict MultiHeadAttentionBase::state_dict(WeightLayout layout) const {
-  return nn::copies_of(nn::parts_of(*this, layout));
+  nn::NamedParts weights = nn::parts_of(*this, layout);
+  if (head_gate().defined()) {
+    weights[nn::kGateName] = {head_gate()};
+  }
+  return nn::copies_of(weights);
 }
 
 void MultiHeadAttentionBase::load_state_dict(const StateDict& state) {
-  nn::load_parts("headwise", nn::parts_of(*this, nn::likeliest_layout(state)), state);
+  nn::NamedParts weights = nn::parts_of(*this, nn::likeliest_layout(state));
+  nn::Gates gates;
+  if (state.contains(nn::kGateName)) {
+    weights[nn::kGateName] = {gates.place_for(*this)};
+  }
+  nn::load_parts("headwise", weights, state);
+  gates.set();
 }
 
 }  // namespace headwise

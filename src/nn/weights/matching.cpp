@@ -84,12 +84,16 @@ std::string prefix_in(const StateDict& given, const std::string& prefix) {
 }
 
 NamedParts parts_named_as_in(const StateDict& given, const torch::nn::Module& module,
-                             const std::string& outer_prefix) {
+                             const std::string& outer_prefix, Gates& gates) {
   const std::string prefix = past_wrappers(given, module, outer_prefix);
   NamedParts weights;
   if (const auto* attention = dynamic_cast<const MultiHeadAttentionBase*>(&module)) {
     for (const auto& [name, parts] : parts_of(*attention, likeliest_layout(given, prefix))) {
       weights[prefix + name] = parts;
+    }
+    if (given.empty() ? attention->head_gate().defined() : given.contains(prefix + kGateName)) {
+      weights[prefix + kGateName] = {given.empty() ? attention->head_gate()
+                                                   : gates.place_for(*attention)};
     }
   }
   const bool has_layout = !weights.empty();
@@ -105,12 +109,15 @@ NamedParts parts_named_as_in(const StateDict& given, const torch::nn::Module& mo
     const std::string& name = renamed == renaming.end() ? child.key() : renamed->second;
     // A class that derives from multi-head attention may have children beyond the layout's.
     if (!has_layout || std::ranges::count(kProjectionHolders, name) == 0) {
-      weights.merge(parts_named_as_in(given, *child.value(), prefix + name + "."));
+      weights.merge(parts_named_as_in(given, *child.value(), prefix + name + ".", gates));
     }
   }
   return weights;
 }
 
-NamedParts parts_of(const torch::nn::Module& module) { return parts_named_as_in({}, module, ""); }
+NamedParts parts_of(const torch::nn::Module& module) {
+  Gates none;
+  return parts_named_as_in({}, module, "", none);
+}
 
 }  // namespace headwise::nn

@@ -13,6 +13,6 @@ std::string prefix_in(const StateDict& given, const std::string& prefix);
 
 /// Every parameter and buffer of `module`, under the name that `given` has or lacks for it.
 NamedParts parts_named_as_in(const StateDict& given, const torch::nn::Module& module,
-                             const std::string& outer_prefix);
+                             const std::string& outer_prefix, Gates& gates);
 
 }  // namespace headwise::nn

@@ -45,6 +45,7 @@ void drop_absent_ties(const std::string& owner, nn::NamedParts& weights, const S
 std::string advice_on_prefix(const torch::nn::Module& module, const StateDict& state) {
   constexpr std::size_t kMostTried = 1000;
   std::set<std::string> tried;
+  nn::Gates unused;
   for (std::size_t depth = 0; depth < 8; ++depth) {
     for (const auto& [name, tensor] : state) {
       std::size_t end = name.find('.');
@@ -55,7 +56,8 @@ std::string advice_on_prefix(const torch::nn::Module& module, const StateDict& s
       if (end == std::string::npos || tried.size() >= kMostTried || !tried.insert(prefix).second) {
         continue;
       }
-      if (nn::faults_in(nn::parts_named_as_in(state, module, prefix), names_below(state, prefix))
+      if (nn::faults_in(nn::parts_named_as_in(state, module, prefix, unused),
+                        names_below(state, prefix))
               .empty()) {
         return c10::str(". They fit with the prefix \"", name.substr(0, end), '"');
       }
@@ -68,13 +70,15 @@ void load_below(const std::string& owner, torch::nn::Module& module, const State
                 const std::string& prefix) {
   const std::string spelled = nn::prefix_in(state, prefix);
   const StateDict given = names_below(state, spelled);
-  nn::NamedParts weights = nn::parts_named_as_in(given, module, spelled);
+  nn::Gates gates;
+  nn::NamedParts weights = nn::parts_named_as_in(given, module, spelled, gates);
   drop_absent_ties(owner, weights, given);
   const std::string faults = nn::faults_in(weights, given);
   TORCH_CHECK(faults.empty(), owner, ": cannot load the weights: ",
               given.empty() && !prefix.empty() ? "no name starts with " + prefix : faults,
               advice_on_prefix(module, state));
   nn::load_parts(owner, weights, given);
+  gates.set();
 }
 
 }  // namespace

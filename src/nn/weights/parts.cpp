@@ -1,6 +1,7 @@
 #include "nn/weights/parts.h"
 
 #include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
 #include <c10/util/StringUtil.h>
 #include <torch/utils.h>
 
@@ -19,6 +20,21 @@ void add_briefly(std::vector<std::string>& all, std::vector<std::string> faults,
 }
 
 }  // namespace
+
+at::Tensor Gates::place_for(const MultiHeadAttentionBase& module) {
+  const at::Tensor& own = module.head_gate();
+  const at::Tensor like = parts_of(module, Projection::Output, Term::Weight)[0];
+  const at::Tensor place = own.defined() && own.requires_grad()
+                               ? own
+                               : at::empty({module.options.num_heads()}, like.options());
+  return places_.emplace_back(&module, place).second;
+}
+
+void Gates::set() const {
+  for (const auto& [module, gate] : places_) {
+    const_cast<MultiHeadAttentionBase*>(module)->set_head_gate(gate);
+  }
+}
 
 std::vector<std::int64_t> stacked_sizes(const Parts& parts) {
   std::vector<std::int64_t> sizes = parts.front().sizes().vec();

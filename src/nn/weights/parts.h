@@ -28,10 +28,25 @@ Parts parts_of(const Projections& module, Projection projection, Term term,
 /// Throws if `layout` cannot hold the module's sizes.
 NamedParts parts_of(const MultiHeadAttentionBase& module, WeightLayout layout);
 
+constexpr const char* kGateName = "head_gate";
+
+/// Head gates on their way in, which their modules get only once all else has loaded.
+class Gates {
+ public:
+  /// The tensor to load the gate into: the module's own only if that is being trained.
+  at::Tensor place_for(const MultiHeadAttentionBase& module);
+  /// Only for modules that the caller may change.
+  void set() const;
+
+ private:
+  std::vector<std::pair<const MultiHeadAttentionBase*, at::Tensor>> places_;
+};
+
 /// The layout that most of the names below `prefix` belong to.
 WeightLayout likeliest_layout(const StateDict& state, const std::string& prefix = "");
 
-/// Every parameter and buffer under its own name, with multi-head modules in the `Separate` layout.
+/// Every parameter, buffer and head gate under its own name, with multi-head modules in the
+/// `Separate` layout.
 NamedParts parts_of(const torch::nn::Module& module);
 
 std::vector<std::int64_t> stacked_sizes(const Parts& parts);

@@ -15,8 +15,8 @@ std::string name_of(Projection projection, Term term, Head head = {}) {
                   "QKVO"[static_cast<int>(projection)], head ? c10::str(" of head ", *head) : "");
 }
 
-at::Tensor copy_of(const Projections& module, Projection projection, Term term, Head head) {
-  return at::cat(nn::parts_of(module, projection, term, head)).detach();
+WeightCopy copy_of(const Projections& module, Projection projection, Term term, Head head) {
+  return WeightCopy(at::cat(nn::parts_of(module, projection, term, head)).detach());
 }
 
 void set(const Projections& module, Projection projection, Term term, Head head,
@@ -59,7 +59,7 @@ nn::Parts nn::parts_of(const Projections& module, Projection projection, Term te
                                      : whole[0].chunk(heads, is_output ? 1 : 0)[*head]};
 }
 
-at::Tensor Projections::weight(Projection projection, Head head) const {
+WeightCopy Projections::weight(Projection projection, Head head) const {
   return copy_of(*this, projection, Term::Weight, head);
 }
 
@@ -75,7 +75,7 @@ void Projections::set_weight(Projection projection, std::int64_t head, const at:
   set(*this, projection, Term::Weight, head, weight);
 }
 
-at::Tensor Projections::bias(Projection projection, Head head) const {
+WeightCopy Projections::bias(Projection projection, Head head) const {
   return copy_of(*this, projection, Term::Bias, head);
 }
 
