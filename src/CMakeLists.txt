@@ -71,7 +71,7 @@ endif()
 headwise_add_library(bench program/bench USES tasks)
 # It is compiled apart, so that the stand-in for CUDA can supply times of its own.
 set_source_files_properties(program/bench/profile_row.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-headwise_add_library(tables program/tables USES text)
+headwise_add_library(tables program/tables USES tasks)
 target_link_libraries(headwise_tables PRIVATE headwise::libcsv)
 headwise_add_library(arrays program/arrays USES tables)
 headwise_add_library(inspect inspect USES tasks)

@@ -15,12 +15,12 @@ add_library(test_cases OBJECT
   ops/arguments_test.cpp ops/known_answers_test.cpp ops/property_test.cpp ops/random_case.cpp
   ops/cuda_flash_test.cpp ops/layers_test.cpp ops/threads_test.cpp ops/torch_backend_test.cpp
   ops/amx_test.cpp
-  nn/cache_test.cpp nn/module_weights_test.cpp nn/modules_test.cpp nn/transformer_layers_test.cpp
-  nn/weights_test.cpp nn/worked_examples_test.cpp
+  nn/cache_test.cpp nn/edits_test.cpp nn/module_weights_test.cpp nn/modules_test.cpp
+  nn/transformer_layers_test.cpp nn/weights_test.cpp nn/worked_examples_test.cpp
   io/safetensors_test.cpp
   text/corpus_test.cpp
   model/transformer_test.cpp
-  train/cuda_graph_test.cpp train/trainer_test.cpp
+  train/cuda_graph_test.cpp train/own_model_test.cpp train/trainer_test.cpp
   tasks/dataset_test.cpp tasks/recipe_test.cpp
   program/bench_test.cpp program/read_array_test.cpp)
 headwise_configure_with_torch(test_cases)
@@ -36,7 +36,7 @@ add_subdirectory(stand_in)
 # What tests/python compares with real PyTorch.
 add_executable(probe python/probe.cpp)
 headwise_configure_with_torch(probe)
-target_link_libraries(probe PRIVATE headwise::train)
+target_link_libraries(probe PRIVATE headwise::train headwise_tables)
 
 add_executable(released_interface released/interface.cpp)
 headwise_configure_with_torch(released_interface)

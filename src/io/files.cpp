@@ -35,8 +35,8 @@ std::filesystem::path unfinished_beside(const std::filesystem::path& target) {
 
 }  // namespace
 
-File::File(std::filesystem::path path, int flags)
-    : path_(std::move(path)), descriptor_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
+File::File(std::filesystem::path path, int flags, int mode)
+    : path_(std::move(path)), descriptor_(::open(path_.c_str(), flags | O_CLOEXEC, mode)) {
   check(descriptor_ >= 0, "open");
 }
 
@@ -50,6 +50,12 @@ std::uint64_t File::size() const {
   struct stat status{};
   check(::fstat(descriptor_, &status) == 0, "read");
   return status.st_size;
+}
+
+bool File::is_public() const {
+  struct stat status{};
+  check(::fstat(descriptor_, &status) == 0, "read");
+  return S_ISREG(status.st_mode) && (status.st_mode & S_IROTH) != 0;
 }
 
 std::size_t File::read(std::span<char> into) {
@@ -106,14 +112,17 @@ void check_writable(const std::filesystem::path& path) {
   std::filesystem::remove(trial);
 }
 
-void write_atomically(const std::filesystem::path& path, std::span<const std::string_view> parts) {
+void write_atomically(const std::filesystem::path& path, std::span<const std::string_view> parts,
+                      Readers readers) {
   const std::filesystem::path target = replaceable_target(path);
   const std::filesystem::path unfinished = unfinished_beside(target);
   std::error_code error;
   const std::filesystem::file_status old = std::filesystem::status(target, error);
-  File file(unfinished, O_WRONLY | O_CREAT | O_EXCL);
+  const bool inherits = readers == Readers::Usual && std::filesystem::exists(old);
+  File file(unfinished, O_WRONLY | O_CREAT | O_EXCL,
+            inherits || readers == Readers::Owner ? 0600 : 0666);
   try {
-    if (std::filesystem::exists(old)) {
+    if (inherits) {
       std::filesystem::permissions(unfinished, old.permissions(), error);
     }
     for (const std::string_view part : parts) {
@@ -159,7 +168,7 @@ std::vector<std::filesystem::path> files_below(
 void remove_unfinished_writes(const std::filesystem::path& folder) {
   for (const auto& entry : std::filesystem::directory_iterator(folder)) {
     if (entry.path().extension() == kUnfinished) {
-      std::filesystem::remove(entry.path());
+      std::filesystem::remove_all(entry.path());
     }
   }
 }

@@ -17,8 +17,8 @@ constexpr std::string_view kUnfinished = ".headwise-partial";
 /// An open file descriptor.
 class File {
  public:
-  /// `flags` are those of open(2).
-  File(std::filesystem::path path, int flags);
+  /// `flags` and `mode` are those of open(2).
+  File(std::filesystem::path path, int flags, int mode = 0666);
   static File standard_input() { return File(); }
   ~File();
   File(const File&) = delete;
@@ -27,6 +27,8 @@ class File {
   int descriptor() const { return descriptor_; }
   const std::filesystem::path& path() const { return path_; }
   std::uint64_t size() const;
+  /// Whether every user may read it, which is never so for a pipe.
+  bool is_public() const;
 
   /// Reads until `into` is full or the file ends, and returns the bytes read.
   std::size_t read(std::span<char> into);
@@ -45,12 +47,18 @@ class File {
   int descriptor_;
 };
 
+/// Who may read a file that is written: as for any new file or the one replaced, or its owner
+/// alone.
+enum class Readers : std::uint8_t { Usual, Owner };
+
 /// Writes `parts` one after another. Whenever the process dies or the disk fills, `path` holds
 /// either all of its old content or all of the new.
-void write_atomically(const std::filesystem::path& path, std::span<const std::string_view> parts);
+void write_atomically(const std::filesystem::path& path, std::span<const std::string_view> parts,
+                      Readers readers = Readers::Usual);
 
-inline void write_atomically(const std::filesystem::path& path, std::string_view content) {
-  write_atomically(path, {&content, 1});
+inline void write_atomically(const std::filesystem::path& path, std::string_view content,
+                             Readers readers = Readers::Usual) {
+  write_atomically(path, {&content, 1}, readers);
 }
 
 /// Throws if `write_atomically` could not even start.

@@ -43,6 +43,26 @@ Json parse_json(std::string_view text, const std::string& source, Comments comme
   return Json::parse(text, nullptr, /*allow_exceptions=*/true, ignore_comments);
 }
 
+std::string without_python_words(std::string_view text, bool as_null) {
+  std::string strict;
+  strict.reserve(text.size());
+  for (bool in_string = false; !text.empty();) {
+    std::size_t size = in_string && text[0] == '\\' ? 2 : 1;
+    for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
+      size = !in_string && text.starts_with(word) ? word.size() : size;
+    }
+    const std::string_view piece = text.substr(0, size);
+    if (size <= 2) {
+      strict += piece;
+    } else {
+      strict += as_null ? "null" : c10::str('"', piece, '"');
+    }
+    in_string ^= piece == "\"";
+    text.remove_prefix(piece.size());
+  }
+  return strict;
+}
+
 std::string reason_of(const Json::exception& error) {
   const std::string message = error.what();
   return message.substr(message.find(' ') + 1, 300);
@@ -55,9 +75,26 @@ const Json& field(const Json& object, const char* key) {
 
 std::string brief(const Json& value) {
   constexpr std::size_t kLongest = 80;
-  const std::string text =
-      value.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
-  return text.size() > kLongest ? text.substr(0, kLongest) + "..." : text;
+  const std::string text = printable_json(value);
+  std::size_t end = kLongest;
+  while (end < text.size() && (text[end] & 0xc0) == 0x80) {  // inside a character
+    ++end;
+  }
+  return end < text.size() ? text.substr(0, end) + "..." : text;
+}
+
+std::string printable_json(const Json& value, int indent) {
+  std::string text;
+  for (const char byte : value.dump(indent, ' ', false, Json::error_handler_t::replace)) {
+    const auto code = static_cast<unsigned char>(byte);
+    if (code == 0x7f || (code < 0xa0 && text.ends_with('\xc2'))) {  // U+007F to U+009F
+      text.resize(text.size() - (code == 0x7f ? 0 : 1));
+      text += c10::str("\\u00", std::hex, +code);
+    } else {
+      text += byte;
+    }
+  }
+  return text;
 }
 
 }  // namespace headwise::io

@@ -16,6 +16,10 @@ enum class Comments : std::uint8_t { Refused, Allowed };
 Json parse_json(std::string_view text, const std::string& source,
                 Comments comments = Comments::Refused);
 
+/// Python's json module writes NaN and the infinities as bare words, which JSON does not allow.
+/// This makes them strings, or null.
+std::string without_python_words(std::string_view text, bool as_null);
+
 /// The message without its "[json.exception...]".
 std::string reason_of(const Json::exception& error);
 
@@ -31,6 +35,9 @@ auto reading(const std::string& source, const Read& read) {
     TORCH_CHECK(false, source, " is damaged: ", reason_of(error));
   }
 }
+
+/// JSON with every control code escaped, which its standard asks only for those below U+0020.
+std::string printable_json(const Json& value, int indent = -1);
 
 /// A value as an error message shows it: on one line, and cut if it is long.
 std::string brief(const Json& value);

@@ -85,6 +85,8 @@ class Reader {
     return tensors;
   }
 
+  std::string checksum() const { return checksum_ ? checksum_.mapped() : ""; }
+
  private:
   struct Stored {
     std::string name;
@@ -203,6 +205,12 @@ std::map<std::string, at::Tensor> load_safetensors(const std::filesystem::path& 
 
 std::map<std::string, std::string> load_safetensors_metadata(const std::filesystem::path& path) {
   return Reader(path).metadata();
+}
+
+std::string io::stored_checksum(const std::filesystem::path& file) try {
+  return Reader(file).checksum();
+} catch (const c10::Error&) {
+  return "";
 }
 
 void save_safetensors(const std::filesystem::path& path,

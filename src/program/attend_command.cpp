@@ -9,6 +9,7 @@
 #include "program/commands.h"
 #include "program/flags.h"
 #include "program/outputs.h"
+#include "program/table_flags.h"
 #include "train/memory.h"
 
 namespace headwise::program {
@@ -48,7 +49,7 @@ class AttendCommand {
     add_array("alibi", "A slope for each head");
     add_number("--softcap", options_.softcap(), "Bounds the scores");
     add_array("sinks", "A logit for each head");
-    add_amount(parser, "--dropout", options_.dropout(), "The share of weights dropped");
+    add_amount(parser, "--dropout", dropout_, "The share of weights dropped");
     add_count(parser, "--seed", seed_, "Chooses which", 0, INT64_MAX)->needs("--dropout");
     parser.add_option("--backend", backend_, "auto, reference, torch, or flash (in float32)")
         ->capture_default_str();
@@ -64,7 +65,7 @@ class AttendCommand {
   }
 
   void run() {
-    options_.backend(parse_backend(backend_));
+    options_.backend(parse_backend(backend_)).dropout(dropout_);
     const bool has_heads = arguments_.contains("x");
     TORCH_CHECK(has_heads || arguments_.contains("q"),
                 "give the queries with --q, or tokens with --x");
@@ -114,26 +115,20 @@ class AttendCommand {
         json[name] = *list;
       }
     }
-    std::cout << json.dump() << '\n';
+    std::cout << io::printable_json(json) << '\n';
   }
 
  private:
   using Labels = std::vector<std::string>;
 
   void declare_table_flags(CLI::App& parser) {
-    const std::map<std::string, char> separators{
-        {"comma", ','}, {"semicolon", ';'}, {"tab", '\t'}, {"bar", '|'}, {"space", ' '}};
-    const auto choose = [=, this](const std::string& name) {
-      table_.separator = separators.at(name);
-    };
     table_flags_ = {
-        parser.add_option_function<std::string>("--separator", choose, "Between the cells")
-            ->check(CLI::IsMember({"comma", "semicolon", "tab", "bar", "space"})),
+        add_separator(parser, table_.separator, ",;\t| "),
         add_count(parser, "--skip", table_.skip, "The lines above the first row of numbers", 0),
         add_count(parser, "--labels", table_.labels, "The columns before the first number", 0),
         parser.add_option("--encoding", table_.encoding, "Of a file with no byte order mark")};
     for (CLI::Option* flag : table_flags_) {
-      flag->group("For tables; by default, told from each file");
+      flag->group("For a table that could be read in two ways");
     }
   }
 
@@ -249,6 +244,7 @@ class AttendCommand {
   std::int64_t heads_ = 0;
   AttentionOptions options_;
   std::string backend_ = "auto";
+  double dropout_ = 0;
   std::int64_t seed_ = 0;
   std::vector<std::string> changes_;
   std::int64_t decimals_ = 4;

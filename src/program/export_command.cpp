@@ -3,6 +3,7 @@
 #include "headwise/train/language_model.h"
 #include "program/commands.h"
 #include "program/flags.h"
+#include "program/table.h"
 
 namespace headwise::program {
 namespace {
@@ -17,7 +18,7 @@ class ExportCommand {
 
   void run() {
     export_language_model(load_language_model(directory_), folder_);
-    std::cout << "Wrote " << folder_ << ", which from_pretrained opens.\n";
+    std::cout << "Wrote " << printable(folder_) << ", which from_pretrained opens.\n";
   }
 
  private:

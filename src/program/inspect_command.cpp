@@ -10,6 +10,7 @@
 #include "program/progress.h"
 #include "program/table.h"
 #include "program/tables/read_table.h"
+#include "tasks/unseen.h"
 
 namespace headwise::program {
 namespace {
@@ -45,7 +46,7 @@ class InspectCommand {
     } else {
       const std::string name = std::filesystem::canonical(directory_).filename().string();
       io::write_atomically(page_, page::to_page(parts, "Attention in " + name));
-      std::cout << "Wrote " << page_ << ": " << parts[0].queries.size() << " tokens, "
+      std::cout << "Wrote " << printable(page_) << ": " << parts[0].queries.size() << " tokens, "
                 << std::ssize(parts) * parts[0].loss_changes.numel() << " heads\n";
     }
   }
@@ -61,7 +62,10 @@ class InspectCommand {
     check_choice(model.recipe.model);
     model.transformer.ptr()->to(device);
     use_backend(model.transformer, backend_);
-    return {inspect::inspect_prompt(model, prompt_, progress_)};
+    Unseen unseen;
+    const std::string prompt = tasks::seen_part_of(prompt_, *model.tokenizer, unseen);
+    say_unseen(unseen);
+    return {inspect::inspect_prompt(model, prompt, progress_)};
   }
 
   std::vector<page::Heads> of_rows(at::Device device) const {
@@ -69,16 +73,25 @@ class InspectCommand {
     check_choice(model.recipe.model);
     model.network->to(device);
     model.network->set_backend(backend_);
-    const std::filesystem::path held_out = std::filesystem::path(directory_) / tasks::kHeldOutFile;
-    const bool takes_example = prompt_.empty() && std::filesystem::exists(held_out);
-    const tasks::Answer answer = tasks::answer_to(
-        model, takes_example ? tables::read_table(held_out, {}).table.rows[0].input : prompt_,
-        INT64_MAX);
-    if (!answer.unseen.empty()) {
-      std::cerr << "Left out, since the model never saw them: " << list_of(answer.unseen) << '\n';
-    }
+    const tasks::Answer answer =
+        tasks::answer_to(model, prompt_.empty() ? example_for(model) : prompt_, INT64_MAX);
+    say_unseen(answer.unseen);
     (json_ ? std::cerr : std::cout) << "Its answer is " << printable(answer.text) << '\n';
     return inspect::inspect_prompt(model, answer, progress_);
+  }
+
+  /// The first held-out input of which the model saw anything, if its run is at hand.
+  std::string example_for(const tasks::RowModel& model) const {
+    const std::filesystem::path file = run_of(directory_) / tasks::kHeldOutFile;
+    if (std::filesystem::exists(file)) {
+      const tasks::Table held_out = tables::read_table(file, {}).table;
+      for (const tasks::Row row : held_out.rows()) {
+        if (Unseen unseen; !model.inputs.encode(row.input, unseen).empty()) {
+          return std::string(row.input);
+        }
+      }
+    }
+    return "";
   }
 
   static std::vector<io::Json> figures_of(const page::Heads& heads) {
@@ -101,9 +114,7 @@ class InspectCommand {
 
   /// A head at a time, since all the weights as JSON could fill the memory.
   static void print_json(const std::vector<page::Heads>& parts) {
-    const auto text_of = [](const io::Json& json) {
-      return json.dump(-1, ' ', /*ensure_ascii=*/false, io::Json::error_handler_t::replace);
-    };
+    const auto text_of = [](const io::Json& json) { return io::printable_json(json); };
     std::cout << R"({"loss":)" << text_of(parts[0].loss);
     for (const page::Heads& heads : parts) {
       std::cout << ',' << (heads.part.empty() ? "" : text_of(heads.part) + ":{") << R"("tokens":)"

@@ -2,6 +2,7 @@
 
 #include <csignal>
 #include <iostream>
+#include <sstream>
 
 #include "program/commands.h"
 #include "program/table.h"
@@ -10,7 +11,7 @@ namespace {
 
 void tell(std::string_view message) {
   std::cout.flush();
-  std::cerr << "headwise: " << headwise::program::for_terminal(message, STDERR_FILENO) << '\n';
+  std::cerr << "headwise: " << headwise::program::printable_lines(message) << '\n';
 }
 
 /// LibTorch's own handler adds the time and a place in the source.
@@ -48,7 +49,10 @@ int run(int argc, char** argv) {
     if (error.get_exit_code() != 0 && app.get_subcommands().empty() && !app.remaining().empty()) {
       return fail("'" + app.remaining().front() + "' is not a command; see headwise --help");
     }
-    return app.exit(error);
+    std::ostringstream complaint;  // it repeats what was typed
+    const int status = app.exit(error, std::cout, complaint);
+    std::cerr << headwise::program::printable_lines(complaint.str());
+    return status;
   }
   return std::cout.flush() ? 0 : fail("cannot write to standard output");
 }

@@ -54,4 +54,10 @@ bool belongs_to_a_run(const std::filesystem::path& path, const std::filesystem::
   return belongs;
 }
 
+std::filesystem::path run_of(const std::filesystem::path& model) {
+  const bool is_best = !std::filesystem::exists(model / train::kCheckpointFile) &&
+                       is_same_file(model, model / ".." / train::kBestFolder);
+  return is_best ? model / ".." : model;
+}
+
 }  // namespace headwise::program

@@ -18,4 +18,7 @@ bool is_same_file(const std::filesystem::path& a, const std::filesystem::path& b
 /// says so, as it is meant for `read_corpus`.
 bool belongs_to_a_run(const std::filesystem::path& path, const std::filesystem::path& own_folder);
 
+/// The run that a model's directory is, or whose best model it is.
+std::filesystem::path run_of(const std::filesystem::path& model);
+
 }  // namespace headwise::program

@@ -93,13 +93,16 @@ void print_run_summary(const LanguageModel& model, const Dataset& data, const St
 
 void print_run_summary(const tasks::RowModel& model, const tasks::Table& held_out,
                        const StepReport& last) {
-  constexpr std::size_t kShown = 5;
-  print_scores(last, std::ssize(held_out.rows), "rows");
+  constexpr std::int64_t kShown = 5;
+  print_scores(last, held_out.size(), "rows");
   std::cout << "Its answers to held-out inputs:\n";
-  const std::size_t shown = std::min(kShown, held_out.rows.size());
-  for (std::size_t i = 0; i < shown; ++i) {
-    const tasks::Row& row = held_out.rows[i * held_out.rows.size() / shown];
-    const std::string answer = tasks::answer_to(model, row.input, INT64_MAX).text;
+  const std::int64_t shown = std::min(kShown, held_out.size());
+  for (std::int64_t i = 0; i < shown; ++i) {
+    const tasks::Row row = held_out[i * held_out.size() / shown];
+    if (Unseen unseen; model.inputs.encode(row.input, unseen).empty()) {
+      continue;  // it has no answer to what it never saw
+    }
+    const std::string answer = tasks::answer_to(model, std::string(row.input), INT64_MAX).text;
     std::cout << "  " << printable(row.input) << " -> " << printable(answer)
               << (answer == row.answer ? "" : "  (the table has " + printable(row.answer) + ")")
               << '\n';
@@ -112,7 +115,7 @@ std::string sizes_of(const tasks::RowPlan& plan) {
     parameters += parameter.numel();
   }
   return c10::str(parameters, " parameters, from ", tokens_of(plan.model.inputs), " to ",
-                  tokens_of(plan.model.answers), "; ", plan.held_out.rows.size(),
+                  tokens_of(plan.model.answers), "; ", plan.rows.held_out.size(),
                   " rows are held out");
 }
 

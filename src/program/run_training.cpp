@@ -3,9 +3,9 @@
 #include <iostream>
 
 #include "program/progress.h"
-#include "program/stop_signals.h"
 #include "train/ranks/launch.h"
 #include "train/step.h"
+#include "train/stop_signals.h"
 
 namespace headwise::program {
 namespace {
@@ -33,7 +33,7 @@ bool train_with_progress(Trainer& trainer, const TrainOptions& options, std::int
       display.say("Going on with no graph: " + *reason);
     }
     display.show(report);
-    return stop_signal() == 0;
+    return true;
   });
 }
 
@@ -63,7 +63,7 @@ void run_training(Trainer& trainer, const Training& training, const char* advice
     if (!(std::cout << message << std::flush)) {
       std::cerr << message;
     }
-    throw CLI::RuntimeError(128 + stop_signal());
+    throw CLI::RuntimeError(128 + train::stop_signal());
   }
 }
 

@@ -5,11 +5,12 @@
 #include "io/files.h"
 #include "program/commands.h"
 #include "program/run_training.h"
-#include "program/stop_signals.h"
 #include "program/sweep_report.h"
+#include "program/table.h"
 #include "tasks/recipe.h"
 #include "train/divergence.h"
 #include "train/ranks/launch.h"
+#include "train/stop_signals.h"
 
 namespace headwise::program {
 namespace {
@@ -34,23 +35,22 @@ class SweepCommand {
     SweepReport report;
     const std::vector<Settings> all = combinations();
     check_before_training(all);
-    check_own_summary();
     std::cout << "Training " << all.size() << " combinations with " << seeds_
               << (seeds_ == 1 ? " seed" : " seeds") << " each, on " << describe(flags_.device())
               << '\n';
-    catch_stop_signals();
+    train::catch_stop_signals();
     for (const Settings& settings : all) {
       report.combinations.push_back({settings});
       for (std::int64_t i = 0; i < seeds_; ++i) {
         report.combinations.back().runs.push_back(run_one(settings, i));
       }
     }
-    const std::filesystem::path directory = flags_.directory();
-    io::write_atomically(directory / "sweep.json", report.json());
-    io::write_atomically(directory / "sweep.svg", report.svg());
+    io::write_atomically(directory() / "sweep.json", report.json());
+    io::write_atomically(directory() / "sweep.svg", report.svg());
     std::cout << '\n';
     report.print_table();
-    std::cout << "\nThe runs, sweep.json and sweep.svg are in " << flags_.directory() << '\n';
+    std::cout << "\nThe runs, sweep.json and sweep.svg are in " << printable(flags_.directory())
+              << '\n';
   }
 
  private:
@@ -82,39 +82,75 @@ class SweepCommand {
     return all;
   }
 
-  /// A mistake in the last combination should not come to light after an hour.
+  Recipe recipe_of(const Settings& settings, std::int64_t seed_number) const {
+    Recipe recipe = flags_.recipe(settings);
+    TORCH_CHECK(recipe.train.seed <= INT64_MAX - seeds_, "train.seed is too large");
+    recipe.train.seed += seed_number;
+    return recipe;
+  }
+
+  static std::string folder_of(const Settings& settings, const Recipe& recipe) {
+    return c10::str(name_of(settings), "/seed=", recipe.train.seed);
+  }
+
+  /// A mistake in the last combination should not come to light after an hour. The data is checked
+  /// in a pass of its own, since whatever is kept between its large tensors would pin their memory.
   void check_before_training(const std::vector<Settings>& all) {
+    const auto for_each = [&](const auto& check) {
+      for (const Settings& settings : all) {
+        try {
+          check(settings);
+        } catch (const c10::Error& error) {
+          TORCH_CHECK(false, "cannot train ", name_of(settings), ": ", error.msg());
+        }
+      }
+    };
     std::set<io::Json> recipes;
-    for (const Settings& settings : all) {
-      try {
-        const Recipe recipe = flags_.recipe(settings);
-        TORCH_CHECK(recipes.insert(tasks::to_json(recipe)).second, "it repeats an earlier one");
-        TORCH_CHECK(recipe.train.seed <= INT64_MAX - seeds_, "train.seed is too large");
-        flags_.check(recipe);
-      } catch (const c10::Error& error) {
-        TORCH_CHECK(false, "cannot train ", name_of(settings), ": ", error.msg());
+    std::set<std::string> folders;
+    for_each([&](const Settings& settings) {
+      TORCH_CHECK(recipes.insert(tasks::to_json(flags_.recipe(settings))).second,
+                  "it repeats an earlier one");
+      for (std::int64_t i = 0; i < seeds_; ++i) {
+        const Recipe recipe = recipe_of(settings, i);
+        flags_.check_comparable(recipe, *folders.insert(folder_of(settings, recipe)).first);
+      }
+    });
+    check_own_summary(folders);
+    for (const std::string& folder : folders) {
+      if (const auto run = directory() / folder;
+          std::filesystem::exists(run / train::kCheckpointFile)) {
+        flags_.read_data_as(run);
+      }
+    }
+    for_each([&](const Settings& settings) { flags_.check(flags_.recipe(settings)); });
+  }
+
+  /// sweep.json is written first, so a chart without it is not a sweep's. Nor may it lose a run.
+  void check_own_summary(const std::set<std::string>& folders) const {
+    const io::Json json = io::Json::parse(std::ifstream(directory() / "sweep.json"), nullptr,
+                                          /*allow_exceptions=*/false);
+    for (const char* name : {"sweep.json", "sweep.svg"}) {
+      TORCH_CHECK(json.contains("combinations") || !std::filesystem::exists(directory() / name),
+                  flags_.directory(), " already has a ", name,
+                  " that no sweep wrote; move it, or choose another directory");
+    }
+    for (const io::Json& combination : io::field(json, "combinations")) {
+      for (const io::Json& run : io::field(combination, "runs")) {
+        const io::Json& folder = io::field(run, "directory");
+        TORCH_CHECK(folder.is_string() && folders.contains(folder.get<std::string>()),
+                    flags_.directory(), " holds another sweep, whose sweep.json has the run ",
+                    io::brief(folder),
+                    "; keep all its values and seeds, or choose another directory");
       }
     }
   }
 
-  /// sweep.json is written first, so a chart without it is not a sweep's.
-  void check_own_summary() const {
-    const std::filesystem::path directory = flags_.directory();
-    const io::Json json = io::Json::parse(std::ifstream(directory / "sweep.json"), nullptr,
-                                          /*allow_exceptions=*/false);
-    for (const char* name : {"sweep.json", "sweep.svg"}) {
-      TORCH_CHECK(json.contains("combinations") || !std::filesystem::exists(directory / name),
-                  flags_.directory(), " already has a ", name,
-                  " that no sweep wrote; move it, or choose another directory");
-    }
-  }
+  std::filesystem::path directory() const { return flags_.directory(); }
 
   SweepReport::Run run_one(const Settings& settings, std::int64_t seed_number) {
-    Recipe recipe = flags_.recipe(settings);
-    recipe.train.seed += seed_number;
-    SweepReport::Run run{recipe.train.seed,
-                         c10::str(name_of(settings), "/seed=", recipe.train.seed)};
-    std::cout << '\n' << run.directory << '\n';
+    const Recipe recipe = recipe_of(settings, seed_number);
+    SweepReport::Run run{recipe.train.seed, folder_of(settings, recipe)};
+    std::cout << '\n' << printable(run.directory) << '\n';
 
     const Training training = flags_.prepare(recipe, run.directory);
     Trainer trainer(training.objective, recipe.train, training.run);

@@ -2,10 +2,12 @@
 
 #include <c10/util/StringUtil.h>
 #include <unicode/uchar.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
 #include <iomanip>
+#include <iostream>
 
 #include "text/unicode.h"
 
@@ -42,8 +44,10 @@ std::string scientific(double value) {
 
 std::string printable(std::string_view bytes) { return with_pictures(bytes, U""); }
 
-std::string for_terminal(std::string_view text, int descriptor) {
-  return isatty(descriptor) != 0 ? with_pictures(text, U"\n\t") : std::string(text);
+std::string printable_lines(std::string_view text) { return with_pictures(text, U"\n\t"); }
+
+std::string for_terminal(std::string_view text) {
+  return isatty(STDOUT_FILENO) != 0 ? printable_lines(text) : std::string(text);
 }
 
 std::size_t display_width(std::string_view cell) {
@@ -65,6 +69,12 @@ std::string list_of(const std::map<std::string, std::int64_t>& counts) {
   }
   const std::size_t rest = counts.size() - first.size();
   return c10::Join(", ", first) + (rest > 0 ? c10::str(" and ", rest, " more") : "");
+}
+
+void say_unseen(const std::map<std::string, std::int64_t>& unseen) {
+  if (!unseen.empty()) {
+    std::cerr << "Left out, since the model never saw them: " << list_of(unseen) << '\n';
+  }
 }
 
 void print_table(std::ostream& stream, const std::vector<std::vector<std::string>>& rows,

@@ -1,8 +1,6 @@
 // Numbers and tables for the terminal.
 #pragma once
 
-#include <unistd.h>
-
 #include <cstdint>
 #include <map>
 #include <ostream>
@@ -19,14 +17,19 @@ std::string scientific(double value);
 
 /// Any bytes as valid UTF-8, with no control code left to act on the terminal.
 std::string printable(std::string_view bytes);
-/// The same, but for line ends and tabs, if `descriptor` is a terminal. Otherwise `text` as it is.
-std::string for_terminal(std::string_view text, int descriptor = STDOUT_FILENO);
+/// The same, but for line ends and tabs.
+std::string printable_lines(std::string_view text);
+/// That if standard output is a terminal, and otherwise `text` as it is.
+std::string for_terminal(std::string_view text);
 
 /// The columns that `cell` takes on a terminal.
 std::size_t display_width(std::string_view cell);
 
 /// The first few keys, such as `"é", "ß" and 3 more`.
 std::string list_of(const std::map<std::string, std::int64_t>& counts);
+
+/// Names on standard error what was left out of a prompt, if anything was.
+void say_unseen(const std::map<std::string, std::int64_t>& unseen);
 
 /// Rows of UTF-8 cells. The first `text_columns` are aligned left, and the others right.
 void print_table(std::ostream& stream, const std::vector<std::vector<std::string>>& rows,

@@ -3,8 +3,9 @@
 
 #include "program/commands.h"
 #include "program/run_training.h"
-#include "program/stop_signals.h"
+#include "program/table.h"
 #include "train/ranks/launch.h"
+#include "train/stop_signals.h"
 
 namespace headwise::program {
 namespace {
@@ -19,18 +20,19 @@ class TrainCommand {
       leave_printing_to_rank_0();
     }
     const Training training = prepared(flags_);
-    catch_stop_signals();
+    train::catch_stop_signals();
     Trainer trainer(training.objective, training.recipe.train, training.run);
     print_start(trainer, training);
     if (!flags_.base_directory().empty()) {
       std::cout << "The architecture, tokenizer and first weights are those of "
-                << flags_.base_directory() << '\n';
+                << printable(flags_.base_directory()) << '\n';
     }
     run_training(trainer, training, "Add --resume to continue.");
     if (rank == 0 && !trainer.history().empty()) {
       training.print_summary(trainer.history().back());
     }
-    std::cout << "\nThe model, metrics.jsonl and loss.svg are in " << flags_.directory() << '\n';
+    std::cout << "\nThe model, metrics.jsonl and loss.svg are in " << printable(flags_.directory())
+              << '\n';
   }
 
  private:

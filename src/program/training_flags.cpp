@@ -11,15 +11,17 @@
 #include "program/progress.h"
 #include "program/run_summary.h"
 #include "program/shipped_recipes.h"
-#include "program/stop_signals.h"
 #include "program/table.h"
+#include "program/text_flags.h"
 #include "program/tuning.h"
 #include "tasks/evaluation.h"
 #include "tasks/recipe.h"
-#include "tasks/unseen_characters.h"
+#include "tasks/unseen.h"
 #include "train/checkpoint.h"
+#include "train/metrics.h"
 #include "train/ranks/launch.h"
 #include "train/step.h"
+#include "train/stop_signals.h"
 
 namespace headwise::program {
 namespace {
@@ -33,6 +35,22 @@ void keep_freed_memory() {
   mallopt(M_MXFAST, 0);  // or each large allocation first merges all the small free ones
 }
 
+/// In the notes of a run whose table was read by today's rules.
+constexpr const char* kColumnsNote = "columns";
+
+/// `read()`, whose refusal of an encoding also says what that means for a run that `resumes`.
+template <class Read>
+auto with_advice_on_resuming(bool resumes, const Read& read) {
+  try {
+    return read();
+  } catch (const c10::Error& error) {
+    const bool is_of_encoding = error.msg().find("--encoding") != std::string::npos;
+    TORCH_CHECK(!resumes || !is_of_encoding, error.msg(),
+                ". The run resumes once --encoding names the one that it began with");
+    throw;
+  }
+}
+
 Recipe overridden(Recipe recipe, const Settings& settings) {
   for (const auto& [key, value] : settings) {
     recipe.set(key, value);
@@ -41,7 +59,7 @@ Recipe overridden(Recipe recipe, const Settings& settings) {
 }
 
 /// How many of the recipe's fields had another value in the run.
-std::int64_t differences(const Recipe& recipe, const train::RunDirectory::Identity& run) {
+std::int64_t differences(const Recipe& recipe, const Identity& run) {
   std::int64_t count = 0;
   for (const char* section : {"data", "model", "train"}) {
     for (const auto& [key, value] : tasks::fields_in(section, recipe)) {
@@ -53,8 +71,7 @@ std::int64_t differences(const Recipe& recipe, const train::RunDirectory::Identi
 
 /// Gives the base model a token for each character that it lacks.
 Corpus in_tokens_of(LanguageModel& base, const Corpus& corpus) {
-  if (const tasks::Unseen unseen = tasks::unseen_characters(corpus, *base.tokenizer);
-      !unseen.empty()) {
+  if (const Unseen unseen = tasks::unseen_characters(corpus, *base.tokenizer); !unseen.empty()) {
     std::cout << "New tokens for the characters that the base model never saw: " << list_of(unseen)
               << '\n';
     base = tasks::with_tokens_for(base, unseen);
@@ -69,7 +86,7 @@ std::function<void(double)> progress_of_evaluation() {
       show(done);
     }
     if (done < 1) {
-      stop_if_signalled();
+      train::stop_if_signalled();
     }
   };
 }
@@ -129,6 +146,8 @@ void TrainingFlags::begin() {
   device_ = machine_.apply();
   run_.directory = directory_;
   run_.keep_best = true;
+  run_.stop_on_signals = true;
+  continued_ = run_.resume ? directory_ : "";
   run_.bfloat16 = type_ == "auto" ? gpu::has_bfloat16(device_) : type_ == "bfloat16";
   run_.float16 = type_ == "auto" ? device_.is_cuda() && !run_.bfloat16 : type_ == "float16";
   run_.cuda_graph = cuda_graph_.value_or(device_.is_cuda());
@@ -161,11 +180,11 @@ void TrainingFlags::begin() {
 
 void TrainingFlags::keep_edition_of_run(const fs::path& recipe_file) {
   for (const fs::path& file : earlier_editions(recipe_file)) {
-    const train::RunDirectory::Identity run = train::facts_of_run(directory_).identity;
+    const Identity run = train::facts_of_run(directory_).identity;
     const Recipe earlier = read_recipe(file);
     if (differences(overridden(earlier, settings()), run) < differences(recipe(), run)) {
       std::cout << "The run began with an earlier edition of its recipe, and keeps it: "
-                << file.string() << '\n';
+                << printable(file.string()) << '\n';
       written_ = earlier;
     }
   }
@@ -208,9 +227,13 @@ std::shared_ptr<const Dataset> TrainingFlags::data_for(const Recipe& recipe) {
   }
   TORCH_CHECK(!texts_.empty(), "the recipe ", recipe_, " learns from a text; give one with --text");
   if (!corpus_) {
-    const Corpus corpus =
-        read_corpus({texts_.begin(), texts_.end()}, encoding_,
-                    [&](const fs::path& path) { return belongs_to_a_run(path, directory_); });
+    Identity stored = continued_run().identity;
+    Corpus corpus = with_advice_on_resuming(!stored.empty(), [&] {
+      return read_texts(texts_, encoding_, directory_, std::cout, stored[tasks::kTextKey]);
+    });
+    if (continued_ != directory_ && !continued_.empty() && !stored.contains(tasks::kFilesKey)) {
+      corpus.files.clear();  // a sweep's new runs hold out what its first one did
+    }
     corpus_ = base_ ? in_tokens_of(*base_, corpus) : corpus;
   }
   return text_dataset(*corpus_, recipe.data, recipe.model, device_);
@@ -221,15 +244,47 @@ tasks::RowPlan TrainingFlags::plan_for(const Recipe& recipe) {
   TORCH_CHECK(table_flags_.is_given(), "the recipe ", recipe_,
               " learns from a table; give one with --data");
   if (!table_) {
-    table_ = table_flags_.read(encoding_);
+    const train::RunFacts run = continued_run();
+    const bool may_have_guessed = !run.identity.empty() && !run.notes.contains(kColumnsNote);
+    table_ = with_advice_on_resuming(!run.identity.empty(), [&] {
+      return table_flags_.read_to_train(
+          encoding_, recipe.data.task,
+          may_have_guessed ? tasks::StoredTable::of(continued_) : std::nullopt);
+    });
     std::cout << table_->report;
-    if (recipe.data.task == Task::Labels) {
-      std::cout << for_terminal(tables::report_on_alike_labels(table_->table));
-    }
   }
-  tasks::RowPlan plan = tasks::plan_for(recipe, table_->table);
+  tasks::RowPlan plan = tasks::plan_for(recipe, table_->table, device_);
   plan.model.columns = table_->columns;
   return plan;
+}
+
+train::RunFacts TrainingFlags::continued_run() const {
+  return continued_.empty() ? train::RunFacts() : train::facts_of_run(continued_);
+}
+
+void TrainingFlags::check_comparable(const Recipe& recipe, const std::string& folder) const {
+  const fs::path directory = run_.directory / folder;
+  const train::RunFacts run = train::facts_of_run(directory);
+  if (run.identity.empty()) {
+    return;
+  }
+  Identity before = run.identity;
+  before.insert({{"train.steps", c10::str(run.progress.planned_steps)}});
+  before.insert(run.notes.begin(), run.notes.end());
+  Identity now = tasks::fields_in("train", recipe);
+  now["type"] = type_name(train::autocast_type(run_).value_or(at::kFloat));
+  for (const auto& [key, value] : now) {
+    TORCH_CHECK(!before.contains(key) || before[key] == value,
+                "only equal runs can share a sweep, but in ", directory.string(), " ", key, " was ",
+                before[key], " and is now ", value, "; choose another directory");
+  }
+  TORCH_CHECK(!run.progress.was_replanned,
+              "only equal runs can share a sweep, but the length or the learning rate of ",
+              directory.string(), " was changed on the way; move it away, and it is trained again");
+  const std::vector<StepReport> history = train::read_metrics(directory / train::kMetricsFile);
+  TORCH_CHECK(std::ssize(history) >= run.progress.step, "the run in ", directory.string(),
+              " is damaged: its ", train::kMetricsFile, " has ", history.size(), " of ",
+              run.progress.step, " steps; move the run away, and it is trained again");
 }
 
 void TrainingFlags::check(const Recipe& recipe) {
@@ -252,12 +307,12 @@ Training TrainingFlags::prepare(const Recipe& recipe, const std::string& folder)
   Training training = tasks::learns_rows(recipe) ? prepare_row_model(recipe, run)
                                                  : prepare_language_model(recipe, run);
   training.objective.identity[train::kBaseModelKey] = base_identity_;
-  training.objective.loss = [loss = std::move(training.objective.loss)](std::int64_t batch) {
-    stop_if_signalled();
-    return loss(batch);
-  };
   training.run.notes = {{"device", device_.is_cuda() ? gpu::properties(device_).name : "cpu"},
-                        {"backend", std::string(backend_name(training.backend))}};
+                        {"backend", std::string(backend_name(training.backend))},
+                        {"type", type_name(train::autocast_type(run).value_or(at::kFloat))}};
+  if (table_ && !table_->is_as_stored) {
+    training.run.notes[kColumnsNote] = io::Json(table_->columns).dump();
+  }
   keep_freed_memory();
   return training;
 }
@@ -292,8 +347,7 @@ Training TrainingFlags::prepare_language_model(const Recipe& recipe, const RunOp
   const std::shared_ptr<const Dataset> data = data_for(recipe);
   const LanguageModel model = base_ ? model_to_fine_tune(*base_, recipe, *data, device_)
                                     : new_language_model(recipe, *data, device_);
-  Objective objective = language_objective(model, data);
-  objective.evaluate = tasks::evaluator(model, data, progress_of_evaluation());
+  Objective objective = tasks::language_objective(model, data, progress_of_evaluation());
   return {model.recipe,
           std::move(objective),
           run,
@@ -309,7 +363,8 @@ Training TrainingFlags::prepare_language_model(const Recipe& recipe, const RunOp
 
 Training TrainingFlags::prepare_row_model(const Recipe& recipe, const RunOptions& run) {
   tasks::RowPlan plan = plan_for(recipe);
-  Objective objective = tasks::row_objective(plan, device_, progress_of_evaluation());
+  Objective objective =
+      tasks::row_objective(plan, device_, run.directory, progress_of_evaluation());
   const tasks::RowModel& model = plan.model;
   const Backend backend =
       settle_backend(model.network->encoder, run, plan.mean_tokens, /*padded=*/true);
@@ -320,7 +375,7 @@ Training TrainingFlags::prepare_row_model(const Recipe& recipe, const RunOptions
           backend,
           sizes_of(plan),
           plan.mean_tokens,
-          [held_out = plan.held_out, directory = run.directory](const StepReport& last) {
+          [held_out = plan.rows.held_out, directory = run.directory](const StepReport& last) {
             print_run_summary(tasks::load_row_model(directory), held_out, last);
           }};
 }

@@ -8,6 +8,7 @@
 #include "program/flags.h"
 #include "program/table_flags.h"
 #include "tasks/rows/row_model.h"
+#include "train/checkpoint.h"
 
 namespace headwise::program {
 
@@ -40,6 +41,11 @@ class TrainingFlags {
   Settings settings() const;
   /// With those and then `more`.
   Recipe recipe(const Settings& more = {}) const;
+  /// For a sweep: all its runs read their data as this one did.
+  void read_data_as(const std::filesystem::path& run) { continued_ = run; }
+  /// Throws if the run in `folder` below `--out` is damaged, or was trained by another plan than
+  /// `recipe`, so that it cannot be compared with the others.
+  void check_comparable(const Recipe& recipe, const std::string& folder) const;
   /// Throws if the recipe is invalid, or does not suit the data.
   void check(const Recipe& recipe);
   /// The run is in `--out`, or in the `folder` below it, where it always resumes.
@@ -52,6 +58,8 @@ class TrainingFlags {
  private:
   /// A shipped recipe may improve, but a run goes on with the edition that it began with.
   void keep_edition_of_run(const std::filesystem::path& recipe_file);
+
+  train::RunFacts continued_run() const;
 
   /// Each reads its source only once, since that may be standard input.
   std::shared_ptr<const Dataset> data_for(const Recipe& recipe);
@@ -80,6 +88,7 @@ class TrainingFlags {
 
   at::Device device_ = at::kCPU;
   bool has_tuned_ = false;
+  std::filesystem::path continued_;  // a run that may be there to resume
   Recipe written_;
   std::optional<LanguageModel> base_;
   std::string base_identity_ = "none";

@@ -18,10 +18,9 @@ constexpr std::string_view kDigits = "0123456789";
 /// A hash sets one prompt in this many aside, and training scores none of those.
 constexpr std::int64_t kHeldOutOneIn = 16;
 constexpr std::int64_t kHeldOutSequences = 2048;
+constexpr std::int64_t kDefaultLength = 8;
 
-std::int64_t prompt_length(const DataOptions& data) {
-  return data.task == Task::Recall ? 2 * data.length : data.length;
-}
+using tasks::prompt_length;
 
 /// The tokens are the letters, then any digits, then '>' and the blank.
 std::int64_t separator(const DataOptions& data) {
@@ -107,6 +106,10 @@ class GeneratedDataset : public Dataset {
 
 }  // namespace
 
+std::int64_t tasks::prompt_length(const DataOptions& data) {
+  return (data.task == Task::Recall ? 2 : 1) * (data.length == 0 ? kDefaultLength : data.length);
+}
+
 Batch tasks::task_batch(const at::Tensor& sequences, std::int64_t prompt_length,
                         const DataOptions& data, bool causal) {
   at::Tensor is_answer = at::arange(sequences.size(1), sequences.options()) > prompt_length;
@@ -121,7 +124,7 @@ Batch tasks::task_batch(const at::Tensor& sequences, std::int64_t prompt_length,
 std::shared_ptr<Dataset> generated_dataset(DataOptions data, const TransformerOptions& model,
                                            at::Device device) {
   constexpr std::int64_t kLongestTask = 512;
-  data.length = data.length == 0 ? 8 : data.length;
+  data.length = data.length == 0 ? kDefaultLength : data.length;
   TORCH_CHECK(data.task == Task::Reverse || data.task == Task::Sort || data.task == Task::Recall,
               "data.task is one whose data is read, not generated");
   tasks::refuse_options_of_tables(data);

@@ -30,9 +30,8 @@ void check_trainable(const Recipe& recipe, const Dataset& data, at::Device devic
     floats += model.activations_per_token() *
               static_cast<double>(recipe.train.batch * data.sequence_length());
   }
-  constexpr double kBytesOfModulesInALayer = 1e4;
   train::check_fits_in_memory(
-      floats * sizeof(float) + kBytesOfModulesInALayer * static_cast<double>(model.layers),
+      floats * sizeof(float) + model.bytes_of_modules(),
       c10::str("this model is too large: training its ", model.parameter_count(), " parameters"),
       "; lower model.width, model.layers, model.context or train.batch");
 }
@@ -50,16 +49,6 @@ Evaluation tasks::score(Transformer transformer, const Dataset& data, std::int64
       });
   return {(totals[0] / totals[1]).item<double>(),
           data.has_answers() ? std::optional((totals[2] / count).item<double>()) : std::nullopt};
-}
-
-std::function<Evaluation(bool whole)> tasks::evaluator(
-    const LanguageModel& model, const std::shared_ptr<const Dataset>& data,
-    const std::function<void(double)>& on_progress) {
-  const Scoring scoring{on_progress, ProcessGroup()};
-  return [=, transformer = model.transformer, options = model.recipe.train](bool whole) {
-    return score(transformer, *data, whole ? INT64_MAX : options.eval_sequences, options.batch,
-                 scoring);
-  };
 }
 
 std::vector<std::int64_t> LanguageModel::encode_prompt(std::string_view prompt) const {
@@ -110,29 +99,55 @@ LanguageModel model_to_fine_tune(LanguageModel base, Recipe recipe, const Datase
 
 Objective language_objective(const LanguageModel& model,
                              const std::shared_ptr<const Dataset>& data) {
+  return tasks::language_objective(model, data, {});
+}
+
+Objective tasks::language_objective(const LanguageModel& model,
+                                    const std::shared_ptr<const Dataset>& data,
+                                    const std::function<void(double)>& on_progress) {
   TORCH_CHECK(data && same_tokens(*data->tokenizer(), *model.tokenizer),
               "the data must have the model's tokens");
   const TrainOptions options = model.recipe.train;
   Objective objective{.model = model.transformer.ptr(),
                       .hidden_matrices = model.transformer->hidden_matrices(),
-                      .identity = tasks::fields_in("model", model.recipe)};
-  objective.identity.merge(tasks::fields_in("data", model.recipe));
-  objective.identity["the text"] = data->fingerprint();
+                      .identity = fields_in("model", model.recipe)};
+  objective.identity.merge(fields_in("data", model.recipe));
+  objective.identity[kTextKey] = data->fingerprint();
+  if (const std::string files = files_fingerprint(*data); !files.empty()) {
+    objective.identity[kFilesKey] = files;
+  }
+  struct State {
+    std::shared_ptr<const Dataset> data;
+    at::Tensor targets;  // in the last batch
+  };
+  const auto state =
+      std::make_shared<State>(State{data, model.transformer->parameters()[0].new_ones({})});
+  objective.on_resume = [=](const Identity& stored, Identity& own) {
+    state->data = as_in_run(data, stored);
+    if (state->data != data) {
+      own.erase(kFilesKey);
+    }
+  };
   objective.shares_batches = true;
   const ProcessGroup group;
   objective.loss = [=, transformer = model.transformer](std::int64_t number) mutable {
-    const Batch batch = data->draw(options.batch);
-    const at::Tensor targets = (batch.targets != Batch::kNoTarget).sum().clamp_min(1);
-    return tasks::loss_of_share(group, number, batch.inputs, targets, [&](const at::Tensor& own) {
-      return tasks::summed_loss(transformer(own), group.share_of(batch.targets));
-    });
+    const Batch batch = state->data->draw(options.batch);
+    state->targets = (batch.targets != Batch::kNoTarget).sum();
+    return loss_of_share(group, number, batch.inputs, state->targets.clamp_min(1),
+                         [&](const at::Tensor& own) {
+                           return summed_loss(transformer(own), group.share_of(batch.targets));
+                         });
   };
-  objective.evaluate = tasks::evaluator(model, data);
+  objective.targets = [=](std::int64_t /*number*/) { return state->targets; };
+  objective.evaluate = [=, transformer = model.transformer](bool whole) {
+    return score(transformer, *state->data, whole ? INT64_MAX : options.eval_sequences,
+                 options.batch, {on_progress, group});
+  };
   objective.export_model = [model](const std::filesystem::path& directory) {
     save_language_model(model, directory);
   };
   if (dynamic_cast<const CharacterTokenizer*>(model.tokenizer.get()) == nullptr) {
-    objective.exported_files = {tasks::kTokenizerFile};
+    objective.exported_files = {kTokenizerFile};
   }
   return objective;
 }

@@ -16,8 +16,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::uint64_t kLargestDescription = 64 << 20;
-
 LanguageModel described_by_headwise(const fs::path& directory) {
   const std::string source = (directory / train::kModelFile).string();
   const io::Json json = tasks::read_description(source);
@@ -34,6 +32,7 @@ LanguageModel described_by_headwise(const fs::path& directory) {
     model.recipe.model.vocab_size = vocabulary.at("size");
     tasks::read_special_tokens(model, io::field(vocabulary, "start_token"),
                                io::field(vocabulary, "end_tokens"));
+    model.base_files = json.value("base_files", model.base_files);
     return model;
   });
 }
@@ -70,11 +69,13 @@ void save_language_model(const LanguageModel& model, const fs::path& directory) 
     TORCH_CHECK(bpe != nullptr, "only headwise's own tokenizers can be saved");
     io::write_atomically(directory / tasks::kTokenizerFile, bpe->json());
   }
-  const io::Json json{
-      {"format_version",
-       model.recipe.model.head_width > 0 ? train::kFormatWithTables : train::kFirstFormat},
-      {"recipe", tasks::to_json(model.recipe)},
-      {"vocabulary", vocabulary}};
+  io::Json json{{"format_version", model.recipe.model.head_width > 0 ? train::kFormatWithTables
+                                                                     : train::kFirstFormat},
+                {"recipe", tasks::to_json(model.recipe)},
+                {"vocabulary", vocabulary}};
+  if (!model.base_files.empty()) {
+    json["base_files"] = model.base_files;
+  }
   io::write_atomically(directory / train::kModelFile, json.dump(2) + '\n');
   save_safetensors(directory / train::kWeightsFile, model.transformer->state_dict());
 }

@@ -9,6 +9,7 @@
 namespace headwise::tasks {
 
 constexpr const char* kTokenizerFile = "tokenizer.json";
+constexpr std::uint64_t kLargestDescription = 64 << 20;
 
 /// A `model.json`, a `config.json` or another file of that size.
 io::Json read_description(const std::filesystem::path& file);

@@ -5,6 +5,9 @@
 
 namespace headwise::tasks {
 
+/// The tokens of a task's prompt, before its '>'. Its answer has as many.
+std::int64_t prompt_length(const DataOptions& data);
+
 /// `sequences` is int64 [B,L+1]: `prompt_length` tokens, '>', and an answer. Each position
 /// predicts the next token, but only the answer is scored; a bidirectional model sees blanks
 /// in its place.

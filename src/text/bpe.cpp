@@ -71,27 +71,34 @@ BpeTokenizer::BpeTokenizer(std::string json, const std::string& source)
 
 std::vector<std::int64_t> BpeTokenizer::encode(std::string_view text) const {
   from_utf8(text, "the text");  // throws if it is not
-  std::vector<std::int64_t> tokens = tables_.prefix;
-  std::size_t done = 0;
-  for (std::size_t i = 0; i < text.size(); i = std::max(i + 1, done)) {
-    if (const auto* added = added_at(tables_, text.substr(i))) {
-      encode_words(text.substr(done, i - done), 0, tokens);
-      tokens.push_back(added->second);
-      done = i + added->first.size();
-    }
-  }
-  encode_words(text.substr(done), 0, tokens);
-  tokens.insert(tokens.end(), tables_.suffix.begin(), tables_.suffix.end());
+  std::vector<std::int64_t> tokens;
+  encode(text, [&](std::span<const std::int64_t> more) {
+    tokens.insert(tokens.end(), more.begin(), more.end());
+  });
   return tokens;
 }
 
+void BpeTokenizer::encode(std::string_view text, const OnTokens& on_tokens) const {
+  on_tokens(tables_.prefix);
+  std::size_t done = 0;
+  for (std::size_t i = 0; i < text.size(); i = std::max(i + 1, done)) {
+    if (const auto* added = added_at(tables_, text.substr(i))) {
+      encode_words(text.substr(done, i - done), 0, on_tokens);
+      on_tokens({&added->second, 1});
+      done = i + added->first.size();
+    }
+  }
+  encode_words(text.substr(done), 0, on_tokens);
+  on_tokens(tables_.suffix);
+}
+
 void BpeTokenizer::encode_words(std::string_view text, std::size_t cut,
-                                std::vector<std::int64_t>& tokens) const {
+                                const OnTokens& on_tokens) const {
   if (text.empty()) {
     return;
   }
   if (cut == tables_.cuts.size()) {
-    return encode_word(text, tokens);
+    return on_tokens(encode_word(text));
   }
   const BpeTables::Cut& step = tables_.cuts[cut];
   std::string spaced;
@@ -99,18 +106,15 @@ void BpeTokenizer::encode_words(std::string_view text, std::size_t cut,
     spaced = ' ' + std::string(text);
     text = spaced;
   }
-  for (const std::string_view piece :
-       step.pattern ? step.pattern->split(text) : std::vector{text}) {
-    encode_words(piece, cut + 1, tokens);
-  }
+  const auto cut_further = [&](std::string_view piece) { encode_words(piece, cut + 1, on_tokens); };
+  step.pattern ? step.pattern->split(text, cut_further) : cut_further(text);
 }
 
-void BpeTokenizer::encode_word(std::string_view word, std::vector<std::int64_t>& tokens) const {
+std::vector<std::int64_t> BpeTokenizer::encode_word(std::string_view word) const {
   if (tables_.whole_words_first) {
     if (const auto whole = tables_.token_of.find(std::string(word));
         whole != tables_.token_of.end()) {
-      tokens.push_back(whole->second);
-      return;
+      return {whole->second};
     }
   }
   std::vector<std::int64_t> parts;
@@ -121,7 +125,7 @@ void BpeTokenizer::encode_word(std::string_view word, std::vector<std::int64_t>&
     parts.push_back(token->second);
   }
   merge_all(tables_, parts);
-  tokens.insert(tokens.end(), parts.begin(), parts.end());
+  return parts;
 }
 
 std::string BpeTokenizer::decode(std::int64_t token) const {
@@ -131,8 +135,7 @@ std::string BpeTokenizer::decode(std::int64_t token) const {
 }  // namespace text
 
 std::shared_ptr<const Tokenizer> load_tokenizer(const std::filesystem::path& path) {
-  constexpr std::uint64_t kLargestTokenizer = 256 << 20;
-  return std::make_shared<text::BpeTokenizer>(text::read_text_file(path, kLargestTokenizer),
+  return std::make_shared<text::BpeTokenizer>(text::read_text_file(path, text::kLargestTokenizer),
                                               path.string());
 }
 

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 #include <map>
 #include <optional>
+#include <span>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -12,6 +14,8 @@
 #include "text/pattern.h"
 
 namespace headwise::text {
+
+constexpr std::uint64_t kLargestTokenizer = 256 << 20;
 
 struct BpeTables {
   using Token = std::int64_t;
@@ -39,11 +43,15 @@ struct BpeTables {
 
 class BpeTokenizer : public Tokenizer {
  public:
+  using OnTokens = std::function<void(std::span<const std::int64_t>)>;
+
   /// From the content of a `tokenizer.json`; `source` names it in errors.
   BpeTokenizer(std::string json, const std::string& source);
 
   std::int64_t size() const override { return std::ssize(tables_.bytes_of); }
   std::vector<std::int64_t> encode(std::string_view text) const override;
+  /// The same a word at a time, for a text that is known to be valid.
+  void encode(std::string_view text, const OnTokens& on_tokens) const;
   std::string decode(std::int64_t token) const override;
 
   bool is_added(std::int64_t token) const {
@@ -53,9 +61,8 @@ class BpeTokenizer : public Tokenizer {
   const std::string& json() const { return json_; }
 
  private:
-  void encode_words(std::string_view text, std::size_t cut,
-                    std::vector<std::int64_t>& tokens) const;
-  void encode_word(std::string_view word, std::vector<std::int64_t>& tokens) const;
+  void encode_words(std::string_view text, std::size_t cut, const OnTokens& on_tokens) const;
+  std::vector<std::int64_t> encode_word(std::string_view word) const;
 
   std::string json_;
   BpeTables tables_;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <iomanip>
-#include <set>
 
 #include "headwise/text/tokenizer.h"
 #include "text/unicode.h"
@@ -31,21 +30,30 @@ CharacterTokenizer::CharacterTokenizer(std::string_view characters)
 std::string CharacterTokenizer::characters() const { return text::to_utf8(characters_); }
 
 std::vector<std::int64_t> CharacterTokenizer::encode(std::string_view text) const {
+  Unseen unseen;
+  std::vector<std::int64_t> tokens = encode(text, unseen);
+  std::vector<std::string> names;
+  for (const auto& entry : unseen) {
+    names.push_back(describe_character(text::from_utf8(entry.first, "")[0]));
+  }
+  TORCH_CHECK(names.empty(), "the model never saw these characters: ", c10::Join(", ", names));
+  return tokens;
+}
+
+std::vector<std::int64_t> CharacterTokenizer::encode(std::string_view text, Unseen& unseen) const {
   const auto is_known = [&](std::string_view part) {
     return std::ranges::all_of(text::from_utf8(part, "the text"),
                                [&](char32_t character) { return tokens_.contains(character); });
   };
   const std::string spelled = is_known(text) ? std::string(text) : text::respelled(text, is_known);
   std::vector<std::int64_t> tokens;
-  std::set<std::string> unknown;
   for (const char32_t character : text::from_utf8(spelled, "the text")) {
-    if (tokens_.contains(character)) {
-      tokens.push_back(tokens_.at(character));
+    if (const auto found = tokens_.find(character); found != tokens_.end()) {
+      tokens.push_back(found->second);
     } else {
-      unknown.insert(describe_character(character));
+      ++unseen[text::to_utf8({&character, 1})];
     }
   }
-  TORCH_CHECK(unknown.empty(), "the model never saw these characters: ", c10::Join(", ", unknown));
   return tokens;
 }
 

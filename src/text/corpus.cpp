@@ -1,12 +1,12 @@
 #include "headwise/text/corpus.h"
 
-#include <ATen/ops/tensor.h>
 #include <fcntl.h>
 
 #include <algorithm>
 
 #include "io/files.h"
 #include "text/decoder.h"
+#include "text/pattern.h"
 #include "text/token_buffer.h"
 #include "text/unicode.h"
 
@@ -25,34 +25,37 @@ class CorpusBuilder {
     std::string bytes(text::kPieceBytes, '\0');
     const auto next_piece = [&] { return std::string_view(bytes.data(), file.read(bytes)); };
     bool has_text = false;
-    text::decode(next_piece, file.path(), encoding_, text::BadBytes::Refused,
-                 [&](std::u32string_view characters) {
-                   if (!characters.empty()) {
-                     add(std::exchange(has_text, true) || last_ == '\n' ? U"" : U"\n");
-                     add(characters);
-                     last_ = characters.back();
-                   }
-                 });
+    text::decode(next_piece, file.path(), encoding_, [&](std::u32string_view characters) {
+      if (!characters.empty()) {
+        add(std::exchange(has_text, true) || last_ == '\n' ? U"" : U"\n");
+        add(characters);
+        last_ = characters.back();
+      }
+    });
+    if (has_text) {
+      files_.push_back({file.path(), tokens_.size()});
+    }
     return has_text;
   }
 
   Corpus finish() && {
     std::u32string sorted = seen_;
     std::ranges::sort(sorted);
-    std::vector<std::int32_t> renumbered(sorted.size());
+    std::vector<std::int64_t> renumbered(sorted.size());
     for (std::int32_t token = 0; token < std::ssize(sorted); ++token) {
       renumbered[token_of_[sorted[token]]] = token;
     }
-    at::Tensor tokens = std::move(tokens_).finish(renumbered);
-    std::string fingerprint = c10::str(tokens.numel(), " characters with hash ", std::hex, hash_);
-    return {std::move(tokens), std::make_shared<CharacterTokenizer>(text::to_utf8(sorted)),
-            std::move(fingerprint)};
+    tokens_.renumber(renumbered);
+    const std::string fingerprint =
+        c10::str(tokens_.size(), " characters with hash ", std::hex, hash_);
+    return {std::move(tokens_).finish(),
+            std::make_shared<CharacterTokenizer>(text::to_utf8(sorted)), fingerprint, files_};
   }
 
  private:
   void add(std::u32string_view characters) {
     piece_.resize(characters.size());
-    std::int32_t* next = piece_.data();
+    std::int64_t* next = piece_.data();
     std::uint64_t hash = hash_;
     for (const char32_t character : characters) {
       std::int32_t& token = token_of_[character];
@@ -70,11 +73,26 @@ class CorpusBuilder {
   const std::string& encoding_;
   std::vector<std::int32_t> token_of_ = std::vector<std::int32_t>(0x110000, -1);
   std::u32string seen_;
-  std::vector<std::int32_t> piece_;
+  std::vector<std::int64_t> piece_;
+  std::vector<Corpus::File> files_;
   text::TokenBuffer tokens_;
   std::uint64_t hash_ = 0xcbf29ce484222325;
   char32_t last_ = '\n';
 };
+
+/// Whether `path`, which is listed below `folder`, is no part of its text. It says so.
+bool is_stray(const fs::path& path, const fs::path& folder) {
+  static const text::Pattern kOfFileManagers(
+      R"((?i)(?:eh)?thumbs\w*\.db|desktop\.ini|__MACOSX|Icon\r|\$RECYCLE\.BIN|)"
+      R"(System Volume Information|lost\+found|~\$.*|.*:Zone\.Identifier)");
+  const bool is_outside = fs::is_symlink(path) && *fs::relative(path, folder).begin() == "..";
+  if (!is_outside && !kOfFileManagers.matches(text::valid_utf8(path.filename().string()))) {
+    return false;
+  }
+  TORCH_WARN(path.string(), is_outside ? " is a link out of its folder" : " is a file manager's",
+             ", and is left out of the text");
+  return true;
+}
 
 }  // namespace
 
@@ -87,7 +105,10 @@ Corpus read_corpus(const std::vector<fs::path>& sources, const std::string& enco
       TORCH_CHECK(builder.add_file(io::File::standard_input()), "standard input is empty");
     } else if (fs::is_directory(source)) {
       bool has_text = false;
-      for (const fs::path& file : io::files_below(source, is_left_out)) {
+      const auto is_no_text = [&](const fs::path& path) {
+        return is_stray(path, source) || (is_left_out && is_left_out(path));
+      };
+      for (const fs::path& file : io::files_below(source, is_no_text)) {
         has_text = builder.add_file({file, O_RDONLY}) || has_text;
       }
       TORCH_CHECK(has_text, "the folder ", source.string(), " is empty: it holds no text");
@@ -96,22 +117,6 @@ Corpus read_corpus(const std::vector<fs::path>& sources, const std::string& enco
     }
   }
   return std::move(builder).finish();
-}
-
-Corpus retokenize(const Corpus& corpus, std::shared_ptr<const Tokenizer> tokenizer) {
-  std::vector<std::string> spellings(corpus.tokenizer->size());
-  for (std::int64_t token = 0; token < std::ssize(spellings); ++token) {
-    spellings[token] = corpus.tokenizer->decode(token);
-  }
-  std::string text;
-  for (const at::Tensor& piece : corpus.tokens.split(text::kPieceBytes)) {
-    const at::Tensor wide = piece.to(at::kCPU, at::kLong);
-    for (const std::int64_t token : std::span(wide.const_data_ptr<std::int64_t>(), wide.numel())) {
-      text += spellings.at(token);
-    }
-  }
-  at::Tensor tokens = at::tensor(tokenizer->encode(text), at::kInt);
-  return {std::move(tokens), std::move(tokenizer), corpus.fingerprint};
 }
 
 }  // namespace headwise

@@ -1,4 +1,4 @@
-// Bytes in any encoding to text. `read_corpus` says how the encoding is chosen.
+// Bytes to text. They are UTF-8, unless a byte order mark or else the user names another encoding.
 #pragma once
 
 #include <cstdint>
@@ -12,19 +12,16 @@ namespace headwise::text {
 /// Large enough to be efficient, and small enough to stay in the cache.
 constexpr std::size_t kPieceBytes = 1 << 18;
 
-/// What becomes of a byte that the encoding does not allow: an error, or U+FFFD.
-enum class BadBytes : std::uint8_t { Refused, Replaced };
-
 /// Decodes pieces up to the first empty one, with every kind of line end as '\n'.
 void decode(const std::function<std::string_view()>& next_piece, const std::string& source,
-            const std::string& encoding, BadBytes bad_bytes,
+            const std::string& encoding,
             const std::function<void(std::u32string_view)>& on_characters);
 
 /// A whole file's bytes as UTF-8.
 std::string decode_file(std::string_view bytes, const std::string& source,
-                        const std::string& encoding = "", BadBytes bad_bytes = BadBytes::Refused);
+                        const std::string& encoding);
 
-/// The same for the file at `path`. Throws past `most_bytes`.
+/// The same for a file that must be UTF-8. Throws past `most_bytes`.
 std::string read_text_file(const std::filesystem::path& path, std::uint64_t most_bytes);
 
 }  // namespace headwise::text

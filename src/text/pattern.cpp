@@ -30,12 +30,12 @@ Pattern::Pattern(const std::string& expression) {
               " is not supported: ", u_errorName(status));
 }
 
-std::vector<std::string_view> Pattern::split(std::string_view text) const {
-  std::vector<std::string_view> pieces;
+void Pattern::split(std::string_view text,
+                    const std::function<void(std::string_view)>& on_piece) const {
   std::int64_t done = 0;
   const auto cut_at = [&](std::int64_t end) {
     if (end > done) {
-      pieces.push_back(text.substr(done, end - done));
+      on_piece(text.substr(done, end - done));
       done = end;
     }
   };
@@ -49,7 +49,6 @@ std::vector<std::string_view> Pattern::split(std::string_view text) const {
     }
   });
   cut_at(std::ssize(text));
-  return pieces;
 }
 
 std::string_view Pattern::prefix_of(std::string_view text) const {

@@ -1,9 +1,9 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
-#include <vector>
 
 namespace headwise::text {
 
@@ -13,8 +13,8 @@ class Pattern {
   /// Throws if `expression` is not a valid one.
   explicit Pattern(const std::string& expression);
 
-  /// `text`, cut before and after each match.
-  std::vector<std::string_view> split(std::string_view text) const;
+  /// Cuts `text` before and after each match.
+  void split(std::string_view text, const std::function<void(std::string_view)>& on_piece) const;
   /// What it matches at the start of `text`, which may be nothing.
   std::string_view prefix_of(std::string_view text) const;
   /// Whether it can match all of `text`.

@@ -29,7 +29,7 @@ at::ScalarType narrowest_type(std::int64_t vocabulary_size) {
 
 }  // namespace
 
-void TokenBuffer::append(std::span<const std::int32_t> tokens, std::int64_t vocabulary_size) {
+void TokenBuffer::append(std::span<const std::int64_t> tokens, std::int64_t vocabulary_size) {
   const at::ScalarType type = narrowest_type(vocabulary_size);
   reserve((size_ + tokens.size()) * at::elementSize(type));
   as_integers(memory_.get(), type, [&]<class Wide>(Wide* wide) {
@@ -47,12 +47,15 @@ void TokenBuffer::append(std::span<const std::int32_t> tokens, std::int64_t voca
   size_ += tokens.size();
 }
 
-at::Tensor TokenBuffer::finish(const std::vector<std::int32_t>& renumbered) && {
+void TokenBuffer::renumber(const std::vector<std::int64_t>& numbers) {
   as_integers(memory_.get(), type_, [&]<class Token>(Token* tokens) {
     std::transform(tokens, tokens + size_, tokens,
-                   [&](Token token) { return static_cast<Token>(renumbered[token]); });
+                   [&](Token token) { return static_cast<Token>(numbers[token]); });
   });
-  return at::from_blob(memory_.release(), {static_cast<std::int64_t>(size_)}, Free(), type_);
+}
+
+at::Tensor TokenBuffer::finish() && {
+  return at::from_blob(memory_.release(), {size()}, Free(), type_);
 }
 
 /// realloc moves large blocks by remapping them, and untouched pages take no memory.

@@ -15,10 +15,13 @@ namespace headwise::text {
 class TokenBuffer {
  public:
   /// All of `tokens` are below `vocabulary_size`.
-  void append(std::span<const std::int32_t> tokens, std::int64_t vocabulary_size);
+  void append(std::span<const std::int64_t> tokens, std::int64_t vocabulary_size);
+  /// Replaces each token `t` by `numbers[t]`.
+  void renumber(const std::vector<std::int64_t>& numbers);
+  std::int64_t size() const { return static_cast<std::int64_t>(size_); }
 
-  /// Replaces each token `t` by `renumbered[t]`, and hands the memory to a tensor.
-  at::Tensor finish(const std::vector<std::int32_t>& renumbered) &&;
+  /// Hands the memory to a tensor.
+  at::Tensor finish() &&;
 
  private:
   struct Free {

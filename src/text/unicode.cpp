@@ -47,17 +47,26 @@ std::string valid_utf8(std::string_view bytes) {
   return icu::UnicodeString::fromUTF8(bytes).toUTF8String(text);
 }
 
+std::string folded(std::string_view text) {
+  std::string result;
+  icu::UnicodeString::fromUTF8(normalized(text, UNORM2_COMPOSE))
+      .trim()
+      .foldCase()
+      .toUTF8String(result);
+  return result;
+}
+
 std::string respelled(std::string_view text,
                       const std::function<bool(std::string_view)>& is_known) {
   static const Pattern kPieces(R"(\r\n|\s)");
   std::string result;
-  for (const std::string_view piece : kPieces.split(text)) {
+  kPieces.split(text, [&](std::string_view piece) {
     const std::array forms{std::string(piece),
                            piece[0] == '\r' ? "\n" : normalized(piece, UNORM2_COMPOSE),
                            normalized(piece, UNORM2_DECOMPOSE)};
     const auto* known = std::ranges::find_if(forms, is_known);
     result += known == forms.end() ? forms[0] : *known;
-  }
+  });
   return result;
 }
 

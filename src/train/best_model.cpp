@@ -2,8 +2,12 @@
 
 #include <fcntl.h>
 
+#include "headwise/io/safetensors.h"
+#include "headwise/nn/module_weights.h"
+#include "io/checksum.h"
 #include "io/files.h"
 #include "io/json.h"
+#include "nn/weights/parts.h"
 #include "train/checkpoint.h"
 
 namespace headwise::train {
@@ -23,15 +27,40 @@ BestModel::BestModel(const std::filesystem::path& run_directory, bool resumes)
   if (std::filesystem::is_directory(folder_)) {
     io::remove_unfinished_writes(folder_);
   }
-  if (!std::filesystem::exists(record)) {
+  if (!resumes || !std::filesystem::exists(record)) {
     TORCH_CHECK(std::filesystem::is_directory(folder_) && std::filesystem::is_empty(folder_),
                 folder_.string(), " is where a run keeps its best model; move what is there");
-  } else if (resumes) {
-    const io::Json json =
-        io::parse_json(io::File(record, O_RDONLY).read_all(kLargestRecord), record.string());
-    const io::Json& loss = io::field(json, "val_loss");
-    lowest_ = loss.is_number() ? loss.get<double>() : lowest_;
+    return;
   }
+  if (const auto weights = folder_ / kWeightsFile; std::filesystem::exists(weights)) {
+    TORCH_CHECK(!io::stored_checksum(weights).empty(), weights.string(),
+                " was edited after the run ", "wrote it, and resuming could overwrite it; move ",
+                folder_.string(), " away first");
+    load_safetensors(weights);  // which throws unless it has that checksum
+  }
+  const io::Json json =
+      io::parse_json(io::File(record, O_RDONLY).read_all(kLargestRecord), record.string());
+  io::reading(record, [&] {
+    step_ = json.value("step", step_);
+    lowest_ = json.value("val_loss", lowest_);
+  });
+}
+
+bool BestModel::load_into(torch::nn::Module& model) const {
+  try {
+    StateDict weights = load_safetensors(folder_ / kWeightsFile);
+    std::erase_if(weights, [](const auto& entry) { return entry.first.ends_with(nn::kGateName); });
+    load_module(model, weights);
+    return step_ > 0;
+  } catch (const c10::Error&) {
+    return false;
+  }
+}
+
+void BestModel::set_loss(double loss) {
+  io::write_atomically(folder_ / kRecordFile,
+                       io::Json{{"step", step_}, {"val_loss", loss}}.dump() + '\n');
+  lowest_ = loss;
 }
 
 void BestModel::consider(const Objective& objective, std::int64_t step, double loss) {
@@ -46,9 +75,8 @@ void BestModel::consider(const Objective& objective, std::int64_t step, double l
     io::write_atomically(record, "{}\n");
   }
   objective.export_model(folder_);
-  io::write_atomically(folder_ / kRecordFile,
-                       io::Json{{"step", step}, {"val_loss", loss}}.dump() + '\n');
-  lowest_ = loss;
+  step_ = step;
+  set_loss(loss);
 }
 
 }  // namespace headwise::train

@@ -11,13 +11,19 @@ namespace headwise::train {
 /// its step and that loss.
 class BestModel {
  public:
-  /// Throws if the run's directory has a `best` that no run wrote.
+  /// Throws if the run's directory has a `best` that this run did not write, or that was edited.
   BestModel(const std::filesystem::path& run_directory, bool resumes);
 
   void consider(const Objective& objective, std::int64_t step, double loss);
 
+  /// Copies its weights into `model`. False if there are none, or they are in the user's own form.
+  bool load_into(torch::nn::Module& model) const;
+  /// Replaces its loss.
+  void set_loss(double loss);
+
  private:
   std::filesystem::path folder_;
+  std::int64_t step_ = 0;
   double lowest_ = std::numeric_limits<double>::infinity();
 };
 

@@ -4,8 +4,10 @@
 #include <sys/file.h>
 
 #include <cerrno>
+#include <ranges>
 
 #include "headwise/io/safetensors.h"
+#include "io/checksum.h"
 #include "train/metrics.h"
 
 namespace headwise::train {
@@ -26,8 +28,9 @@ bool is_lower_rate(const std::string& key, const std::string& before, const std:
          io::Json::parse(now) < io::Json::parse(before);
 }
 
-void check_same_run(const RunDirectory::Identity& before, const RunDirectory::Identity& now,
-                    bool steps_remain, const std::string& source) {
+/// Returns whether a learning rate was lowered.
+bool check_same_run(const Identity& before, const Identity& now, bool steps_remain,
+                    const std::string& source) {
   std::vector<std::string> differences;
   std::vector<std::string> lowered;
   for (const auto& [key, value] : before) {
@@ -43,6 +46,7 @@ void check_same_run(const RunDirectory::Identity& before, const RunDirectory::Id
   for (const std::string& change : lowered) {
     TORCH_WARN(change);
   }
+  return !lowered.empty();
 }
 
 void copy_state(const StateDict& saved, const StateDict& state, const std::string& source) {
@@ -116,28 +120,28 @@ void RunDirectory::save(const StateDict& state, const Progress& progress, const 
                         {"seconds", progress.seconds},
                         {"loss_scale", progress.loss_scale.scale},
                         {"steps_at_loss_scale", progress.loss_scale.clean_steps},
+                        {"was_replanned", progress.was_replanned},
+                        {"earlier_model", io::stored_checksum(path() / kWeightsFile)},
                         {"identity", identity},
                         {"notes", notes}};
   save_safetensors(path() / kCheckpointFile, state, {{kHeaderKey, header.dump()}});
 }
 
-std::optional<Progress> RunDirectory::restore(const StateDict& state, const Identity& identity,
-                                              std::int64_t steps) const {
-  const std::filesystem::path file = path() / kCheckpointFile;
+std::optional<Progress> RunDirectory::restore(
+    const std::function<StateDict(const std::set<std::string>&)>& state_like,
+    const Identity& identity, std::int64_t steps) const {
+  const std::string file = path() / kCheckpointFile;
   if (!std::filesystem::exists(file)) {
     return std::nullopt;
   }
-  const std::string source = file.string();
-  const io::Json header = read_header(source);
-  return io::reading("the header of " + source, [&] {
-    Progress progress{header.at("step"), header.at("planned_steps"), header.at("seconds")};
-    progress.loss_scale = {header.value("loss_scale", progress.loss_scale.scale),
-                           header.value("steps_at_loss_scale", progress.loss_scale.clean_steps)};
-    TORCH_CHECK(progress.step >= 0, "the header of ", source, " is damaged: its step is negative");
-    check_same_run(header.at("identity").get<Identity>(), identity, progress.step < steps, source);
-    copy_state(load_safetensors(file), state, source);
-    return progress;
-  });
+  RunFacts facts = facts_of_run(path());
+  Progress& progress = facts.progress;
+  const bool is_lowered = check_same_run(facts.identity, identity, progress.step < steps, file);
+  progress.was_replanned |= progress.step > 0 && (is_lowered || progress.planned_steps != steps);
+  const StateDict saved = load_safetensors(file);
+  const auto names = std::views::keys(saved);
+  copy_state(saved, state_like({names.begin(), names.end()}), file);
+  return progress;
 }
 
 RunFacts facts_of_run(const std::filesystem::path& directory) {
@@ -147,8 +151,15 @@ RunFacts facts_of_run(const std::filesystem::path& directory) {
   }
   return io::reading("the header of " + file, [&] {
     const io::Json header = read_header(file);
-    return RunFacts{header.at("identity").get<RunDirectory::Identity>(),
-                    header.value("notes", RunDirectory::Identity())};
+    Progress progress{header.at("step"), header.at("planned_steps"), header.at("seconds")};
+    TORCH_CHECK(progress.step >= 0, "the header of ", file, " is damaged: its step is negative");
+    progress.loss_scale = {header.value("loss_scale", progress.loss_scale.scale),
+                           header.value("steps_at_loss_scale", progress.loss_scale.clean_steps)};
+    progress.was_replanned = header.value("was_replanned", false);
+    return RunFacts{
+        header.at("identity").get<Identity>(), header.value("notes", Identity()), progress,
+        header.contains("earlier_model") ? std::optional(header["earlier_model"].get<std::string>())
+                                         : std::nullopt};
   });
 }
 

@@ -4,10 +4,12 @@
 #include <filesystem>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "headwise/nn/projections.h"
+#include "headwise/train/trainer.h"
 #include "io/files.h"
 #include "io/json.h"
 #include "train/loss_scale.h"
@@ -39,13 +41,12 @@ struct Progress {
   std::int64_t planned_steps = 0;
   double seconds = 0;
   LossScale::State loss_scale;  // which only float16 steps move
+  bool was_replanned = false;   // its length or a learning rate changed on the way
 };
 
 /// Holds a lock on the directory for as long as it lives; the system drops it if the process dies.
 class RunDirectory {
  public:
-  using Identity = std::map<std::string, std::string>;
-
   /// Throws if it is locked, or if using it would overwrite a run, a model, or one of the
   /// `exported_files` that no run wrote.
   RunDirectory(const std::filesystem::path& path, bool resume,
@@ -55,18 +56,22 @@ class RunDirectory {
 
   void save(const StateDict& state, const Progress& progress, const Identity& identity,
             const Identity& notes) const;
-  /// Copies the checkpoint, if there is one, into `state`. Throws if it is of another run.
-  /// Until it has done `steps`, a learning rate may be lowered, with a warning.
-  std::optional<Progress> restore(const StateDict& state, const Identity& identity,
-                                  std::int64_t steps) const;
+  /// Copies the checkpoint, if there is one, into the state that `state_like` gives for its names.
+  /// Throws if it is of another run. Until it has done `steps`, a learning rate may be lowered.
+  std::optional<Progress> restore(
+      const std::function<StateDict(const std::set<std::string>&)>& state_like,
+      const Identity& identity, std::int64_t steps) const;
 
  private:
   io::File lock_;
 };
 
 struct RunFacts {
-  RunDirectory::Identity identity;
-  RunDirectory::Identity notes;
+  Identity identity;
+  Identity notes;
+  Progress progress;
+  /// The checksum of the exported model that was there when the checkpoint was saved.
+  std::optional<std::string> earlier_model;
 };
 
 /// Empty if the directory has no checkpoint.

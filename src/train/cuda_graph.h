@@ -23,6 +23,8 @@ class CudaGraphs {
   void run(std::int64_t shape, const std::function<void()>& work);
   bool would_capture(std::int64_t shape) const;
 
+  /// For work that has changed: it is called and captured anew.
+  void start_again() { warm_ups_.clear(); }
   /// Frees the graphs for good.
   void give_up(const std::string& reason);
   /// Does so if that would free memory, and says whether it did.

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <fstream>
 #include <iomanip>
 
@@ -20,9 +21,17 @@ double memory_limit() {
       limit = std::min(limit, bytes);
     }
   }
-  rlimit address_space{};
-  getrlimit(RLIMIT_AS, &address_space);
-  return std::min(limit, static_cast<double>(address_space.rlim_cur));
+  // The libraries alone take gigabytes of these.
+  std::array<double, 6> pages{};
+  std::ifstream statistics("/proc/self/statm");
+  std::ranges::for_each(pages, [&](double& count) { statistics >> count; });
+  for (const auto& [resource, used] : {std::pair{RLIMIT_AS, pages[0]}, {RLIMIT_DATA, pages[5]}}) {
+    rlimit allowed{};
+    getrlimit(resource, &allowed);
+    limit = std::min(limit, static_cast<double>(allowed.rlim_cur) -
+                                used * static_cast<double>(sysconf(_SC_PAGESIZE)));
+  }
+  return limit;
 }
 
 }  // namespace

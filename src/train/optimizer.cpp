@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <set>
 
 #include "gpu/runtime.h"
 #include "headwise/nn/per_head_attention.h"
@@ -130,47 +131,59 @@ at::Tensor orthogonalize(const at::Tensor& matrix) {
 Optimizer::Optimizer(const torch::nn::Module& model, const std::vector<at::Tensor>& hidden_matrices,
                      const TrainOptions& options)
     : options_(options) {
-  const auto is_among = [](const at::Tensor& x, const std::vector<at::Tensor>& list) {
-    return std::ranges::any_of(list, [&](const at::Tensor& y) { return x.is_same(y); });
+  const auto set_of = [](const std::vector<at::Tensor>& tensors) {
+    std::set<const c10::TensorImpl*> all;
+    for (const at::Tensor& tensor : tensors) {
+      all.insert(tensor.unsafeGetTensorImpl());
+    }
+    return all;
   };
   const bool muon = options.optimizer == OptimizerKind::Muon;
-  const std::vector<at::Tensor> parameters = model.parameters();
-  for (const at::Tensor& matrix : hidden_matrices) {
-    TORCH_CHECK(!muon || is_among(matrix, parameters),
-                "headwise::Trainer: hidden_matrices must be ",
-                "parameters of the model, but has a copy, a view or another model's tensor");
-  }
+  const auto for_muon = set_of(muon ? hidden_matrices : std::vector<at::Tensor>());
+  auto unseen = set_of(model.parameters());  // a tied weight has two names
+  TORCH_CHECK(!muon || !for_muon.empty(),
+              "headwise::Trainer: Muon needs hidden_matrices, the parameters that it is to update");
+  TORCH_CHECK(std::ranges::includes(unseen, for_muon),
+              "headwise::Trainer: hidden_matrices must be ",
+              "parameters of the model, but has a copy, a view or another model's tensor");
   const auto fused = fused_matrices(model);
   std::map<const c10::TensorImpl*, std::size_t> numbers;  // of the matrices, by their first part
-  std::vector<at::Tensor> seen;                           // a tied weight has two names
   for (const auto& named : model.named_parameters()) {
-    const at::Tensor& parameter = named.value();
-    if (!parameter.requires_grad() || is_among(parameter, seen)) {
+    const c10::TensorImpl* own = named->unsafeGetTensorImpl();
+    if (unseen.erase(own) == 0) {
       continue;
     }
-    TORCH_CHECK(parameter.is_contiguous(), "headwise::Trainer: the parameter ", named.key(),
-                " must be contiguous");
-    seen.push_back(parameter);
-    Slot& slot = slots_.emplace_back(Slot{named.key(), parameter, at::zeros_like(parameter)});
-    if (!muon || !is_among(parameter, hidden_matrices)) {
-      slot.variance = at::zeros_like(parameter);
-      slot.steps = at::zeros({}, parameter.options().dtype(at::kFloat));
-    }
-    TORCH_CHECK(!slot.uses_muon() || parameter.dim() == 2,
-                "headwise::Trainer: Muon needs matrices, but ", named.key(), " is ",
-                parameter.sizes());
-    const c10::TensorImpl* own = parameter.unsafeGetTensorImpl();
-    slot.matrix = slot.uses_muon() && fused.contains(own)
+    Slot& slot = slots_.emplace_back(Slot{named.key(), named.value(), for_muon.contains(own)});
+    slot.matrix = slot.uses_muon && fused.contains(own)
                       ? numbers.emplace(fused.at(own), slots_.size()).first->second
                       : slots_.size();
   }
   std::ranges::stable_sort(slots_, {}, &Slot::matrix);
-  TORCH_CHECK(!slots_.empty(), "headwise::Trainer: the model has no parameter to train");
-  TORCH_CHECK(!muon || std::ranges::any_of(slots_, &Slot::uses_muon),
-              "headwise::Trainer: Muon needs hidden_matrices, the parameters that it is to update");
-  adamw_rate_ = at::zeros({}, seen.front().options().dtype(at::kFloat));
+  make_state();
+  TORCH_CHECK(!state().empty(), "headwise::Trainer: the model has no parameter to train");
+  adamw_rate_ = at::zeros({}, slots_.front().parameter.options().dtype(at::kFloat));
   muon_rate_ = at::zeros_like(adamw_rate_);
   set_schedule(1);
+}
+
+void Optimizer::make_state(const std::function<bool(const std::string&)>& is_stored) {
+  for (Slot& slot : slots_) {
+    const at::Tensor& parameter = slot.parameter;
+    if (slot.mean.defined() || !(parameter.requires_grad() || parameter.grad().defined() ||
+                                 (is_stored && is_stored(slot.name + ".mean")))) {
+      continue;
+    }
+    TORCH_CHECK(parameter.is_contiguous(), "headwise::Trainer: the parameter ", slot.name,
+                " must be contiguous");
+    TORCH_CHECK(!slot.uses_muon || parameter.dim() == 2,
+                "headwise::Trainer: Muon needs matrices, but ", slot.name, " is ",
+                parameter.sizes());
+    slot.mean = at::zeros_like(parameter);
+    if (!slot.uses_muon) {
+      slot.variance = at::zeros_like(parameter);
+      slot.steps = at::zeros({}, parameter.options().dtype(at::kFloat));
+    }
+  }
 }
 
 void Optimizer::set_schedule(double share) {
@@ -180,6 +193,7 @@ void Optimizer::set_schedule(double share) {
 
 void Optimizer::step(const at::Tensor& skipped) {
   const torch::NoGradGuard no_grad;
+  make_state();
   const std::vector<Slots> parts = parts_to_update();
   const auto for_each_part = [&](const auto& work) {
     if (parts.size() == 1) {
@@ -272,7 +286,7 @@ void Optimizer::step_adamw(const Slots& slots, bool matrices, const at::Tensor& 
   std::vector<at::Tensor> variances;
   std::vector<at::Tensor> steps;
   for (const Slot* slot : slots) {
-    if (!slot->uses_muon() && (slot->parameter.dim() >= 2) == matrices) {
+    if (!slot->uses_muon && (slot->parameter.dim() >= 2) == matrices) {
       parameters.push_back(slot->parameter);
       grads.push_back(slot->parameter.grad().contiguous());
       means.push_back(slot->mean);
@@ -294,12 +308,12 @@ void Optimizer::step_adamw(const Slots& slots, bool matrices, const at::Tensor& 
 void Optimizer::step_muon(const Slots& slots, const at::Tensor& skipped) const {
   std::map<std::size_t, std::int64_t> rows;  // of each matrix
   for (const Slot* slot : slots) {
-    rows[slot->matrix] += slot->uses_muon() ? slot->parameter.size(0) : 0;
+    rows[slot->matrix] += slot->uses_muon ? slot->parameter.size(0) : 0;
   }
   std::map<std::array<std::int64_t, 3>, MuonBatch> batches;
   for (const Slot* slot : slots) {
     const at::Tensor& weight = slot->parameter;
-    if (slot->uses_muon()) {
+    if (slot->uses_muon) {
       const MuonBatch empty{rows[slot->matrix], weight.size(1)};
       const auto apart = static_cast<std::int64_t>(weight.is_cpu() ? slot->matrix : 0);
       MuonBatch& batch =
@@ -323,10 +337,11 @@ void Optimizer::step_muon(const Slots& slots, const at::Tensor& skipped) const {
 StateDict Optimizer::state() const {
   StateDict state;
   for (const Slot& slot : slots_) {
-    state[slot.name + ".mean"] = slot.mean;
-    if (!slot.uses_muon()) {
-      state[slot.name + ".variance"] = slot.variance;
-      state[slot.name + ".steps"] = slot.steps;
+    for (const auto& [name, tensor] :
+         {std::pair{".mean", slot.mean}, {".variance", slot.variance}, {".steps", slot.steps}}) {
+      if (tensor.defined()) {
+        state[slot.name + name] = tensor;
+      }
     }
   }
   return state;

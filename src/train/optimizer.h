@@ -26,6 +26,9 @@ class Optimizer {
   /// A tied weight's comes once.
   std::vector<at::Tensor> gradients() const;
 
+  /// A parameter has no state until it is first trained. This gives it to those that now require a
+  /// gradient, and to those that `is_stored` picks by the name of their mean.
+  void make_state(const std::function<bool(const std::string&)>& is_stored = {});
   /// The tensors that hold its state, named after their parameters. They are not copies.
   StateDict state() const;
 
@@ -33,6 +36,7 @@ class Optimizer {
   struct Slot {
     std::string name;
     at::Tensor parameter;
+    bool uses_muon = false;
     at::Tensor mean;      // of the gradients
     at::Tensor variance;  // AdamW only
     at::Tensor steps;     // AdamW only
@@ -41,7 +45,6 @@ class Optimizer {
     /// `slots_`.
     std::size_t matrix = 0;
 
-    bool uses_muon() const { return !variance.defined(); }
     bool continues(const std::vector<const Slot*>& before) const {
       return !before.empty() && before.back()->matrix == matrix;
     }

@@ -5,6 +5,7 @@
 
 #include "ops/autocast.h"
 #include "train/seeds.h"
+#include "train/stop_signals.h"
 
 namespace headwise::train {
 
@@ -32,7 +33,8 @@ Step::Step(const Objective& objective, const TrainOptions& options, const RunOpt
       options_(options),
       autocast_type_(autocast_type(run)),
       optimizer_(*objective.model, objective.hidden_matrices, options),
-      loss_(at::zeros({}, objective.model->parameters().front().options().dtype(at::kFloat))) {
+      loss_(at::zeros({}, objective.model->parameters().front().options().dtype(at::kFloat))),
+      stops_on_signals_(run.stop_on_signals) {
   if (run.float16) {
     loss_scale_.emplace(device());
   }
@@ -59,6 +61,11 @@ at::Tensor Step::run(std::int64_t steps_done) {
   if (!graphs_) {
     compute(steps_done);
     return loss_.clone();
+  }
+  if (std::vector<bool> now = switches(); now != switches_) {
+    switches_ = std::move(now);
+    optimizer_.make_state();
+    graphs_->start_again();
   }
   if (!loss_is_checked_ && graphs_->would_capture(shape)) {
     if (loss_depends_on_the_host(steps_done)) {
@@ -89,10 +96,16 @@ std::optional<std::string> Step::why_no_graph() const {
   return graphs_ ? graphs_->why_none() : std::nullopt;
 }
 
+std::int64_t Step::number_of(std::int64_t batch) const {
+  return objective_.shares_batches ? batch : batch * ranks_->count() + ranks_->rank();
+}
+
 at::Tensor Step::loss_of(std::int64_t batch) const {
+  if (stops_on_signals_) {
+    stop_if_signalled();
+  }
   const ops::AutocastScope autocast(device().type(), autocast_type_);
-  at::Tensor loss =
-      objective_.loss(objective_.shares_batches ? batch : batch * ranks_->count() + ranks_->rank());
+  at::Tensor loss = objective_.loss(number_of(batch));
   TORCH_CHECK(loss.defined() && loss.dim() == 0, "headwise::Trainer: the loss must be a scalar");
   return loss;
 }
@@ -100,16 +113,63 @@ at::Tensor Step::loss_of(std::int64_t batch) const {
 void Step::compute(std::int64_t steps_done) {
   objective_.model->zero_grad();
   loss_.zero_();
+  accumulate(steps_done);
+  ranks_->sum_gradients(*objective_.model, loss_);  // so an overflow reaches every rank
+  is_whole_ = false;
+  optimizer_.step(loss_scale_ ? loss_scale_->unscale(optimizer_.gradients(), loss_) : at::Tensor());
+  is_whole_ = true;
+}
+
+/// Leaves this rank's terms of the step's loss and gradients. Where batches count by their targets
+/// these are a running mean, since a sum would overflow in float16.
+void Step::accumulate(std::int64_t steps_done) {
+  const bool ranks_differ = ranks_->count() > 1 && !objective_.shares_batches;
+  const bool by_targets = objective_.targets && (options_.accumulation > 1 || ranks_differ);
+  const auto share_of = [](const at::Tensor& part, const at::Tensor& all) {
+    return part / all.clamp_min(std::numeric_limits<float>::min());
+  };
+  at::Tensor targets_so_far = by_targets ? at::zeros_like(loss_) : at::Tensor();
   for (std::int64_t i = 0; i < options_.accumulation; ++i) {
-    const at::Tensor loss =
-        loss_of(steps_done * options_.accumulation + i) / (options_.accumulation * ranks_->count());
-    if (loss.requires_grad() || !objective_.shares_batches) {  // a share may be empty
+    const std::int64_t batch = steps_done * options_.accumulation + i;
+    at::Tensor loss = loss_of(batch);
+    if (by_targets) {
+      const at::Tensor targets = objective_.targets(number_of(batch));
+      TORCH_CHECK(targets.defined() && targets.dim() == 0,
+                  "headwise::Trainer: targets must be a scalar");
+      const at::Tensor before =
+          std::exchange(targets_so_far, targets_so_far + targets.detach().to(at::kFloat));
+      reweigh(share_of(before, targets_so_far));
+      loss = at::where(targets > 0, loss, 0) * share_of(targets.detach(), targets_so_far);
+    }
+    loss = loss / ((by_targets ? 1 : options_.accumulation) * ranks_->count());
+    if (loss.requires_grad() ||
+        !(objective_.shares_batches || by_targets)) {  // a part may be empty
       (loss_scale_ ? loss_scale_->scaled(loss) : loss).backward();
     }
     loss_ += loss.detach();
   }
-  ranks_->sum_gradients(*objective_.model, loss_);  // so an overflow reaches every rank
-  optimizer_.step(loss_scale_ ? loss_scale_->unscale(optimizer_.gradients(), loss_) : at::Tensor());
+  if (by_targets && ranks_differ) {
+    const at::Tensor of_all_ranks = targets_so_far.clone();
+    ranks_->sum({of_all_ranks});
+    reweigh(share_of(targets_so_far, of_all_ranks) * ranks_->count());
+  }
+}
+
+void Step::reweigh(const at::Tensor& factor) {
+  std::vector<at::Tensor> terms = optimizer_.gradients();
+  terms.push_back(loss_);
+  at::_foreach_mul_(terms, factor);
+}
+
+std::vector<bool> Step::switches() const {
+  std::vector<bool> all{objective_.model->is_training()};
+  for (const auto& module : modules_) {
+    all.push_back(module->is_training());
+  }
+  for (const at::Tensor& parameter : parameters_) {
+    all.push_back(parameter.requires_grad());
+  }
+  return all;
 }
 
 /// With the same numbers on the device, the loss must be the same when it is called again, and when
@@ -138,7 +198,24 @@ bool Step::loss_depends_on_the_host(std::int64_t steps_done) const {
          change_in(options_.steps - 1) > allowed;
 }
 
+StateDict Step::state_like(const std::set<std::string>& names) {
+  optimizer_.make_state(
+      [&](const std::string& name) { return names.contains("optimizer." + name); });
+  StateDict like = state();
+  std::erase_if(like, [&](const auto& entry) {
+    const std::string& name = entry.first;
+    return name.starts_with("optimizer.") &&
+           !names.contains(name.substr(0, name.rfind('.')) + ".mean");
+  });
+  return like;
+}
+
 StateDict Step::state() const {
+  TORCH_CHECK(
+      std::ranges::equal(parameters_, objective_.model->parameters(),
+                         [](const at::Tensor& a, const at::Tensor& b) { return a.is_same(b); }),
+      "headwise::Trainer: a parameter was added or replaced after the trainer was made, and "
+      "it cannot train that one");
   StateDict state;
   for (const auto& [name, tensor] : tensors_of(*objective_.model)) {
     state["model." + name] = tensor;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <set>
 
 #include "headwise/train/trainer.h"
 #include "train/cuda_graph.h"
@@ -27,14 +28,25 @@ class Step {
   void between_steps(const std::function<void()>& work);
 
   at::Device device() const { return loss_.device(); }
-  /// The model's parameters and buffers and the optimizer's state. They are not copies.
+  /// The model's parameters and buffers and the optimizer's state. They are not copies. Throws if
+  /// the model no longer has the parameters that it began with.
   StateDict state() const;
+  /// The state to fill from one that has these `names`. Other parameters may have been frozen then.
+  StateDict state_like(const std::set<std::string>& names);
+  /// False if an exception has left an update half done.
+  bool is_whole() const { return is_whole_; }
   /// Null unless the run is in float16.
   LossScale* loss_scale() { return loss_scale_ ? &*loss_scale_ : nullptr; }
   std::optional<std::string> why_no_graph() const;
 
  private:
+  /// The number that the objective gets for the run's `batch`-th batch on this rank.
+  std::int64_t number_of(std::int64_t batch) const;
   at::Tensor loss_of(std::int64_t batch) const;
+  void accumulate(std::int64_t steps_done);
+  void reweigh(const at::Tensor& factor);
+  /// What a graph would freeze: which parameters train, and each module's mode.
+  std::vector<bool> switches() const;
   void compute(std::int64_t steps_done);
   bool loss_depends_on_the_host(std::int64_t steps_done) const;
 
@@ -46,7 +58,13 @@ class Step {
   at::Tensor loss_;
   std::optional<LossScale> loss_scale_;
   std::optional<CudaGraphs> graphs_;
+  bool stops_on_signals_;
+  std::vector<at::Tensor> parameters_ = objective_.model->parameters();
+  std::vector<std::shared_ptr<torch::nn::Module>> modules_ =
+      objective_.model->modules(/*include_self=*/false);
+  std::vector<bool> switches_;
   bool loss_is_checked_ = false;
+  bool is_whole_ = true;
 };
 
 /// What `loss` and `evaluate` compute in, if not in the weights' own type.

@@ -2,18 +2,22 @@
 
 #include <ATen/ATen.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/util/ScopeExit.h>
 
 #include <chrono>
 #include <cmath>
+#include <deque>
+#include <ranges>
 
-#include "headwise/io/safetensors.h"
 #include "nn/evaluation_mode.h"
 #include "train/best_model.h"
 #include "train/checkpoint.h"
 #include "train/divergence.h"
+#include "train/exported_model.h"
 #include "train/fields.h"
 #include "train/metrics.h"
 #include "train/step.h"
+#include "train/stop_signals.h"
 
 namespace headwise {
 namespace {
@@ -39,16 +43,16 @@ Objective completed(Objective objective, TrainOptions options, const RunOptions&
   }
   if (!objective.export_model) {
     objective.export_model = [model = objective.model](const std::filesystem::path& directory) {
-      save_safetensors(directory / train::kWeightsFile, train::tensors_of(*model));
+      train::export_tensors(*model, directory);
     };
   }
   return objective;
 }
 
 /// What every rank must have been given.
-train::RunDirectory::Identity facts_of(const Objective& objective, const TrainOptions& options,
-                                       const RunOptions& run, at::Device device) {
-  train::RunDirectory::Identity facts = objective.identity;
+Identity facts_of(const Objective& objective, const TrainOptions& options, const RunOptions& run,
+                  at::Device device) {
+  Identity facts = objective.identity;
   facts.insert({{"train.steps", c10::str(options.steps)},
                 {"train.eval_every", c10::str(options.eval_every)},
                 {"train.eval_sequences", c10::str(options.eval_sequences)},
@@ -58,6 +62,22 @@ train::RunDirectory::Identity facts_of(const Objective& objective, const TrainOp
                 {"float16", run.float16 ? "on" : "off"},
                 {"the device", c10::str(device.type())}});
   return facts;
+}
+
+/// A model that is wholly in evaluation mode has just been loaded or scored. Any other is as its
+/// user wants it.
+void leave_evaluation_mode(torch::nn::Module& model) {
+  const auto modules = model.modules(/*include_self=*/false);
+  if (model.is_training() || std::ranges::any_of(modules, &torch::nn::Module::is_training)) {
+    return;
+  }
+  model.train();
+  for (const auto& module : modules) {
+    const std::vector<at::Tensor> parameters = module->parameters();
+    if (!parameters.empty() && std::ranges::none_of(parameters, &at::Tensor::requires_grad)) {
+      module->eval();
+    }
+  }
 }
 
 }  // namespace
@@ -71,6 +91,7 @@ class Trainer::Loop {
         step_(objective_, options, run),
         saved_{.planned_steps = options.steps} {
     const c10::DeviceGuard on_device(step_.device());
+    show_objective_the_stored_run();
     if (ranks_->count() > 1) {
       ranks_->check_same(facts_of(objective_, options, run, step_.device()));
     }
@@ -78,7 +99,9 @@ class Trainer::Loop {
       open_directory();
     }
     follow_rank_0();
-    progress_ = {saved_.step, options.steps, saved_.seconds, saved_.loss_scale};
+    progress_ = saved_;
+    progress_.planned_steps = options.steps;
+    best_is_unscored_ = run.keep_best && saved_.step > 0;
     if (train::LossScale* scale = step_.loss_scale()) {
       scale->restore(saved_.loss_scale);
     }
@@ -88,27 +111,17 @@ class Trainer::Loop {
   bool run(const std::function<bool(const StepReport&)>& on_step) {
     const c10::DeviceGuard on_device(step_.device());
     const at::AutoGradMode grad_mode(true);
-    objective_.model->train();
-    is_cut_short_ = false;
-    bool go_on = true;
-    const auto record = [&](StepReport report) {
-      if (lacks_evaluation(report)) {
-        add_evaluation(report);
-      }
-      metrics_.add(report);
-      go_on = (!on_step || on_step(report)) && go_on;
-    };
-    if (!history().empty() && lacks_evaluation(history().back())) {
-      record(history().back());
-    }
-    while (go_on && !is_cut_short_ && !finished()) {
-      std::ranges::for_each(run_steps(steps_until_a_pause()), record);
-      if (go_on && !is_cut_short_ && !finished() && is_due(run_.save_every)) {
-        save();
-      }
-    }
-    if (!is_cut_short_ && !finished()) {
-      ranks_->announce_stop();
+    const auto release_signals = c10::make_scope_exit(
+        run_.stop_on_signals ? train::catch_stop_signals() : std::function<void()>([] {}));
+    leave_evaluation_mode(*objective_.model);
+    step_.state();  // which throws if a parameter was replaced
+    try {
+      train_until_stopped(on_step);
+    } catch (const train::Divergence&) {
+      throw;
+    } catch (...) {
+      save_last_whole_step();
+      throw;
     }
     save();
     if (directory_) {
@@ -126,18 +139,38 @@ class Trainer::Loop {
   std::optional<std::string> why_no_graph() const { return step_.why_no_graph(); }
 
  private:
+  io::Json json_of_rank_0(const io::Json& own) {
+    return io::Json::parse(ranks_->gather(own.dump())[0]);
+  }
+
+  void show_objective_the_stored_run() {
+    const bool has_run = ranks_->rank() == 0 && run_.resume;
+    const auto stored =
+        json_of_rank_0(has_run ? train::facts_of_run(run_.directory).identity : Identity())
+            .get<Identity>();
+    if (objective_.on_resume && !stored.empty()) {
+      objective_.on_resume(stored, objective_.identity);
+    }
+  }
+
   void open_directory() {
     const train::RunDirectory& directory =
         directory_.emplace(run_.directory, run_.resume, objective_.exported_files);
-    saved_ = directory.restore(step_.state(), objective_.identity, options_.steps).value_or(saved_);
+    const std::optional<train::Progress> stored =
+        directory.restore([&](const auto& names) { return step_.state_like(names); },
+                          objective_.identity, options_.steps);
+    saved_ = stored.value_or(saved_);
     TORCH_CHECK(saved_.step <= options_.steps, "cannot resume the run in ",
                 directory.path().string(), ": it has done ", saved_.step,
                 " steps, but train.steps is now ", options_.steps);
     if (saved_.step > 0) {
       train::check_finite(*objective_.model, directory.path() / train::kCheckpointFile);
     }
+    if (stored) {
+      train::check_not_edited(directory.path(), objective_);
+    }
     if (run_.keep_best) {
-      best_.emplace(directory.path(), /*resumes=*/saved_.step > 0);
+      best_.emplace(directory.path(), /*resumes=*/stored.has_value());
     }
     metrics_ = {directory.path() / train::kMetricsFile, saved_.step};
   }
@@ -149,7 +182,10 @@ class Trainer::Loop {
                                   at::from_blob(&saved_.seconds, 1, at::kDouble),
                                   at::from_blob(&saved_.loss_scale.scale, 1, at::kDouble),
                                   at::from_blob(&saved_.loss_scale.clean_steps, 1, at::kLong)};
-    for (const auto& named : step_.state()) {
+    const StateDict own = step_.state();
+    const auto names = std::views::keys(own);
+    const io::Json of_rank_0 = json_of_rank_0(std::set<std::string>(names.begin(), names.end()));
+    for (const auto& named : step_.state_like(of_rank_0.get<std::set<std::string>>())) {
       state.push_back(named.second);
     }
     ranks_->broadcast(state);
@@ -171,21 +207,71 @@ class Trainer::Loop {
     return steps;
   }
 
-  /// Runs the steps back to back, and shares their time out equally.
-  std::vector<StepReport> run_steps(std::int64_t count) {
-    const auto start = std::chrono::steady_clock::now();
-    std::vector<at::Tensor> on_device;
+  void train_until_stopped(const std::function<bool(const StepReport&)>& on_step) {
+    is_cut_short_ = false;
+    bool go_on = true;
+    const auto record_all = [&] {
+      while (!unrecorded_.empty()) {
+        if (lacks_evaluation(unrecorded_.front())) {
+          add_evaluation(unrecorded_.front());
+        }
+        metrics_.add(unrecorded_.front());
+        unrecorded_.pop_front();
+        go_on = (!on_step || on_step(history().back())) && go_on;
+      }
+    };
+    if (!history().empty() && lacks_evaluation(history().back())) {
+      unrecorded_.push_back(history().back());
+    }
+    record_all();
+    while (go_on && !is_cut_short_ && !finished()) {
+      run_steps(steps_until_a_pause());
+      record_all();
+      go_on = go_on && !(run_.stop_on_signals && train::stop_signal() != 0);
+      if (go_on && !is_cut_short_ && !finished() && is_due(run_.save_every)) {
+        save();
+      }
+    }
+    if (!is_cut_short_ && !finished()) {
+      ranks_->announce_stop();
+    }
+  }
+
+  /// It does not throw, since the exception that is on its way has the cause.
+  void save_last_whole_step() {
+    try {
+      read_losses();
+      for (const StepReport& report : std::exchange(unrecorded_, {})) {
+        metrics_.add(report);
+      }
+      if (step_.is_whole() && progress_.step > saved_.step) {
+        save();
+      }
+    } catch (const std::exception&) {
+      TORCH_WARN("the steps after step ", saved_.step, " could not be saved");
+    }
+  }
+
+  /// Runs the steps back to back.
+  void run_steps(std::int64_t count) {
+    start_of_unread_ = std::chrono::steady_clock::now();
     is_cut_short_ = !ranks_->unless_stopped([&] {
-      while (std::ssize(on_device) < count) {
-        on_device.push_back(step_.run(progress_.step + std::ssize(on_device)));
+      while (std::ssize(unread_) < count) {
+        unread_.push_back(step_.run(progress_.step + std::ssize(unread_)));
       }
     });
-    count = std::ssize(on_device);
+    read_losses();
+  }
+
+  /// Shares the time out equally among the steps.
+  void read_losses() {
+    const std::int64_t count = std::ssize(unread_);
     if (count == 0) {
-      return {};
+      return;
     }
-    const at::Tensor losses = at::stack(on_device).cpu();
-    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+    const at::Tensor losses = at::stack(std::exchange(unread_, {})).cpu();
+    const std::chrono::duration<double> elapsed =
+        std::chrono::steady_clock::now() - start_of_unread_;
 
     std::vector<StepReport> reports;
     for (std::int64_t i = 0; i < count; ++i) {
@@ -198,7 +284,7 @@ class Trainer::Loop {
       progress_.loss_scale = scale->state();
       require_finite(progress_.loss_scale.scale >= 1, "even unscaled, the loss or a gradient");
     }
-    return reports;
+    unrecorded_.assign(reports.begin(), reports.end());
   }
 
   bool lacks_evaluation(const StepReport& report) const {
@@ -209,18 +295,41 @@ class Trainer::Loop {
   void add_evaluation(StepReport& report) {
     is_cut_short_ = !ranks_->unless_stopped([&] {
       std::optional<Evaluation> sample;
+      if (best_is_unscored_) {
+        score_best_again();
+      }
       if (!finished() || run_.keep_best) {
         sample = evaluate(/*whole=*/false);
       }
-      if (best_ && sample) {  // only losses of the same sample can be compared
-        best_->consider(objective_, progress_.step, sample->loss);
-      }
-      if (finished()) {  // the whole may take long
+      // The whole may take long; and a `best` with no checkpoint beside it is not this run's.
+      if (finished() || (run_.keep_best && saved_.step == 0)) {
         metrics_.add(report);
         save();
       }
+      if (best_ && sample) {
+        best_->consider(objective_, progress_.step, sample->loss);
+      }
       report.evaluation = finished() ? evaluate(/*whole=*/true) : sample;
     });
+  }
+
+  /// Only losses of one sample can be compared, and a run may resume with another.
+  void score_best_again() {
+    std::vector<at::Tensor> weights;
+    std::vector<at::Tensor> newest;
+    for (const auto& named : train::tensors_of(*objective_.model)) {
+      weights.push_back(named.second);
+      newest.push_back(named.second.clone());
+    }
+    const auto put_back = c10::make_scope_exit([&] { at::_foreach_copy_(weights, newest); });
+    if (json_of_rank_0(best_ && best_->load_into(*objective_.model)) == true) {
+      ranks_->broadcast(weights);
+      const double loss = evaluate(/*whole=*/false).loss;
+      if (best_) {
+        best_->set_loss(loss);
+      }
+    }
+    best_is_unscored_ = false;
   }
 
   Evaluation evaluate(bool whole) {
@@ -270,7 +379,11 @@ class Trainer::Loop {
   std::int64_t earlier_steps_ = 0;
   std::optional<train::BestModel> best_;
   train::Metrics metrics_{""};
+  std::chrono::steady_clock::time_point start_of_unread_;
+  std::vector<at::Tensor> unread_;     // the losses of steps that are done
+  std::deque<StepReport> unrecorded_;  // of those that are read
   bool is_cut_short_ = false;
+  bool best_is_unscored_ = false;
 };
 
 Trainer::Trainer(Objective objective, const TrainOptions& options, const RunOptions& run)

@@ -11,7 +11,8 @@ headwise_import_libtorch(${torch_root})
 
 file(GLOB parsers ${root}/src/program/arrays/*.cpp ${root}/src/program/tables/*.cpp
      ${root}/src/io/*.cpp ${root}/src/text/*.cpp)
-add_executable(parsers_fuzzer parsers_fuzzer.cpp ${parsers} ${root}/src/tasks/recipe.cpp)
+add_executable(parsers_fuzzer parsers_fuzzer.cpp ${parsers} ${root}/src/tasks/recipe.cpp
+               ${root}/src/tasks/rows/table.cpp ${root}/src/tasks/rows/vocabulary.cpp)
 set_target_properties(parsers_fuzzer PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 11)
 target_include_directories(parsers_fuzzer PRIVATE ${root}/include ${root}/src)
 target_link_libraries(parsers_fuzzer PRIVATE headwise::libtorch ICU::i18n ICU::uc csv)

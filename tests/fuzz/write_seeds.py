@@ -41,13 +41,16 @@ tables = [
     "sep=|\na|1e3",
     "q1 1.5\t2\nq2 3 4",
     '{"q": [[1, "2"], [3, 4]]}',
+    "(1,.,.) = \nColumns 1 to 20.01 *\n 1 2\n\nColumns 3 to 3-3\n[ CPUFloatType{1,1,3} ]",
 ]
 for number, table in enumerate(tables):
     (corpus / f"table/{number}").write_text(table)
 rows = [
     'Title\n\ntext,label\n"a, ""b""\nc",d\ne,f',
     "sep=;\n;a;b\n1;c;d",
-    '{"a": 1, "b": "c"}\n{"b": 2}',
+    '{"text": 1, "label": "c", "x": [NaN]}\n{"label": 2, "text": "d"}',
+    '[{"text": "a", "label": "b"},\n{"text": "c", "label": {}}]',
+    '{"text": {"0": "a", "1": "b"}, "label": {"0": 1.5, "1": true}}',
 ]
 for number, table in enumerate([*rows, 'a\t"b\nc\td', "[1, 2]\n[3, 4]"]):
     (corpus / f"rows/{number}").write_text(table)

@@ -1,5 +1,7 @@
 #include "program/arrays/read_array.h"
 
+#include <fstream>
+
 #include "support/testing.h"
 
 namespace headwise::test {
@@ -55,7 +57,8 @@ TEST(Tables, AreReadAsPeopleSaveThem) {
            "     [,1]  [,2]\n[1,]  1.5 -2.00\n[2,]  0.0 30.00\n[3,]  4.0  0.25\n",
            "\"\",\"V1\",\"V2\"\n\"1\",1.5,-2\n\"2\",0,30\n\"3\",4,0.25\n",
            " 1.5000 -2.0000\n 0.0000 30.0000\n 4.0000  0.2500\n[ CPUFloatType{3,2} ]\n",
-           "x,y\n1.5,-2\n0,30\n4,0.25\n\nSource: the first layer\n",
+           "idx,x,y\n0,1.5,-2\n1,0,30\n2,4,0.25\n",
+           "１．５，－２\n０，３０\n４，０．２５\n",
        }) {
     EXPECT_TRUE(close(table(text), three_rows(), 0)) << text;
   }
@@ -72,10 +75,16 @@ TEST(Tables, ThatCouldBeMisreadAreRefusedWithThePlace) {
   EXPECT_TRUE(refused("#N/A,0\n3,4", "line 1, column 1", "not a number"));
   EXPECT_TRUE(refused("1,2\n3,4\ntotal,6", "line 3, column 1", "not a number"));
   EXPECT_TRUE(refused("a,1\nb,2\nTotal,3", "line 3, column 1", "totals"));
-  EXPECT_TRUE(refused("1;2\n3,4", "line 2, column 2", "ragged"));
+  EXPECT_TRUE(refused("1;2\n3,4", "by semicolons", "--separator"));
   EXPECT_TRUE(refused("1;1,234\n2;3", "line 1, column 2", "thousands"));
   EXPECT_TRUE(refused("1.5;2\n3;4,5", "line 2, column 2", "decimal point"));
-  EXPECT_TRUE(refused("1,05\n2,50", "line 1, column 2", "semicolons"));
+  for (const char* one_column : {"1,05\n2,50", "x\n1,5\n2,5", "1,5\n2,25", "1,5\n-0,5"}) {
+    EXPECT_TRUE(refused(one_column, "decimals", "--separator"));
+  }
+  EXPECT_TRUE(refused("0,1,2\n1.5,2,3\n", "numbers or headings", "--skip"));
+  EXPECT_TRUE(refused("0\n1.5\n2.5\n", "numbers or headings", "--skip"));
+  EXPECT_TRUE(refused("step,x\n0,1.5\n1,2.5\n", "labels or numbers", "--labels"));
+  EXPECT_TRUE(refused("1,2\n3,4\n\nSource: a book\n", "line 4", ""));
   EXPECT_TRUE(refused("id,x\n7,1\n9,2", "line 2, column 1", "labels or numbers"));
   EXPECT_TRUE(refused("\n\n", "", "no numbers"));
 }
@@ -91,7 +100,7 @@ TEST(Tables, NeverLoseWhatCouldBeANumberOrAMissingOne) {
     }
   }
   EXPECT_TRUE(refused("1,2 metres\n3,4 metres\n", "line 1, column 2", "not a number"));
-  EXPECT_TRUE(refused("| 5 | 6 |\n|---|---|\n| 3 | 4 |\n", "line 1", "headings are numbers"));
+  EXPECT_TRUE(refused("| 5 | 6 |\n|---|---|\n| 3 | 4 |\n", "line 2", "not a number"));
   EXPECT_TRUE(refused(",x,y,z\n0,1,2,\n1,3,4,\n", "line 2, column 4", "not a number"));
   EXPECT_TRUE(refused("word,x,y\nthe,,\nold,1,2\n", "line 2, column 2", "not a number"));
 }
@@ -109,7 +118,37 @@ TEST(Tables, NameWhatTheyLeaveOutAndTakeFlagsForTheRest) {
   EXPECT_TRUE(holds(saved_as("2023,2024\n1,2", {.skip = 1}).values, {1, 2}));
   EXPECT_TRUE(holds(saved_as("1,5\n2,5", {.separator = ';'}).values, {1.5, 2.5}));
   EXPECT_EQ(saved_as("caf\xE9,1\nth\xE9,2", {.encoding = "latin1"}).labels[0], "café");
-  EXPECT_TRUE(holds(table("caf\xE9,1\nth\xE9,2"), {1, 2}));
+  EXPECT_TRUE(refused("the,1\ncaf\xE9,2", "line 2", "--encoding"));
+  EXPECT_TRUE(holds(saved_as("0,1\n1,0", {.skip = 0}).values, {0, 1, 1, 0}));
+  EXPECT_TRUE(holds(saved_as("1,5\n2,25", {.separator = ','}).values, {1, 5, 2, 25}));
+}
+
+TEST(Tables, ThatPeopleSavedComeOutRight) {
+  const io::Json cases = io::Json::parse(std::ifstream(HEADWISE_TESTS "/program/matrices.json"));
+  ASSERT_FALSE(cases.empty());
+  for (const io::Json& each : cases) {
+    const std::string text = each["text"];
+    EXPECT_TRUE(each["right"] == "refused" ? refused(text.c_str(), "line ", "")
+                                           : close(table(text), given(each["right"].dump()), 0))
+        << text;
+  }
+}
+
+TEST(Arrays, AreReadAsLibTorchPrintsThem) {
+  torch::manual_seed(0);
+  for (const std::vector<std::int64_t>& shape : std::vector<std::vector<std::int64_t>>{
+           {}, {5}, {3, 1}, {1, 30}, {3, 25}, {2, 3, 4}, {2, 1, 2, 21}}) {
+    for (const double scale : {1.0, 1e-3, 1e3, 1e-9}) {
+      for (const at::Tensor& x :
+           {at::randn(shape) * scale, at::randint(-9, 200, shape, at::kLong)}) {
+        const std::string text = c10::str(x);
+        EXPECT_TRUE(close(table(text), x.to(at::kDouble), x.is_floating_point() ? 1e-3 * scale : 0))
+            << text;
+        EXPECT_TRUE(given(text).equal(table(text)));
+      }
+    }
+  }
+  EXPECT_TRUE(refused(" 1 2\n[ CPUFloatType{2,2} ]", "", "not the whole print"));
 }
 
 TEST(Arrays, AreReadAsPythonPrintsThemAndAsPeopleWriteThem) {

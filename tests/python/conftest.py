@@ -42,6 +42,13 @@ def refusal(*arguments, **options):
     return run(PROGRAM, *arguments, ok=False, **options)
 
 
+def said(*arguments, **options):
+    """What the program prints, and what it says beside that on standard error."""
+    result = subprocess.run([PROGRAM, *map(str, arguments)], capture_output=True, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.decode(), result.stderr.decode()
+
+
 def probe(*arguments, **options):
     return run(BUILD / "tests" / "probe", *arguments, **options)
 
@@ -97,7 +104,7 @@ def small_llama(tmp_path_factory):
 def write_dates(path, count=4000):
     chance, first = random.Random(0), datetime.date(1950, 1, 1)
     days = (first + datetime.timedelta(chance.randrange(36500)) for _ in range(count))
-    path.write_text("date,iso\n" + "".join(f'"{d:%B} {d.day}, {d.year}",{d}\n' for d in days))
+    path.write_text("input,answer\n" + "".join(f'"{d:%B} {d.day}, {d.year}",{d}\n' for d in days))
     return path
 
 

@@ -14,13 +14,21 @@
 //       a model's logits and attention weights for the text called "prompt"
 //   probe ranks DIR
 //       a run of a user's own model; each rank writes what it ends with to DIR.RANK
+//   probe parts DIR
+//       steps whose batch is cut at random among accumulation and ranks, and the same steps uncut
+//   probe rows FILE...
+//       prints each table's rows, or its refusal, as a line of JSON
 #include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
+#include <torch/csrc/autograd/autograd.h>
 
 #include <iostream>
 
 #include "headwise/headwise.h"
 #include "headwise/train/language_model.h"
 #include "headwise/train/process_group.h"
+#include "io/json.h"
+#include "program/tables/read_table.h"
 
 namespace {
 
@@ -185,6 +193,55 @@ void probe_ranks(const Paths& paths) {
                               {"next_random_number", at::rand({})}});
 }
 
+/// Each step has 40 rows in six parts, of which some are empty. The weights never move.
+void probe_parts(const Paths& paths) {
+  const headwise::ProcessGroup group;
+  constexpr std::int64_t kSteps = 20;
+  const at::Generator seeded = at::make_generator<at::CPUGeneratorImpl>(0);
+  const at::Tensor rows = at::randn({kSteps, 40, 5}, seeded);
+  const at::Tensor cuts =
+      std::get<0>(at::randint(-5, 45, {kSteps, 5}, seeded, at::kLong).clamp(0, 40).sort(1));
+  const auto model = std::make_shared<torch::nn::Module>();
+  const at::Tensor weight = model->register_parameter("weight", at::randn({5, 3}, seeded));
+  const auto loss_of = [&](const at::Tensor& x) { return x.mm(weight).logsumexp(1).mean(); };
+  const auto part = [&](std::int64_t batch) {
+    return rows[batch / 6].tensor_split(cuts[batch / 6])[batch % 6];
+  };
+  const headwise::Objective objective{
+      .model = model,
+      .loss = [&](std::int64_t batch) { return loss_of(part(batch)); },
+      .targets = [&](std::int64_t batch) { return at::scalar_tensor(part(batch).size(0)); }};
+  const headwise::TrainOptions options{
+      .steps = kSteps, .accumulation = 6 / group.count(), .learning_rate = 0, .clip = 0};
+  std::vector<at::Tensor> actual;
+  std::vector<at::Tensor> expected;
+  headwise::Trainer(objective, options, {paths[0]}).run([&](const headwise::StepReport& report) {
+    const at::Tensor whole = loss_of(rows[report.step - 1]);
+    actual.push_back(at::cat({at::full({1}, report.loss), weight.grad().flatten()}));
+    expected.push_back(
+        at::cat({whole.view(1), torch::autograd::grad({whole}, {weight})[0].flatten()}));
+    return true;
+  });
+  headwise::save_safetensors(
+      c10::str(paths[0].string(), '.', group.rank()),
+      {{"actual", at::stack(actual)}, {"expected", at::stack(expected)}, {"cuts", cuts}});
+}
+
+void probe_rows(const Paths& paths) {
+  for (const std::filesystem::path& path : paths) {
+    headwise::io::Json result;
+    try {
+      const headwise::tasks::Table table = headwise::tables::read_table(path, {}).table;
+      for (const headwise::tasks::Row row : table.rows()) {
+        result.push_back(std::array{row.input, row.answer});
+      }
+    } catch (const c10::Error& error) {
+      result = error.msg();
+    }
+    std::cout << result.dump(-1, ' ', /*ensure_ascii=*/true) << '\n';
+  }
+}
+
 void probe_tokenizer(const Paths& paths) {
   const auto tokenizer = headwise::load_tokenizer(paths[0]);
   headwise::StateDict results;
@@ -220,6 +277,10 @@ int main(int argc, char** argv) try {
     probe_tokenizer(paths);
   } else if (mode == "ranks" && paths.size() == 1) {
     probe_ranks(paths);
+  } else if (mode == "parts" && paths.size() == 1) {
+    probe_parts(paths);
+  } else if (mode == "rows") {
+    probe_rows(paths);
   } else if (mode == "model" && paths.size() == 3) {
     probe_model(paths);
   } else {

@@ -245,6 +245,26 @@ def test_a_users_own_model_trains_as_with_accumulation_and_ends_the_same_on_all(
         assert other["next_random_number"] == first["next_random_number"]
 
 
+def test_a_batch_cut_at_random_has_the_loss_and_gradients_of_the_whole(tmp_path):
+    probe("parts", tmp_path / "1")
+    for count in (2, 3):
+        together([[BUILD / "tests/probe", "parts", tmp_path / str(count)]] * count)
+    for name in ("1.0", "2.0", "2.1", "3.0", "3.2"):
+        found = load_file(tmp_path / name)
+        np.testing.assert_allclose(found["actual"], found["expected"], atol=1e-5)
+    assert (found["cuts"][:, 0] == 0).any()  # an empty part
+
+
+def test_the_store_listens_only_on_the_masters_address(story, tmp_path):
+    with ranks([small_run(story, tmp_path, 10**6)] * 2) as (first, _):
+        wait_for_step(tmp_path, 1)
+        own = {os.readlink(each) for each in Path(f"/proc/{first.pid}/fd").iterdir()}
+        tables = (Path(f"/proc/{first.pid}/net/{name}").read_text() for name in ("tcp", "tcp6"))
+        rows = [line.split() for table in tables for line in table.splitlines()]
+    listening = {row[1][:-5] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own}
+    assert listening == {"0100007F"}
+
+
 def test_the_examples_run_under_torchrun(tmp_path):
     assert run(*torchrun(2), BUILD / "examples/data_parallel").count("loss") == 1
     first, second = together([[BUILD / "examples/own_model", tmp_path]] * 2)

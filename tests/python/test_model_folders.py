@@ -83,6 +83,58 @@ def test_a_fine_tuned_distilgpt2_gives_the_same_text_in_transformers(story, tmp_
     assert not before.equal(after) and opened(tmp_path / "out")[1].eos_token == "<|endoftext|>"
 
 
+@pytest.fixture(scope="module")
+def small_gpt2(small_llama, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpt2")
+    sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 99, "vocab_size": 400}
+    config = transformers.GPT2Config(**sizes, initializer_range=0.5, attn_pdrop=0.3, pad_token_id=1)
+    config.update({"bos_token_id": 0, "eos_token_id": 0, "task": "mine"})
+    transformers.GPT2LMHeadModel(config).bfloat16().save_pretrained(folder)
+    model = json.loads((small_llama / "tokenizer.json").read_text())["model"]
+    special = {"bos_token": "<s>", "eos_token": "<s>", "unk_token": "<s>", "pad_token": "</s>"}
+    tokenizer = transformers.GPT2Tokenizer(
+        model["vocab"], [*map(tuple, model["merges"])], **special
+    )
+    tokenizer.chat_template = "{% for m in messages %}<s>{{ m.content }}{% endfor %}"
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("file", "change"),
+    [
+        ("tokenizer_config.json", {"add_prefix_space": True}),
+        (
+            "tokenizer_config.json",
+            {"add_prefix_space": True, "tokenizer_class": "TokenizersBackend"},
+        ),
+        ("tokenizer_config.json", {"sep_token": "aa"}),
+        ("config.json", {"num_attention_heads": 4}),
+    ],
+)
+def test_a_setting_means_what_it_does_in_transformers(file, change, small_gpt2, tmp_path):
+    folder = shutil.copytree(small_gpt2, tmp_path / "copy")
+    edit(folder / file, **change)
+    model, tokenizer = opened(folder)
+    expected = model.float()(**tokenizer("Größe aaaa", return_tensors="pt")).logits
+    actual = probe_texts("model", folder, {"prompt": "Größe aaaa"}, tmp_path)["logits"]
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
+
+
+def test_an_export_keeps_the_bases_files_and_fields(small_gpt2, story, tmp_path):
+    base, out = shutil.copytree(small_gpt2, tmp_path / "base"), tmp_path / "out"
+    headwise(
+        "train", "--init", base, "--text", story, story, "--steps", 1, "--out", tmp_path / "run"
+    )
+    shutil.rmtree(base)
+    headwise("export", tmp_path / "run/best", "--out", out)
+    before, after = (json.loads((each / "config.json").read_text()) for each in (small_gpt2, out))
+    assert after == before | {"dtype": "float32"}
+    tokenizer = opened(out)[1]
+    assert tokenizer.pad_token == "</s>"
+    assert tokenizer.apply_chat_template([{"content": "hi"}], tokenize=False) == "<s>hi"
+
+
 LLAMA_SHAPE = ["positions=rotary", "norm=rms", "mlp=swiglu"]
 
 
@@ -107,6 +159,9 @@ def test_our_own_models_are_exported(settings, story, tmp_path):
     assert greedy_in_transformers(out, prompt) == greedy(run, prompt) == greedy(out, prompt)
     with pytest.raises(Exception, match="has not seen"):
         tokenizer("Z")
+    model.save_pretrained(tmp_path / "again")
+    tokenizer.save_pretrained(tmp_path / "again")
+    assert greedy(tmp_path / "again", prompt) == greedy(run, prompt)
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,12 @@
 """What users stored with a released version must open in every later one.
 
-tests/train/version-1 and version-2-per-head were written by those format versions. Never
-regenerate them.
+The folders tests/train/version-* were written by those format versions. Never regenerate them.
 """
 
 import shutil
 
 import pytest
-from conftest import ROOT, headwise, metrics
+from conftest import ROOT, headwise, metrics, refusal
 
 VERSION_1 = ROOT / "tests/train/version-1"
 
@@ -35,6 +34,40 @@ def test_a_version_2_run_of_per_head_attention_under_muon_resumes(tmp_path):
     )
     assert metrics(run)[:30] == metrics(stored)
     assert metrics(run)[-1]["val_loss"] < 0.9 * metrics(stored)[-1]["val_loss"]
+
+
+def test_a_version_2_run_keeps_its_texts_their_encoding_and_its_held_out_end(tmp_path):
+    """It detected a code page, took a file manager's file, and held out the end of all three."""
+    folder = shutil.copytree(ROOT / "tests/train/version-2-texts", tmp_path / "copy")
+    train = [
+        "train",
+        "recipe.json",
+        "--text",
+        "books",
+        "--out",
+        "run",
+        "--resume",
+        "--device",
+        "cpu",
+    ]
+    assert "resumes once --encoding names" in refusal(*train, cwd=folder)
+    for steps in (7, 8):
+        headwise(*train, "--encoding", "cp1252", "--steps", steps, cwd=folder)
+    last = metrics(folder / "run")[-1]
+    assert (last["loss"], last["val_loss"]) == pytest.approx((3.36547, 3.39310), abs=2e-5)
+
+
+def test_a_version_2_run_keeps_the_rows_that_it_guessed(tmp_path):
+    """It learned the labels from the column `id`, with far and Far as two."""
+    folder = shutil.copytree(ROOT / "tests/train/version-2-guessed", tmp_path / "copy")
+    held_out = (folder / "run/held_out.jsonl").read_text()
+    train = ["train", "recipe.json", "--data", "table.csv", "--out", "run", "--device", "cpu"]
+    for steps in (7, 8):
+        headwise(*train, "--resume", "--steps", steps, cwd=folder)
+    last = metrics(folder / "run")[-1]
+    assert (last["loss"], last["val_loss"]) == pytest.approx((1.27272, 2.11188), abs=2e-5)
+    assert list(folder.rglob("held_out.jsonl")) == [folder / "run/held_out.jsonl"]
+    assert (folder / "run/held_out.jsonl").read_text() == held_out
 
 
 @pytest.mark.parametrize("first", [ROOT / "models/earlier/char-fast/1.json", "char-fast"])

@@ -64,6 +64,26 @@ def test_a_stopped_sweep_continues(tmp_path):
     assert [each["loss"] for each in stopped] == [each["loss"] for each in whole]
 
 
+def test_only_equal_and_whole_runs_share_a_table(tmp_path):
+    def sweep(varied, steps, *settings):
+        return ["sweep", *SMALL, *settings, "--steps", steps, "--vary", varied, "--out", tmp_path]
+
+    headwise(*sweep("heads=1,2", 4))
+    before = (tmp_path / "sweep.json").read_text()
+    assert "train.steps was 4 and is now 8" in refusal(*sweep("heads=1,2,4", 8))
+    assert "train.learning_rate was" in refusal(*sweep("heads=4,1,2", 4, "learning_rate=1e-4"))
+    assert "another sweep" in refusal(*sweep("scaled=on,off", 4))
+    assert "another sweep" in refusal(*sweep("heads=1,4", 4))
+    assert (tmp_path / "sweep.json").read_text() == before and not (tmp_path / "heads=4").exists()
+    headwise(*sweep("heads=1,2,4", 4))
+
+    (tmp_path / "heads=2/seed=1/metrics.jsonl").unlink()
+    assert "heads=2/seed=1 is damaged" in refusal(*sweep("heads=1,2,4", 4))
+    first = ["heads=1", "--steps", 8, "--out", tmp_path / "heads=1/seed=1", "--resume"]
+    headwise("train", *SMALL, *first)
+    assert "changed on the way" in refusal(*sweep("heads=1,2,4", 8))
+
+
 def test_a_text_is_read_once_and_divergence_is_a_result(story, tmp_path):
     flags = ["char-small", "--text", "-", "--steps", 5, "--set", "layers=1", "width=16"]
     varied = ["--vary", "learning_rate=0.01,1e30"]

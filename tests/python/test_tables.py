@@ -9,7 +9,7 @@ import signal
 import subprocess
 
 import pytest
-from conftest import PROGRAM, ROOT, headwise, metrics, refusal
+from conftest import PROGRAM, ROOT, headwise, losses, metrics, refusal
 from test_train_command import without_times
 
 TINY = ["--device", "cpu", "--set", "layers=1", "width=16", "heads=2", "mlp_width=16", "warmup=0"]
@@ -19,6 +19,10 @@ ROWS = [(f'März {n}, "{n % 7}"; x', f"é{n:03}") for n in range(40)]
 def as_csv(rows, **options):
     csv.writer(text := io.StringIO(), **options).writerows(rows)
     return text.getvalue()
+
+
+def headed(rows):
+    return as_csv([("input", "answer"), *rows])
 
 
 def start(recipe, data, out, *flags):
@@ -50,7 +54,7 @@ def test_dates_are_learned_and_the_cross_attention_finds_the_year(dates_model):
 def test_padding_changes_no_score_and_decoding_agrees_with_it(tmp_path):
     chance = random.Random(0)
     words = {"".join(chance.choices("abc", k=chance.randint(1, 7))) for _ in range(3000)}
-    (tmp_path / "t.csv").write_text(as_csv((word, word[::-1]) for word in sorted(words)))
+    (tmp_path / "t.csv").write_text(headed((word, word[::-1]) for word in sorted(words)))
     model = tmp_path / "run"
     headwise(*start("pairs", tmp_path / "t.csv", model, "--steps", 60, "--attention", "per-head"))
     whole, last = evaluate(model, "--data", model / "held_out.jsonl"), metrics(model)[-1]
@@ -60,11 +64,11 @@ def test_padding_changes_no_score_and_decoding_agrees_with_it(tmp_path):
     rows = sorted(held_out(model), key=lambda row: len(row[0]))
     rows, alone = rows[:4] + rows[-2:], []
     for row in rows:
-        (tmp_path / "one.csv").write_text(as_csv([row]))
+        (tmp_path / "one.csv").write_text(headed([row]))
         alone.append(evaluate(model, "--data", tmp_path / "one.csv"))
         is_right = headwise("generate", model, "--prompt", row[0]) == row[1] + "\n"
         assert alone[-1]["accuracy"] == is_right
-    (tmp_path / "all.csv").write_text(as_csv(rows))
+    (tmp_path / "all.csv").write_text(headed(rows))
     targets = [len(answer) + 1 for _, answer in rows]
     expected = sum(each["loss"] * n for each, n in zip(alone, targets, strict=True)) / sum(targets)
     assert evaluate(model, "--data", tmp_path / "all.csv")["loss"] == pytest.approx(
@@ -86,47 +90,90 @@ def test_labels_are_learned_and_unseen_words_are_counted(tmp_path):
     assert label == "down" and 0.5 < float(probability) <= 1
     assert evaluate(model, "--data", tmp_path / "t.jsonl")["accuracy"] > 0.99
 
-    (tmp_path / "new.csv").write_text("a very bad film,down\nthe very good plot,sideways\n")
+    (tmp_path / "new.csv").write_text(
+        "Mood,review\nDown,a very bad film\nsideways,the very good plot\n"
+    )
     found = evaluate(model, "--data", tmp_path / "new.csv")
     assert found["unseen"] == {"very": 2, "sideways": 1} and found["accuracy"] == 0.5
+    assert 'never saw any of this input: ["nice","very"]' in refusal(
+        "generate", model, "--prompt", "very nice"
+    )
     assert "one label" in refusal("generate", model, "--prompt", "a", "--temperature", 1)
     assert list(json.loads(headwise("inspect", model, "--json"))) == ["loss", "encoder"]
     swapped = start("labels", tmp_path / "t.jsonl", tmp_path / "never", "--columns", "2,3")
     assert "--columns TEXT,LABEL" in refusal(*swapped)
 
 
-@pytest.mark.parametrize("other", ["Up", "up.", "upper"])
-def test_labels_that_are_spelled_almost_alike_are_pointed_out(other, tmp_path):
-    labels = ["up", "down", other, *["up", "down"] * 10]
-    (tmp_path / "t").write_text(as_csv(enumerate(labels)))
-    output = headwise(*start("labels", tmp_path / "t", tmp_path / "run", "--steps", 1))
-    assert (f'"up" on line 1 and "{other}" on line 3' in output) == (other != "upper")
+@pytest.mark.parametrize(("first", "other"), [("up", "Up"), ("up", "up. "), ("1", "1.0")])
+def test_labels_that_are_spelled_almost_alike_need_a_flag(first, other, tmp_path):
+    (tmp_path / "t").write_text(headed(enumerate([first, "down", other, "downs"] * 5)))
+    message = refusal(*start("labels", tmp_path / "t", tmp_path / "run"))
+    assert f'line 4: the label "{other}" could be "{first}" of line 2' in message
+    for word, count in (("merge", 3), ("keep", 4)) if other == "Up" else ():
+        flags = ["--steps", 1, "--alike-labels", word]
+        output = headwise(*start("labels", tmp_path / "t", tmp_path / word, *flags))
+        assert f"to {count} labels" in output
 
 
-HEADED = [("date", "code"), *ROWS]
+def test_eval_takes_the_columns_of_training_and_gives_the_held_out_figure(tmp_path):
+    rows = [("input", "answer", "date", "code"), *(("1", "2", *row) for row in ROWS)]
+    (tmp_path / "t.csv").write_text(as_csv(rows))
+    (tmp_path / "only.csv").write_text(as_csv(row[2:] for row in rows[:-1]))
+    (tmp_path / "other.csv").write_text(as_csv(row[:2] for row in rows))
+    model, flags = tmp_path / "run", ["--columns", "date,code", "--steps", 2]
+    headwise(*start("pairs", tmp_path / "t.csv", model, *flags))
+    output = headwise("eval", model / "best", "--data", tmp_path / "t.csv")
+    assert 'column "date" to column "code"' in output
+    assert f"held out, its loss is {metrics(model)[-1]['val_loss']:.4f}" in output
+    assert "held_out_loss" not in evaluate(model, "--data", tmp_path / "only.csv")
+    assert '"date"' in refusal("eval", model, "--data", tmp_path / "other.csv")
+
+
+@pytest.mark.parametrize(("mode", "expected"), [(0o644, 0o644), (0o640, 0o600), (0o600, 0o600)])
+def test_rows_are_no_less_private_than_their_file(mode, expected, tmp_path):
+    (tmp_path / "t.csv").write_text(headed(ROWS))
+    (tmp_path / "t.csv").chmod(mode)
+    headwise(*start("pairs", tmp_path / "t.csv", tmp_path / "run", "--steps", 1), umask=0o022)
+    assert (tmp_path / "run/held_out.jsonl").stat().st_mode & 0o777 == expected
+    kept = {path.name for path in (tmp_path / "run/best").iterdir()}
+    assert kept == {"best.json", "model.json", "model.safetensors"}
+
+
+def test_accumulated_rows_of_unequal_length_train_as_one_batch(tmp_path):
+    (tmp_path / "t.csv").write_text(headed((n, "ab" * (1 + n % 3 * 9)) for n in range(60)))
+    for name, sizes in (("one", ["batch=12"]), ("four", ["batch=3", "accumulation=4"])):
+        headwise(
+            *start("pairs", tmp_path / "t.csv", tmp_path / name, "--steps", 8, "--set", *sizes)
+        )
+    assert losses(tmp_path / "four") == pytest.approx(losses(tmp_path / "one"), abs=1e-4)
+
+
+HEADED = [("Source", "TARGET"), *ROWS]
 FORMS = {
     "semicolons": (as_csv(HEADED, delimiter=";"), []),
     "tabs": (as_csv(HEADED, delimiter="\t"), []),
     "tabs, with no quoting": ("".join(f"{a}\t{b}\n" for a, b in HEADED), []),
     "all quoted, after a mark": ("\ufeff" + as_csv(HEADED, quoting=csv.QUOTE_ALL), []),
-    "no headings": (as_csv(ROWS), []),
+    "no headings": (as_csv(ROWS), ["--no-headings"]),
+    "other headings": (as_csv([("date", "code"), *ROWS]), ["--headings"]),
+    "a title as wide": ("made,today\n" + as_csv(HEADED), ["--skip", 1]),
+    "padded": (as_csv(HEADED, delimiter="|").replace("|", " , "), []),
     "titles and gaps": (as_csv([("My table", ""), (), *HEADED[:9], ("", ""), (), *HEADED[9:]]), []),
     "a title with a comma": ("Dates, 2021\n" + as_csv([("Input", "Output"), *ROWS]), []),
     "Excel's hint": ("sep=;\n" + as_csv(HEADED, delimiter=";"), []),
     "row numbers": (as_csv((n or "", *row) for n, row in enumerate(HEADED)), []),
-    "by heading": (as_csv((b, "x", a) for a, b in HEADED), ["--columns", "DATE,code"]),
-    "by number": (as_csv((b, "x", a) for a, b in ROWS), ["--columns", "3,1"]),
+    "by heading": (as_csv((b, "x", a) for a, b in HEADED), ["--columns", "source,target"]),
+    "by number": (as_csv((b, "x", a) for a, b in ROWS), ["--columns", "3,1", "--no-headings"]),
     "objects": ("\n\n".join(json.dumps({"z": a, "a": b}) for a, b in ROWS), []),
-    "lists": ("\n".join(map(json.dumps, ROWS)), []),
+    "lists": ("\n".join(map(json.dumps, HEADED)), []),
 }
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_table_reads_the_same_however_it_was_saved(form, tmp_path):
     text, flags = FORMS[form]
-    (tmp_path / "t").write_text(text, newline="")
     flags = [*flags, "--set", "held_out=0.97", "--steps", 1]  # which shows all rows but one
-    output = headwise(*start("pairs", tmp_path / "t", tmp_path / "run", *flags))
+    output = headwise(*start("pairs", "-", tmp_path / "run", *flags), input=text)
     assert "Read 40 rows" in output and f"The first: {ROWS[0][0]} -> {ROWS[0][1]}" in output
     assert len(set(held_out(tmp_path / "run")) & set(ROWS)) == 39
 
@@ -134,17 +181,23 @@ def test_a_table_reads_the_same_however_it_was_saved(form, tmp_path):
 @pytest.mark.parametrize(
     ("text", "flags", "words"),
     [
-        ("a,b\n\nc,d\ne\nf,g\n", [], 'line 4: the column "2" is empty'),
-        ('a,b\n"c\nd",e\nf,g,h\n', [], "line 4: it has 3 cells"),
-        ('a,b\nc,"d\ne,f\ng,h\n', [], "line 2: a quote is not closed"),
-        ("a,b\nc,d\n" + "e" * 5000 + ",f\n", [], "line 3: a cell has 5000 tokens"),
-        ("a,b\nc,d\ncaca,b\nac,b\n", ["--set", "context=4"], "line 3: a cell has 4 tokens"),
+        ("text,label\n\nc,d\ne\nf,g\n", [], 'line 4: the column "label" is empty'),
+        ('text,label\n"c\nd",e\nf,g,h\n', [], "line 4: it has 3 cells"),
+        ('text,label\nc,"d\ne,f\ng,h\n', [], "line 2: a quote is not closed"),
+        ("text,label\nc,d\n" + "e" * 5000 + ",f\n", [], "line 3: a cell has 5000 tokens"),
+        ("text,label\nc,d\ncaca,b\nac,b\n", ["--set", "context=4"], "line 3: a cell has 4 tokens"),
+        ("text,label\nc,d\ntext,label\n", [], "line 3: it repeats the headings"),
         ('{"a": "b", "c": "d"}\n{"a": "b",\n', [], "line 2"),
-        ("x,y\na;b,c\nd;e,f\n", [], "--separator"),
-        ("a,b\nc,d\n", ["--columns", "a,z"], "no headings"),
-        ("a,b\nc,d\n", ["--columns", "1,3"], "no column 3"),
+        ('{"text": "b", "label": "d"}\n{"Text": "b", "Label": "d"}\n', [], "line 2"),
+        ('[{"text": "b", "label": "d"}, {"text": NaN, "label": "d"}]', [], "row 2"),
+        ('{"de": "b", "en": "d"}\n{"de": "c", "en": "e"}\n', [], "--columns"),
+        ("a;b,c\nd;e,f\n", [], 'as ["d;e","f"], or by semicolons, as ["d","e,f"]'),
+        ("a,b\nc,d\nquestion,answer\ne,f\n", [], "--no-headings"),
+        ("0,a,b\n1,c,d\n", ["--no-headings"], "--columns"),
+        ("a,b\nc,d\n", ["--columns", "a,z"], 'column "z"'),
+        ("a,b\nc,d\n", ["--columns", "1,3", "--headings"], 'column "3"'),
         ("a\nb\n", [], "two columns"),
-        ("a,b\na,c\n", [], "too few"),
+        ("a,b\na,c\n", ["--no-headings"], "too few"),
     ],
 )
 def test_a_bad_row_is_named(text, flags, words, tmp_path):
@@ -155,7 +208,7 @@ def test_a_bad_row_is_named(text, flags, words, tmp_path):
 
 def test_no_held_out_input_is_trained_on(tmp_path):
     rows = [(f"w{n % 50}{' ' * (1 + n % 3)}x", f"a b{n % 4}") for n in range(200)]
-    (tmp_path / "t.csv").write_text(as_csv(rows))
+    (tmp_path / "t.csv").write_text(headed(rows))
     words = ["--set", "input_tokens=words", "answer_tokens=words", "--steps", 1]
     output = headwise(*start("pairs", tmp_path / "t.csv", tmp_path / "run", *words))
     inputs = {text.split()[0] for text, _ in held_out(tmp_path / "run")}
@@ -163,7 +216,7 @@ def test_no_held_out_input_is_trained_on(tmp_path):
 
 
 def test_a_stopped_run_resumes_bit_for_bit(tmp_path):
-    (tmp_path / "t.csv").write_text(as_csv(ROWS))
+    (tmp_path / "t.csv").write_text(headed(ROWS))
     flags = ["--steps", 150, "--resume", "--set", "dropout=0.1", "eval_every=20"]
     whole, stopped = (start("pairs", tmp_path / "t.csv", tmp_path / n, *flags) for n in "ab")
     with subprocess.Popen(
@@ -176,7 +229,7 @@ def test_a_stopped_run_resumes_bit_for_bit(tmp_path):
     assert without_times(tmp_path / "a") == without_times(tmp_path / "b")
     for name in ("model.safetensors", "best/model.safetensors"):
         assert (tmp_path / "a" / name).read_bytes() == (tmp_path / "b" / name).read_bytes()
-    (tmp_path / "t.csv").write_text(as_csv(ROWS[::-1]))
+    (tmp_path / "t.csv").write_text(headed(ROWS[::-1]))
     assert "the table was" in refusal(*stopped)
 
 

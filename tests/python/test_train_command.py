@@ -11,7 +11,7 @@ import time
 from xml.etree import ElementTree
 
 import pytest
-from conftest import PROGRAM, headwise, metrics, refusal
+from conftest import PROGRAM, headwise, metrics, refusal, said
 
 
 def tiny_run(story, directory, steps):
@@ -49,10 +49,10 @@ def test_reverse_is_learned_and_reported(tmp_path):
     assert [line["step"] for line in lines if "val_loss" in line] == [100, 200, 300, 400]
     assert lines[-1]["val_accuracy"] >= 0.99
     assert len(ElementTree.parse(tmp_path / "loss.svg").findall("{*}polyline")) == 2
-    answer = headwise(
-        "generate", tmp_path, "--prompt", "abcdefghij>", "--tokens", 10, "--temperature", 0
-    )
-    assert answer == "abcdefghij>jihgfedcba\n"
+    for prompt in ("abcdefghij>", "abcdefghij", "abcdefghij>jih"):
+        assert headwise("generate", tmp_path, "--prompt", prompt) == "abcdefghij>jihgfedcba\n"
+    question, answer = headwise("generate", tmp_path).strip().split(">")
+    assert len(question) == 10 and answer == question[::-1]
 
 
 def test_a_run_killed_at_random_moments_ends_bit_for_bit_the_same(story, tmp_path):
@@ -189,7 +189,32 @@ def test_generate_streams_utf8_past_the_context(story_model):
     assert text.startswith("7 匹の猫 😺") and len(text) == 3 + 300 + 1
     assert headwise(*arguments) == text
     assert headwise("generate", story_model, "--prompt", "mat 1.\r\n2", "--tokens", 1)
-    assert "'犬' (U+72AC)" in refusal("generate", story_model, "--prompt", "犬")
+
+
+def test_generate_says_what_the_model_saw_of_a_long_prompt(story, story_model):
+    prompt = story.read_text()[:100]
+    shown, notice = said("generate", story_model, "--prompt", prompt, "--tokens", 0)
+    assert shown == prompt[-64:] + "\n" and "100 tokens" in notice and "last 64" in notice
+
+
+def test_every_file_is_trained_on_and_held_out_from(tmp_path):
+    texts = {"a.txt": "abcabd" * 200 + "\n", "b.txt": "xyzzy " * 16 + "xyz\n"}
+    (tmp_path / "books").mkdir()
+    for name, text in texts.items():
+        (tmp_path / "books" / name).write_text(text)
+    output = headwise(*tiny_run(tmp_path / "books", tmp_path / "run", 200))
+    assert "Read 1301 characters from 2 files" in output and "books/b.txt\n" in output
+
+    def scores(*text, **options):
+        return json.loads(headwise("eval", tmp_path / "run", "--json", "--text", *text, **options))
+
+    last = metrics(tmp_path / "run")[-1]["val_loss"]
+    ends = "".join(text[int(len(text) * 0.9) :] for text in texts.values())
+    assert scores("-", input=ends)["loss"] == pytest.approx(last, rel=1e-5)
+    assert scores(tmp_path / "books")["held_out_loss"] == pytest.approx(last, rel=1e-5)
+    assert scores(tmp_path / "books/b.txt")["loss"] < 1
+    joined = [*tiny_run("-", tmp_path / "run", 201), "--resume"]
+    assert "the held-out text was" in refusal(*joined, input="".join(texts.values()))
 
 
 def test_a_newer_format_is_refused(story_model, tmp_path):

@@ -1,5 +1,6 @@
 """No command harms a file that it did not write, or trusts one that is damaged."""
 
+import json
 import os
 import pty
 import shutil
@@ -7,7 +8,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from conftest import PROGRAM, headwise, refusal
+from conftest import PROGRAM, headwise, refusal, said
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
@@ -48,6 +49,27 @@ def test_a_damaged_run_is_refused_and_left_as_it_is(story, model):
     assert "checkpoint.safetensors is damaged" in refusal(*resume)
     assert "model.safetensors is damaged" in refusal("generate", model)
     assert contents(model) == before
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "model.json", "best/model.safetensors"])
+def test_resuming_overwrites_no_edit(name, story, model):
+    if name == "model.json":
+        description = json.loads((model / name).read_text())
+        description["recipe"]["model"]["window"] = 4
+        (model / name).write_text(json.dumps(description))
+    else:
+        save_file({key: 2 * x for key, x in load_file(model / name).items()}, model / name)
+    before = contents(model)
+    resume = ["train", "char-fast", "--text", story, "--out", model, "--steps", 81, "--resume"]
+    assert f"{name} was edited" in refusal(*resume)
+    assert contents(model) == before
+
+
+@pytest.mark.parametrize("resume", [[], ["--resume"]])
+def test_a_new_run_leaves_a_best_model_that_was_kept(resume, story_model, tmp_path):
+    before = contents(shutil.copytree(story_model / "best", tmp_path / "best"))
+    assert "move what is there" in refusal("train", "reverse", "--out", tmp_path, *resume)
+    assert contents(tmp_path) == before
 
 
 def test_weights_that_are_not_finite_are_refused_by_every_command(story, model, dates_model):
@@ -110,3 +132,17 @@ def test_control_codes_are_shown_as_text_on_a_terminal_alone(tmp_path):
     while shown.count(b"\n") < 3:
         shown += os.read(reader, 1000)
     assert shown.decode().split() == ["␛]0;hi␇"] * 2
+
+
+def test_no_control_code_of_a_path_a_flag_or_a_token_is_printed(tmp_path):
+    (tmp_path / "text").write_text("a\x9bb\x7f\n" * 500)
+    run, escape = tmp_path / "run\x1b[2J", "\x1b[2J"
+    train = ["train", "char-small", "--text", tmp_path / "text", "--steps", 1, "--set", "layers=1"]
+    printed = [
+        headwise(*train, "--out", run).splitlines()[-1],
+        refusal("train", escape, "--" + escape),
+    ]
+    printed += [refusal("eval", escape), headwise("export", run, "--out", tmp_path / escape)]
+    printed += said("inspect", run, "--prompt", "a\x9bb\x7f", "--json")
+    assert json.loads(printed[-2])["tokens"] == list("a\x9bb\x7f")
+    assert not set("\x1b\x9b\x7f") & set("".join(printed))

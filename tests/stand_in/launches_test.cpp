@@ -59,14 +59,14 @@ TEST_F(StandInLaunches, BeforeAmpereMuonUsesNoBFloat16AndLossScalingNeverWaits) 
 }
 
 TEST_F(StandInLaunches, OneLongCellLengthensOnlyTheBatchesThatHoldIt) {
-  tasks::Table table;
+  tasks::Table table({"rows"});
   for (int row = 0; row < 40; ++row) {
-    table.rows.push_back({row < 4 ? c10::str(std::string(299, 'a'), row) : c10::str(row), "b"});
+    table.add({row < 4 ? c10::str(std::string(299, 'a'), row) : c10::str(row), "b"});
   }
   Recipe recipe = read_recipe(HEADWISE_MODELS "/pairs.json");
   recipe.train.batch = 4;
-  tasks::RowPlan plan = tasks::plan_for(recipe, table);
-  const Objective objective = tasks::row_objective(plan, {at::kCUDA, 0});
+  tasks::RowPlan plan = tasks::plan_for(recipe, table, at::kCUDA);
+  const Objective objective = tasks::row_objective(plan, {at::kCUDA, 0}, "");
   train::Step step(objective, recipe.train, {.bfloat16 = true});
   std::set<std::int64_t> lengths;
   for (std::int64_t done = 0; done < 12; ++done) {

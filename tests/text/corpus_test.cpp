@@ -40,8 +40,7 @@ TEST(ReadCorpus, GivesTheSameTextForEveryEncodingAndLineEnd) {
   const std::u16string windows = u"the café\r\n猫 😀\r\n\r\nend\r\n";
   for (const std::string& bytes :
        {text, "\xEF\xBB\xBF" + text, "the café\r猫 😀\r\r\nend\n"s,
-        utf16(u"\uFEFF" + windows, false), utf16(u"\uFEFF" + windows, true), utf16(windows, false),
-        utf16(windows, true)}) {
+        utf16(u"\uFEFF" + windows, false), utf16(u"\uFEFF" + windows, true)}) {
     const Corpus corpus = read_corpus({folder.write("variant", bytes)});
     EXPECT_EQ(text_of(corpus), text);
     EXPECT_EQ(corpus.fingerprint, plain.fingerprint);
@@ -50,15 +49,18 @@ TEST(ReadCorpus, GivesTheSameTextForEveryEncodingAndLineEnd) {
             plain.fingerprint);
 }
 
-TEST(ReadCorpus, ReadsOtherEncodingsThatAreNamedOrDetected) {
+TEST(ReadCorpus, ReadsOtherEncodingsOnlyWhereTheyAreNamed) {
   const ScratchFolder folder;
   const std::filesystem::path latin = folder.write("latin", "un caf\xE9 noir");
   EXPECT_EQ(text_of(read_corpus({latin}, "latin-1")), "un café noir");
   EXPECT_EQ(text_of(read_corpus({folder.write("sjis", "\x94\x4C")}, "shift_jis")), "猫");
-  EXPECT_TRUE(refuses([&] { read_corpus({latin}, "utf-8"); }, {"latin", "offset 6", "--encoding"}));
-  const std::string french = " de la gare est ouvert, et les enfants de la ville sont dans la rue.";
-  EXPECT_EQ(text_of(read_corpus({folder.write("long", "Le caf\xE9" + french)})),
-            "Le café" + french);
+  EXPECT_TRUE(refuses([&] { read_corpus({latin}, "utf-8"); }, {"latin", "line 1", "--encoding"}));
+  const auto stray =
+      folder.write("stray", "é\r\né\nun caf\xE9 de la gare, et les enfants de la rue");
+  EXPECT_TRUE(refuses([&] { read_corpus({stray}); }, {"line 3", "UTF-8", "--encoding"}));
+  const auto unmarked = folder.write("unmarked", utf16(u"café", false));
+  EXPECT_TRUE(refuses([&] { read_corpus({unmarked}); }, {"line 1", "--encoding"}));
+  EXPECT_EQ(text_of(read_corpus({unmarked}, "utf-16le")), "café");
   EXPECT_TRUE(refuses([&] { read_corpus({latin}, "klingon"); }, {"klingon", "unknown"}));
 }
 
@@ -71,7 +73,8 @@ TEST(ReadCorpus, JoinsCharactersAndLineEndsThatItsPiecesCutInTwo) {
     expected += "😀a\n";
   }
   EXPECT_TRUE(text_of(read_corpus({folder.write("long", bytes)})) == expected);
-  EXPECT_TRUE(refuses([&] { read_corpus({folder.write("bad", bytes + "\xFF")}); }, {"2100000"}));
+  EXPECT_TRUE(
+      refuses([&] { read_corpus({folder.write("bad", bytes + "\xFF")}); }, {"line 300001"}));
 }
 
 TEST(ReadCorpus, WidensItsTokensAsTheVocabularyGrows) {
@@ -98,15 +101,22 @@ TEST(ReadCorpus, TakesFoldersInOrderWithoutHiddenFiles) {
             "one\ntwo\nthree");
 }
 
-TEST(ReadCorpus, FollowsLinksToEachFolderOnceAndLeavesOutWhatItIsToldTo) {
+TEST(ReadCorpus, StaysInItsFolderAndLeavesOutWhatIsNoText) {
   const ScratchFolder folder;
   folder.write("books/a.txt", "one");
   folder.write("books/run/metrics.jsonl", "{}");
   folder.write("elsewhere/b.txt", "two");
   std::filesystem::create_directory_symlink(folder / "elsewhere", folder / "books/linked");
   std::filesystem::create_directory_symlink(folder / "books", folder / "elsewhere/back");
+  std::filesystem::create_symlink(folder / "elsewhere/b.txt", folder / "books/b.txt");
+  std::filesystem::create_directory_symlink(folder / "books", folder / "books/again");
+  std::filesystem::create_symlink(folder.write("books/.store/c", "three"), folder / "books/c.txt");
+  folder.write("books/Thumbs.db", "\xD0\xCF\x11\xE0");
+  folder.write("books/Desktop.ini", "[.ShellClassInfo]");
   const auto is_run = [](const std::filesystem::path& path) { return path.filename() == "run"; };
-  EXPECT_EQ(text_of(read_corpus({folder / "books"}, "", is_run)), "one\ntwo");
+  const Corpus corpus = read_corpus({folder / "elsewhere/back"}, "", is_run);
+  EXPECT_EQ(text_of(corpus), "one\nthree");
+  EXPECT_EQ(corpus.files.at(1).path.filename(), "c.txt");
 }
 
 TEST(ReadCorpus, SaysWhatIsWrongWithAFile) {
@@ -118,9 +128,29 @@ TEST(ReadCorpus, SaysWhatIsWrongWithAFile) {
   EXPECT_TRUE(refused("\xEF\xBB\xBF", "empty"));
   EXPECT_TRUE(refused("\x89PNG\r\n\x1a\n\0\0\0\rIHDR"s, "binary"));
   EXPECT_TRUE(refused("\1\0\2\0\0\0\0\0"s, "binary"));
-  EXPECT_TRUE(refused("cut \xE7\x8C", "inside a character"));
-  EXPECT_TRUE(refused("\xED\xA0\x80", "offset 0"));
+  EXPECT_TRUE(refused("cut \xE7\x8C", "not valid UTF-8"));
+  EXPECT_TRUE(refused("\xED\xA0\x80", "not valid UTF-8"));
   EXPECT_TRUE(refuses([&] { read_corpus({folder / "absent"}); }, {"absent", "No such file"}));
+}
+
+TEST(Retokenize, KeepsTheFilesEndsAndANarrowTypeAndCanLeaveOutWhatIsUnseen) {
+  const ScratchFolder folder;
+  std::string long_file;
+  for (int i = 0; i < 100000; ++i) {  // 5 characters each, so a piece ends before an accent
+    long_file += "ae\u0301Z ";
+  }
+  const Corpus corpus = read_corpus({folder.write("a", long_file + "\n"), folder.write("b", "aZ")});
+  const auto tokenizer = std::make_shared<CharacterTokenizer>("\n aeéZ");
+  const Corpus composed = retokenize(corpus, tokenizer);
+  EXPECT_EQ(composed.tokens.scalar_type(), at::kByte);
+  EXPECT_EQ(composed.files.at(0).end, 400001);
+  EXPECT_EQ(composed.files.at(1).end, 400003);
+
+  const auto lacking = std::make_shared<CharacterTokenizer>("\n ae\u0301");
+  EXPECT_TRUE(refuses([&] { retokenize(corpus, lacking); }, {"'Z'"}));
+  Unseen unseen;
+  EXPECT_EQ(retokenize(corpus, lacking, &unseen).tokens.numel(), 400002);
+  EXPECT_EQ(unseen, (Unseen{{"Z", 100001}}));
 }
 
 TEST(CharacterTokenizer, NamesTheCharactersThatItLacks) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -9,6 +10,9 @@
 #include <vector>
 
 namespace headwise {
+
+/// Each character, word or label that a model has no token for, and how often it occurs.
+using Unseen = std::map<std::string, std::int64_t>;
 
 class Tokenizer {
  public:
@@ -32,6 +36,8 @@ class CharacterTokenizer : public Tokenizer {
 
   std::int64_t size() const override { return std::ssize(characters_); }
   std::vector<std::int64_t> encode(std::string_view text) const override;
+  /// Leaves out the characters that it lacks, and counts them in `unseen`.
+  std::vector<std::int64_t> encode(std::string_view text, Unseen& unseen) const;
   std::string decode(std::int64_t token) const override;
 
   /// All characters in UTF-8, in the order of their tokens.

@@ -54,7 +54,7 @@ class Dataset {
   virtual Batch held_out(const at::Tensor& numbers) const = 0;
 };
 
-/// Next-token prediction, with the end of the text held out. Throws c10::Error if the text
+/// Next-token prediction, with the end of each file held out. Throws c10::Error if the text
 /// is too short for the model's context, or the model is not causal.
 std::shared_ptr<Dataset> text_dataset(Corpus corpus, const DataOptions& data,
                                       const TransformerOptions& model, at::Device device);

@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -24,6 +25,8 @@ struct LanguageModel {
   /// The tokens that begin and end a document, where a pretrained model has them.
   std::optional<std::int64_t> start_token;
   std::vector<std::int64_t> end_tokens;
+  /// A pretrained model's settings and chat templates by file name, which an export carries over.
+  std::map<std::string, std::string> base_files;
 
   /// An empty prompt becomes the start token, or else a line end. Throws as `Tokenizer::encode`.
   std::vector<std::int64_t> encode_prompt(std::string_view prompt) const;

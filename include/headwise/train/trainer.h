@@ -22,6 +22,9 @@ struct Evaluation {
   std::optional<double> accuracy;
 };
 
+/// Facts by name, such as "model.layers".
+using Identity = std::map<std::string, std::string>;
+
 /// What to train. Only `model` and `loss` are required.
 struct Objective {
   /// Already on its device.
@@ -34,9 +37,10 @@ struct Objective {
   /// The parameters that Muon updates, if it is chosen. AdamW takes the rest.
   std::vector<at::Tensor> hidden_matrices;
   /// Facts that must not have changed when the run is resumed.
-  std::map<std::string, std::string> identity;
+  Identity identity;
   /// Writes the model for its users, at each checkpoint. The default writes its parameters and
-  /// buffers to `model.safetensors`.
+  /// buffers to `model.safetensors`. A run that resumes calls it once more, to see whether the
+  /// stored model was edited.
   std::function<void(const std::filesystem::path& directory)> export_model;
   /// The names of other files that `export_model` writes. A new run will not replace them.
   std::vector<std::string> exported_files;
@@ -48,6 +52,12 @@ struct Objective {
   /// tensors that `loss` reads. It returns a number for the step's tensor sizes, and each number
   /// gets its own graph.
   std::function<std::int64_t(std::int64_t steps_done)> begin_step;
+  /// How many targets `loss` has just averaged over, as a scalar on the model's device. Accumulated
+  /// batches and ranks then count by their targets, and so act as one large batch. Without it they
+  /// count equally.
+  std::function<at::Tensor(std::int64_t batch)> targets;
+  /// Gets a stored run's identity before that is compared with its `own`, and so can follow it.
+  std::function<void(const Identity& stored, Identity& own)> on_resume;
 };
 
 /// An objective's `loss` or `evaluate` may throw this, to stop a run sooner than `on_step` can. The
@@ -75,7 +85,10 @@ struct RunOptions {
   /// one.
   bool graph_is_optional = false;
   /// Facts to store in the checkpoint. Unlike the objective's `identity`, they may change.
-  std::map<std::string, std::string> notes;
+  Identity notes;
+  /// While it runs, Ctrl-C, SIGTERM, a hang-up or a closed pipe saves the last whole step and
+  /// stops.
+  bool stop_on_signals = false;
 };
 
 /// One line of `metrics.jsonl`.
@@ -93,7 +106,8 @@ class Trainer {
  public:
   /// Locks the directory, and restores its checkpoint if the run resumes. Throws c10::Error if
   /// another run is using it, if it holds a run and `resume` is not set, or if that run differs
-  /// in more than its length, its evaluations, or a lower learning rate.
+  /// in more than its length, its evaluations, or a lower learning rate. It also throws if going on
+  /// would overwrite a model that was edited.
   Trainer(Objective objective, const TrainOptions& options, const RunOptions& run);
   ~Trainer();
   Trainer(const Trainer&) = delete;
@@ -101,7 +115,11 @@ class Trainer {
 
   /// Trains until the last step, or until `on_step` returns false, and saves a checkpoint either
   /// way. Returns whether it finished. Throws c10::Error if the loss or a weight stops being
-  /// finite, leaving the last good checkpoint. It also saves before the last evaluation.
+  /// finite, leaving the last good checkpoint. It also saves before the last evaluation, and before
+  /// it passes on any other exception.
+  ///
+  /// Modules keep their modes, unless all are in evaluation mode: then those that are not frozen go
+  /// into training mode. Parameters may be frozen and unfrozen between steps, but not replaced.
   bool run(const std::function<bool(const StepReport&)>& on_step = {});
 
   std::int64_t steps_done() const;

@@ -17,7 +17,7 @@ const Pattern kCallEnd(R"((?:,\s*+(?:(?:dtype|device|requires_grad|grad_fn)\s*=\
                        R"((?:'[^']*'|"[^"]*"|<\w+>|\p{L}[\w.]*)\s*+){0,9},?\s*\))"
                        R"((?:\.(?:float|double)\(\))?)");
 const Pattern kListStart(R"((?i)(?:\[|\((?=[(\[]))\s*+(?!\d+,\]))"
-                         R"((?:[-+.\d\[\]("/#\u2212\p{Pd}]|inf|nan|true|false|\w+[.(]))");
+                         R"((?:[-+.\d\[\]("/#]|inf|nan|true|false|\w+[.(]))");
 
 struct ListReader {
   std::string_view take(const Pattern& pattern) {

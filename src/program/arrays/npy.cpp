@@ -2,7 +2,6 @@
 #include <ATen/ops/empty.h>
 #include <c10/util/safe_numerics.h>
 
-#include <charconv>
 #include <numeric>
 #include <regex>
 
@@ -17,14 +16,6 @@ const std::map<std::string, at::ScalarType> kNpyTypes{
     {"f2", at::kHalf},  {"f4", at::kFloat},  {"f8", at::kDouble}, {"i1", at::kChar},
     {"i2", at::kShort}, {"i4", at::kInt},    {"i8", at::kLong},   {"b1", at::kByte},
     {"u1", at::kByte},  {"u2", at::kUInt16}, {"u4", at::kUInt32}, {"u8", at::kUInt64}};
-
-std::vector<std::int64_t> sizes_in(const std::string& shape) {  // one that overflows is left at 0
-  std::vector<std::int64_t> sizes;
-  for (std::size_t at = 0; (at = shape.find_first_not_of(", L", at)) != std::string::npos;) {
-    at = std::from_chars(&shape[at], &shape[shape.size()], sizes.emplace_back()).ptr - shape.data();
-  }
-  return sizes;
-}
 
 }  // namespace
 

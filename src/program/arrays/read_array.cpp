@@ -53,17 +53,6 @@ void flatten(const io::Json& value, at::IntArrayRef shape, const std::string& pl
   }
 }
 
-/// Python's json module writes NaN and the infinities as bare words, which JSON does not allow.
-io::Json parse_python_json(std::string_view text, const std::string& source) {
-  static const text::Pattern kStringOrWord(R"("(?:[^"\\]++|\\.)*+"|NaN|-?Infinity)");
-  std::string strict;
-  for (const std::string_view piece : kStringOrWord.split(text)) {
-    const char* quote = piece == "NaN" || piece == "Infinity" || piece == "-Infinity" ? "\"" : "";
-    strict.append(quote).append(piece).append(quote);
-  }
-  return io::parse_json(strict, source, io::Comments::Allowed);
-}
-
 at::Tensor from_json(const io::Json& value, const std::string& source) {
   std::vector<std::int64_t> shape;
   for (const io::Json* inner = &value; inner->is_array(); inner = &inner->front()) {
@@ -88,11 +77,14 @@ Array from_text(const std::string& text, const std::string& source, const std::s
   io::Json lists;
   if (options.separator == 0) {
     const bool is_json = text[std::min(text.find_first_not_of(" \t\n"), text.size())] == '{';
-    lists = is_json ? parse_python_json(text, source) : parse_lists(text, source, array.notes);
+    array.values = parse_printed_tensor(text, source);
+    lists = is_json ? io::parse_json(io::without_python_words(text, /*as_null=*/false), source,
+                                     io::Comments::Allowed)
+                    : parse_lists(text, source, array.notes);
   }
   if (lists.is_null()) {
     TORCH_CHECK(name.empty(), source, " holds one array, which has no name");
-    return parse_table(text, source, options);
+    return array.values.defined() ? array : parse_table(text, source, options);
   }
   array.values =
       from_json(choose_array(lists.get_ref<io::Json::object_t&>(), name, role, source), source);
@@ -105,9 +97,9 @@ Array from_file(const std::filesystem::path& path, const std::string& name, cons
   const bool is_named_so = text::Pattern(R"(.*\.(?:safetensors|pth?|ckpt))").matches(source);
   const std::string bytes = is_named_so ? "" : io::File(path, O_RDONLY).read_all(kLargestFile);
   const bool is_zip = bytes.starts_with("PK\3\4");
-  TORCH_CHECK(!is_zip || bytes.find("/data.pkl") != std::string::npos, source,
-              " is a zip archive, such as .npz or .xlsx; save the matrix as .npy or CSV");
-  if (is_named_so || is_zip || bytes.rfind("\0\0\0\0{", 4, 5) == 4) {
+  TORCH_CHECK(!source.ends_with(".npz"), source, " is an archive of .npy files; unzip it");
+  if (is_named_so || (is_zip && bytes.find("/data.pkl") != std::string::npos) ||
+      bytes.rfind("\0\0\0\0{", 4, 5) == 4) {
     const at::Tensor tensor = choose_array(load_tensors(path), name, role, source);
     TORCH_CHECK(!tensor.is_complex(), source, " holds complex numbers");
     TORCH_CHECK(tensor.numel() <= kLargestTensor, source, " holds ", tensor.numel(),
@@ -118,15 +110,18 @@ Array from_file(const std::filesystem::path& path, const std::string& name, cons
     TORCH_CHECK(name.empty(), source, " holds one array, which has no name");
     return {parse_npy(bytes, source)};
   }
-  // Numbers are ASCII, so a byte of another encoding can spoil only a label.
-  return from_text(text::decode_file(bytes, source, options.encoding, text::BadBytes::Replaced),
-                   source, name, role, options);
+  return from_text(with_plain_numbers(text::decode_file(bytes, source, options.encoding)), source,
+                   name, role, options);
 }
 
 }  // namespace
 
-Array parse_inline(std::string text, const std::string& source) {
-  Array array;
+Array parse_inline(std::string_view typed, const std::string& source) {
+  std::string text = with_plain_numbers(text::valid_utf8(typed));
+  Array array{parse_printed_tensor(text, source)};
+  if (array.values.defined()) {
+    return array;
+  }
   if (const io::Json lists = parse_lists(text, source, array.notes); !lists.is_null()) {
     const auto& named = lists.get_ref<const io::Json::object_t&>();
     array.values = at::atleast_2d(from_json(choose_array(named, "", source, source), source));
@@ -150,10 +145,10 @@ Array read_array(const std::string& argument, const std::string& role,
       return array;
     }
   }
-  const bool is_one_word = argument.find_first_of(",; \t\n[") == std::string::npos;
-  TORCH_CHECK(!is_one_word || parse_number(argument), role,
+  const std::string plain = with_plain_numbers(text::valid_utf8(argument));
+  TORCH_CHECK(plain.find_first_of(",; \t\n[") != std::string::npos || parse_number(plain), role,
               " is neither a file nor numbers: ", argument);
-  return parse_inline(text::valid_utf8(argument), role);
+  return parse_inline(plain, role);
 }
 
 }  // namespace headwise::arrays

@@ -7,9 +7,8 @@
 
 namespace headwise::arrays {
 
-/// What is not set is told from the file.
 struct TableOptions {
-  char separator = 0;        // ' ' stands for any run of spaces
+  char separator = 0;
   std::int64_t skip = -1;    // lines above the first row
   std::int64_t labels = -1;  // columns before the first number
   std::string encoding;
@@ -29,13 +28,20 @@ Array read_array(const std::string& argument, const std::string& role,
                  const TableOptions& options = {});
 
 /// Each throws, naming `source` and the place of the fault.
-Array parse_inline(std::string text, const std::string& source);
-Array parse_table(std::string text, const std::string& source, const TableOptions& options = {});
+Array parse_inline(std::string_view typed, const std::string& source);
+Array parse_table(std::string_view text, const std::string& source,
+                  const TableOptions& options = {});
 at::Tensor parse_npy(std::string_view bytes, const std::string& source);
+/// What `std::cout << tensor` prints; or undefined if `text` is not that.
+at::Tensor parse_printed_tensor(std::string_view text, const std::string& source);
 /// The lists that Python code or its output has, by name; or null if `text` is not of that kind.
 io::Json parse_lists(std::string_view text, const std::string& source,
                      std::vector<std::string>& notes);
-/// All of `text` as a number: "inf", "nan", "true" and "false" too, and with any dash for a minus.
+/// All of `text` as a number: "inf", "nan", "true" and "false" too.
 std::optional<double> parse_number(std::string text);
+/// From digits, commas, spaces and Python 2's "L". A size that overflows is left at 0.
+std::vector<std::int64_t> sizes_in(const std::string& shape);
+/// With full-width digits, wide spaces, and every dash in their ASCII forms.
+std::string with_plain_numbers(std::string_view text);
 
 }  // namespace headwise::arrays

@@ -2,10 +2,6 @@
 // missing one, is never left out for a guess: it is refused with its line and column.
 #include <ATen/ops/tensor.h>
 
-#include <algorithm>
-#include <span>
-#include <utility>
-
 #include "program/arrays/read_array.h"
 #include "program/tables/records.h"
 #include "text/pattern.h"
@@ -13,18 +9,26 @@
 namespace headwise::arrays {
 namespace {
 
-using Cells = std::span<const std::string>;
+using Cells = std::vector<std::string>;
 using tables::Record;
 using text::Pattern;
 
+constexpr const char* kAdvice =
+    "; --skip says how many lines are above the numbers, and --labels how many columns before";
+
 /// A missing value, or digits with a sign or a unit. "1st" and R's "[1,]" are words.
-const Pattern kAlmostNumber(R"((?i)n\.?/?a\.?|<na>|null|none|nil|missing|#+|#(?:n/a|\S+[!?])|)"
+const Pattern kAlmostNumber(R"((?i)n\.?/?a\.?|<na>|null|none|nil|missing|##+|#(?:n/a|\S+[!?])|)"
                             R"((?!\d+(?:st|nd|rd|th)$|\[\d*,\d*\]$))"
-                            R"([^\p{L}\p{N}]*+[\p{N}∞]\P{L}*+(?:\p{L}\P{L}*+){0,3})");
+                            R"([^\p{L}\p{N}]*+[\p{N}∞]\P{L}*+(?:(?:\p{L}\P{L}*+){0,3}|(?<= )\w+))");
 const Pattern kLetter(R"(\P{L}*+\p{L}|\[\d*,\d*\])");
-const Pattern kComment(R"( *#(?: +[^ ,;|\t].*|\p{L}\p{Ll}[^\d,;|\t]*|$)|\[ \w+Type\{.*|```\w*)");
+const Pattern kComment(R"( *#(?: .*|\p{L}\p{Ll}\D*)?|```\w*)");
 const Pattern kMarkdownRule(R"((?=.*\|)[\s|:]*+-[-\s|:]*+)");
-const Pattern kRowName(R"((?i)|#|id|index|row|pos(?:ition)?|tokens?|words?|no\.?|Unnamed: 0)");
+const Pattern kLabelHeading("(?i)pos(?:ition)?|tokens?|words?");
+const Pattern kTotal("(?i)(?:grand )?totals?:?|sum:?");
+const Pattern kPair(R"([-+]?\d+,\d+)");
+const Pattern kLongFraction(R"([-+]?\d,\d+[1-9])");
+const Pattern kLeadingZero(R"(\P{L}*(?:\d,0\d+(?:,.*)?|-0,\d+))");
+const Pattern kThousands(R"([-+]?[1-9]\d{0,2},\d{3})");
 
 std::optional<double> value_of(std::string cell) {  // with either decimal mark
   std::replace(cell.begin(), cell.end() - (cell.empty() ? 0 : 1), ',', '.');
@@ -32,240 +36,180 @@ std::optional<double> value_of(std::string cell) {  // with either decimal mark
 }
 
 bool is_number(const std::string& cell) { return value_of(cell).has_value(); }
-bool could_be_number(const std::string& cell) {
-  return is_number(cell) || (!cell.empty() && cell != "#" && kAlmostNumber.matches(cell));
-}
-bool is_word(const std::string& cell) {
-  return !could_be_number(cell) && !kLetter.prefix_of(cell).empty();
-}
-bool is_filled(const std::string& cell) { return !cell.empty(); }
-bool is_text(Cells cells) {
-  return std::ranges::none_of(cells, could_be_number) && std::ranges::any_of(cells, is_word);
+bool could_be_number(const std::string& x) { return is_number(x) || kAlmostNumber.matches(x); }
+bool is_word(const std::string& x) { return !could_be_number(x) && !kLetter.prefix_of(x).empty(); }
+std::int64_t words_in(const Cells& cells) { return std::ranges::count_if(cells, is_word); }
+bool is_text(const Cells& x) { return std::ranges::none_of(x, could_be_number) && words_in(x) > 0; }
+
+/// Whether the cells, after any that are empty, are 0, 1, 2, ... or 1, 2, 3, ...
+bool counts_up(const Cells& cells) {
+  const auto first = std::ranges::find_if_not(cells, &std::string::empty);
+  std::size_t next = first != cells.end() && *first == "1" ? 1 : 0;
+  return std::all_of(first, cells.end(), [&](auto& x) { return x == std::to_string(next++); });
 }
 
-bool is_text_column(Cells cells) {  // "2 metres" can be a title, but not a label
-  static const Pattern kAmount(R"([^\p{L}\d]?[\d.,]*\d\s.*)");
-  return is_text(cells) && std::ranges::none_of(cells, [](auto& x) { return kAmount.matches(x); });
-}
-
-/// Whether the cells are 0, 1, 2, ... or 1, 2, 3, ...
-bool counts_up(Cells cells) {
-  std::size_t next = !cells.empty() && cells[0] == "1" ? 1 : 0;
-  return std::ranges::all_of(cells, [&](const auto& x) { return x == std::to_string(next++); });
-}
-
-char separator_of(std::string_view text) {
-  constexpr std::size_t kSampleBytes = 1 << 16;
-  std::pair<char, std::int64_t> best{',', 0};
-  for (const char separator : {'\t', ';', '|', ',', ' '}) {
-    std::int64_t merit = 0;
-    for (const Record& row : tables::sample_rows(text.substr(0, kSampleBytes), separator)) {
-      const std::int64_t numbers = std::ranges::count_if(row.cells, is_number);
-      const std::int64_t others = std::ranges::count_if(row.cells, is_filled) - numbers;
-      merit += row.width > 1 && numbers > 0 ? std::max<std::int64_t>(2 * numbers - others, 1) : 0;
-    }
-    best = merit > best.second ? std::pair(separator, merit) : best;
+std::int64_t merit_as_numbers(tables::Records rows) {
+  std::int64_t merit = 0;
+  for (const Record& row : rows) {
+    const std::int64_t numbers = std::ranges::count_if(row.cells, is_number);
+    const std::int64_t others = std::ssize(row.cells) - std::ranges::count(row.cells, "") - numbers;
+    merit += row.width > 1 && numbers > 0 ? std::max<std::int64_t>(2 * numbers - others, 1) : 0;
   }
-  return text.starts_with("sep=") && text.find('\n') == 5 ? text[4] : best.first;
+  return merit;
 }
 
-class Table {
- public:
-  Table(std::string_view text, const std::string& source, const TableOptions& options)
-      : source_(source),
-        lines_(c10::split(text, '\n')),
-        separator_(options.separator != 0 ? options.separator : separator_of(text)),
-        rows_(tables::csv_rows(text, separator_, source)) {
-    leave_out_lines(options.skip);
-    leave_out_columns(options.labels);
-  }
-
-  Array read() {
-    static const Pattern kGrouped(R"([-+]?[1-9]\d{0,2},\d{3})");
-    std::vector<double> values;
-    std::pair<const Record*, std::size_t> comma;  // the first in a number
-    bool has_point = false;
-    bool has_decimal_comma = false;
-    for (const Record& row : rows_) {
-      require(row.cells.size() <= width_, row, width_, "the table is ragged: line ", rows_[0].line,
-              " has ", width_, " cells");
-      for (std::size_t column = first_; column < end_; ++column) {
-        const std::string& text = cell(row, column);
-        require(column < row.width, row, column, "the table is ragged: this line ends too early");
-        const std::optional<double> value = value_of(text);
-        require(value.has_value(), row, column, value ? "" : io::brief(text), " is not a number",
-                &row == rows_.data() || column == first_ ? kAdvice : "");
-        require(separator_ != ',' || column == first_ || text[0] != '0' || text.size() == 1 ||
-                    text.find_first_not_of("0123456789") != std::string::npos,
-                row, column, text,
-                " looks like the end of a number with a comma in it; separate the columns with "
-                "semicolons");
-        values.push_back(value.value_or(0));
-        has_point = has_point || text.find('.') != std::string::npos;
-        if (text.find(',') != std::string::npos) {
-          comma = comma.first == nullptr ? std::pair(&row, column) : comma;
-          has_decimal_comma = has_decimal_comma || !kGrouped.matches(text);
-        }
-      }
-    }
-    if (const auto [row, column] = comma; row != nullptr) {
-      require(!has_point, *row, column, "this has a comma, but other numbers have a decimal point");
-      require(has_decimal_comma, *row, column, "the comma could mark decimals or thousands");
-      array_.notes.emplace_back("read its commas as decimal marks");
-    }
-    array_.values = at::tensor(values).view({std::ssize(rows_), -1});
-    return std::move(array_);
-  }
-
- private:
-  static constexpr const char* kAdvice =
-      "; --skip says how many lines are above the numbers, and --labels how many columns before";
-
+struct Table {
   template <class... Parts>
   void require(bool holds, const Record& row, std::size_t column, const Parts&... fault) const {
-    TORCH_CHECK(holds, source_, ", line ", row.line, ", column ", column + 1, ": ", fault...);
+    TORCH_CHECK(holds, source, ", line ", row.line, ", column ", column + 1, ": ", fault...);
   }
 
-  static const std::string& cell(const Record& row, std::size_t column) {
-    static const std::string kEmpty;
-    return column < row.cells.size() ? row.cells[column] : kEmpty;
-  }
-
-  std::vector<std::string> column(std::size_t place) const {
-    std::vector<std::string> cells(rows_.size());
-    std::ranges::transform(rows_, cells.begin(), [&](auto& row) { return cell(row, place); });
-    return cells;
-  }
-
-  std::string_view line_of(const Record& row) const { return lines_[row.line - 1]; }
-
-  /// As pandas and R write a line of headings that has none for the row numbers.
-  bool lacks_a_corner(const Record& row) const {
-    return separator_ == '\t' || line_of(row).find_first_of(" \"") == 0;
-  }
-
-  /// `last` is the last row of numbers, which shows what a row is like.
-  bool is_title_or_headings(const Record& row, const Record& last) const {
-    const std::size_t size = last.cells.size();
-    const std::size_t corner = std::ranges::find_if(last.cells, is_filled) - last.cells.begin();
-    const Cells rest = Cells(row.cells).subspan(std::min(corner + 1, row.cells.size()));
-    const bool has_words = std::ranges::any_of(rest, is_word);
-    const bool has_label = !could_be_number(last.cells[corner]);
+  /// Whether a row at the top is a title or the headings. The last row shows what a row is like.
+  bool is_above_the_numbers(const Record& row, const Record& next) const {
+    const Record& last = rows.back();
+    const std::int64_t words = words_in(row.cells);
     if (is_text(row.cells)) {  // unless it is a label whose numbers are all missing
-      const Record& next = *std::next(&row);
-      const bool is_among_rows = (separator_ != ' ' && headings_.width == size) ||
-                                 (row.width >= size && next.line == row.line + 1);
-      return has_words || !has_label || !is_among_rows || is_text(next.cells);
+      return words > 1 || words_in(last.cells) == 0 || row.width != last.width ||
+             is_text(next.cells);
     }
-    if (cell(row, corner).empty() || (row.width + 1 == size && lacks_a_corner(row))) {
-      const auto below = &last - &row;
-      return (has_label || last.cells[corner] == std::to_string(below) ||
-              last.cells[corner] == std::to_string(below - 1)) &&
-             (has_words || counts_up(cell(row, corner).empty() ? rest : row.cells));
+    const auto corner =
+        std::ranges::find_if_not(last.cells, &std::string::empty) - last.cells.begin();
+    const bool has_index = !could_be_number(last.cells[corner]) || counts_up({next.cell(corner)});
+    if (row.cell(corner).empty() && has_index && (words > 0 || counts_up(row.cells))) {
+      return true;
     }
-    require(!kRowName.matches(cell(row, corner)) || !counts_up(rest), row, corner,
-            "this line could be numbers or headings", kAdvice);
-    return is_word(cell(row, corner)) && row.cells.size() != size &&
-           (has_words || (!has_label && row.cells.size() != size + 1));
+    require(headings.width == row.width || !counts_up(row.cells) || row.cell(corner) != "0", row,
+            corner, io::brief(row.text), " could be numbers or headings", kAdvice);
+    return row.cells.size() != last.cells.size() &&
+           words > std::max<std::int64_t>(words_in(last.cells), 1);
   }
 
   void leave_out_lines(std::int64_t skip) {
     const auto leave_out = [&](const Record& row) {
-      array_.notes.push_back(c10::str("left out line ", row.line, ": ", io::brief(line_of(row))));
+      array.notes.push_back(c10::str("left out line ", row.line, ": ", io::brief(row.text)));
       return true;
     };
-    std::erase_if(rows_, [&, bottom = rows_.empty() ? Record() : rows_.back()](const Record& row) {
-      const bool is_token = separator_ == ' ' && row.width == bottom.width && row.width > 1 &&
-                            is_number(row.cells[1]) && !is_number(cell(bottom, 0));
-      return !is_token && kComment.matches(line_of(row)) && leave_out(row);
+    std::erase_if(rows, [&](const Record& row) {
+      return kComment.matches(row.text) && !is_number(row.cell(1)) && leave_out(row);
     });
-    auto end = rows_.end();
-    while (end != rows_.begin() && is_text(end[-1].cells)) {
-      --end;
-    }
-    TORCH_CHECK(end != rows_.begin() && end[-1].line > skip, source_, " holds no numbers");
-    const auto filled = std::ranges::count_if(end[-1].cells, is_filled);
-    auto top = rows_.begin();
-    for (; top + 1 != end; ++top) {
-      const bool is_ruled = top + 2 != end && kMarkdownRule.matches(line_of(top[1]));
-      if (skip >= 0 ? top->line > skip : !is_ruled && !is_title_or_headings(*top, end[-1])) {
-        break;
+    TORCH_CHECK(!rows.empty() && rows.back().line > skip, source, " holds no numbers");
+    auto top = rows.begin();
+    for (; top + 1 != rows.end(); ++top) {
+      Record row = *top;
+      if (row.width + 1 == rows.back().width && row.text.find_first_of(" \"") == 0) {
+        row.cells.emplace(row.cells.begin());  // pandas and R leave out the corner
       }
-      require(skip >= 0 || !is_ruled || std::ranges::count_if(top->cells, is_number) < filled, *top,
-              0, "these headings are numbers; remove the rule below them, or give --skip");
-      leave_out(*top);
-      headings_ = top->width > 1 ? *top : headings_;
-      top += is_ruled ? 1 : 0;
+      if (!kMarkdownRule.matches(row.text) || top == rows.begin()) {
+        if (skip >= 0 ? row.line > skip : !is_above_the_numbers(row, top[1])) {
+          break;
+        }
+        leave_out(headings = row);
+      }
     }
-    if (end != rows_.end() && end->line > end[-1].line + 1) {  // notes, below an empty line
-      std::for_each(end, rows_.end(), leave_out);
-      rows_.erase(end, rows_.end());
-    }
-    rows_.erase(rows_.begin(), top);
+    rows.erase(rows.begin(), top);
   }
 
-  bool holds_labels(std::size_t place) const {
-    const std::vector<std::string> cells = column(place);
-    const Record& top = rows_[0];
-    if (place == 0 && headings_.width + 1 == top.width && rows_.size() > 1 && counts_up(cells)) {
-      require(lacks_a_corner(headings_), top, 0, "this column could count the rows", kAdvice);
-      return true;
+  /// Leaves the column out if it is `named` by the user, holds no number, or numbers the rows.
+  bool leave_out_column(std::size_t place, std::optional<bool> named) {
+    Cells cells(rows.size());
+    std::ranges::transform(rows, cells.begin(), [&](auto& row) { return row.cell(place); });
+    const std::string& heading = headings.cell(place);
+    const bool is_empty = heading.empty() && std::ranges::all_of(cells, &std::string::empty);
+    const bool may_be_index =
+        !is_empty && place == first && array.labels.empty() && headings.cells.size() >= end;
+    const bool is_index =
+        may_be_index && (tables::is_index_heading(heading) || kLabelHeading.matches(heading));
+    const bool counts_rows = may_be_index && (is_index || rows.size() > 1) && counts_up(cells);
+    require(named || is_index == counts_rows || heading.empty() ||
+                !std::ranges::all_of(cells, is_number),
+            rows[0], place, "this column could hold labels or numbers", kAdvice);
+    if (!named.value_or(is_index || is_text(cells)) || is_empty) {
+      return named.value_or(is_empty);
     }
-    const std::string& heading = cell(headings_, place);
-    const bool has_headings = headings_.cells.size() >= end_;
-    if (has_headings && kRowName.matches(heading) && array_.labels.empty()) {
-      require(heading.empty() || counts_up(cells) || !std::ranges::all_of(cells, is_number), top,
-              place, "this column could hold labels or numbers", kAdvice);
-      return true;
-    }
-    return is_text_column(cells) ||
-           (std::ranges::none_of(cells, is_filled) && (!has_headings || heading.empty()));
+    require(named || rows.size() < 3 || !kTotal.matches(cells.back()), rows.back(), place,
+            "this could be a row of totals; remove it, or keep it with --labels");
+    array.labels = counts_up(array.labels) ? cells : array.labels;
+    array.notes.push_back(c10::str("left out column ", place + 1, ": ", io::brief(cells)));
+    return true;
   }
 
-  void leave_out_columns(std::int64_t labels) {
-    static const Pattern kTotal("(?i)(?:grand )?totals?:?|sum:?");
-    const auto leave_out = [&](std::size_t place) {
-      if (const auto cells = column(place); std::ranges::any_of(cells, is_filled)) {
-        array_.labels = counts_up(array_.labels) || first_ == 0 ? cells : array_.labels;
-        array_.notes.push_back(c10::str("left out column ", place + 1, ": ", io::brief(cells)));
-      }
+  /// Whole numbers are not written as 1,05 or -0,5, and seldom as 2,25 or under a single heading.
+  void refuse_commas_that_could_be_decimal() const {
+    const bool are_pairs = std::ranges::all_of(rows, [](auto& x) { return kPair.matches(x.text); });
+    const bool is_one_column =
+        source.ends_with(".tsv") || (headings.width == 1 && headings.line + 1 == rows[0].line);
+    for (const Record& row : rows) {
+      const bool is_decimal = are_pairs && (is_one_column || kLongFraction.matches(row.text));
+      require(!is_decimal && !kLeadingZero.matches(row.text), row, 1, "a comma in ",
+              io::brief(row.text),
+              " could separate columns or mark decimals; say which with --separator comma or "
+              "semicolon");
+    }
+  }
+
+  void read_numbers(std::size_t width) {
+    const auto any_cell = [&](const auto& test) {
+      return std::ranges::any_of(rows, [&](auto& row) {
+        return std::ranges::any_of(row.cells, [&](auto& x) { return test(x) && is_number(x); });
+      });
     };
-    const std::size_t headed =
-        headings_.cells.size() <= rows_[0].width ? headings_.cells.size() : 0;
-    end_ = width_ = std::max(rows_[0].cells.size(), headed);
-    while (labels >= 0 ? std::cmp_less(first_, labels)
-                       : first_ + 1 < end_ && holds_labels(first_)) {
-      TORCH_CHECK(first_ + 1 < end_, source_, " has no columns left after --labels");
-      const std::string& last = cell(rows_.back(), first_);
-      require(labels >= 0 || rows_.size() < 3 || last.empty() || !kTotal.matches(last),
-              rows_.back(), first_,
-              "this could be a row of totals; remove it, or keep it with --labels");
-      leave_out(first_++);
+    const bool has_point = any_cell([](auto& x) { return x.find('.') != x.npos; });
+    const bool has_comma =
+        any_cell([](auto& x) { return x.find(',') != x.npos && !kThousands.matches(x); });
+    std::vector<double> values;
+    for (const Record& row : rows) {
+      require(row.cells.size() <= width && row.width >= end, row, std::min(row.width, width),
+              "the table is ragged: line ", rows[0].line, " has ", width, " cells");
+      for (std::size_t i = first; i < end; ++i) {
+        const std::optional<double> value = value_of(row.cell(i));
+        require(value.has_value(), row, i, value ? "" : io::brief(row.cell(i)), " is not a number",
+                kAdvice);
+        require(row.cell(i).find(',') == std::string::npos || (has_comma && !has_point), row, i,
+                has_point ? "this has a comma, but others have a decimal point"
+                          : "the comma could mark decimals or thousands");
+        values.push_back(value.value_or(0));
+      }
     }
-    while (first_ + 1 < end_ && (rows_.size() > 1 || headed > 0) &&
-           is_text_column(column(end_ - 1))) {
-      leave_out(--end_);
-    }
+    array.values = at::tensor(values).view({std::ssize(rows), -1});
   }
 
-  const std::string& source_;
-  std::vector<std::string_view> lines_;
-  char separator_;
-  std::vector<Record> rows_;
-  Record headings_;
-  std::size_t first_ = 0;  // the columns of numbers are [first_, end_)
-  std::size_t end_ = 0;
-  std::size_t width_ = 0;
-  Array array_{.is_table = true};
+  const std::string& source;
+  std::vector<Record> rows;
+  Record headings;        // the last line that was left out at the top
+  std::size_t first = 0;  // the columns of numbers are [first, end)
+  std::size_t end = 0;
+  Array array{.is_table = true};
 };
 
 }  // namespace
 
-Array parse_table(std::string text, const std::string& source, const TableOptions& options) {
-  for (std::size_t at = 0; (at = text.find("\u00a0", at)) != std::string::npos;) {
-    text.replace(at, 2, "  ");
+Array parse_table(std::string_view text, const std::string& source, const TableOptions& options) {
+  tables::Dialect dialect =
+      tables::dialect_of(text, source, options.separator, ",;\t| ", merit_as_numbers);
+  dialect.keeps_blanks = false;
+  Table table{source};
+  tables::split(text, dialect, source, [&](Record& row) { table.rows.push_back(std::move(row)); });
+  table.leave_out_lines(options.skip);
+  const Record& top = table.rows[0];
+  const std::size_t width = table.end =
+      std::max(top.cells.size(), std::min(table.headings.cells.size(), top.width));
+  TORCH_CHECK(std::cmp_less(options.labels, width), source, " has no columns left after --labels");
+  while (table.first + 1 < table.end &&
+         table.leave_out_column(table.first,
+                                options.labels < 0
+                                    ? std::nullopt
+                                    : std::optional(std::cmp_less(table.first, options.labels)))) {
+    ++table.first;
   }
-  return Table(text + '\n', source, options).read();
+  while (table.first + 1 < table.end && table.rows.size() > 1 &&
+         table.leave_out_column(table.end - 1, std::nullopt)) {
+    --table.end;
+  }
+  if (options.separator == 0 && dialect.separator == ',') {
+    table.refuse_commas_that_could_be_decimal();
+  }
+  table.read_numbers(width);
+  return std::move(table.array);
 }
 
 }  // namespace headwise::arrays

@@ -2,213 +2,240 @@
 
 #include <fcntl.h>
 
-#include <algorithm>
-#include <bitset>
-#include <charconv>
-#include <span>
+#include <set>
 
 #include "io/files.h"
 #include "io/json.h"
 #include "program/tables/records.h"
 #include "text/decoder.h"
+#include "text/pattern.h"
+#include "text/unicode.h"
 
 namespace headwise::tables {
 namespace {
 
-/// How far down the headings may be.
-constexpr std::size_t kMostTitleRows = 10;
+constexpr std::uint64_t kLargestTable = 256 << 20;
+constexpr std::size_t kFirstRows = 10;  // among which the headings are
 
-using Rows = std::span<const Record>;
+/// In the order in which two columns are taken.
+enum class Role : std::uint8_t { Input, Unknown, Answer, Index };
 
-std::string in_lower_case(std::string text) {
-  std::ranges::transform(text, text.begin(), [](unsigned char c) { return std::tolower(c); });
-  return text;
+Role role_of(const std::string& heading) {
+  static const text::Pattern kInput(
+      "(input|text|sentence|source|src|question|prompt|instruction|word|review|tweet)(s|.?text)?");
+  static const text::Pattern kAnswer(
+      "(answer|output|target|tgt|completion|response|translation|label|class|category|sentiment)(s|"
+      ".?text)?");
+  const Role otherwise = is_index_heading(heading) ? Role::Index : Role::Unknown;
+  const Role unless_input = kAnswer.matches(text::folded(heading)) ? Role::Answer : otherwise;
+  return kInput.matches(text::folded(heading)) ? Role::Input : unless_input;
 }
 
-std::string cell_at(const Record& row, std::size_t column) {
-  return column < row.cells.size() ? row.cells[column] : "";
-}
-
-std::optional<std::size_t> number_in(const std::string& column) {
-  std::size_t number = 0;
-  const auto [end, error] = std::from_chars(column.data(), column.data() + column.size(), number);
-  return error == std::errc() && *end == '\0' ? std::optional(number) : std::nullopt;
-}
-
-std::optional<std::size_t> place_of(const std::string& heading, const Record& row) {
-  auto found = std::ranges::find(row.cells, heading);
-  if (found == row.cells.end()) {
-    found = std::ranges::find(row.cells, in_lower_case(heading), in_lower_case);
+/// One usual word could be data, but two of different kinds are headings.
+bool are_usual(const Record& row) {
+  std::set<Role> roles{Role::Unknown};
+  for (const std::string& cell : row.cells) {
+    roles.insert(cell.empty() ? Role::Unknown : role_of(cell));
   }
-  return found == row.cells.end() ? std::nullopt : std::optional(found - row.cells.begin());
+  return roles.size() > 2;
 }
 
-/// The first of the top rows that has each of those columns which are not numbers.
-std::optional<std::size_t> row_that_names(const Columns& columns, Rows rows) {
-  for (std::size_t i = 0; i < std::min(rows.size(), kMostTitleRows); ++i) {
-    const auto has = [&](const std::string& each) {
-      return number_in(each) || place_of(each, rows[i]);
-    };
-    if (std::ranges::all_of(columns, has)) {
-      return i;
-    }
+bool is_column_number(const std::string& column) {
+  return text::Pattern("[0-9]{1,9}").matches(column);
+}
+
+/// Nothing unless just one heading is `name`, or else just one is in another letter case.
+std::optional<std::size_t> place_of(const std::string& name,
+                                    const std::vector<std::string>& headings) {
+  if (is_column_number(name)) {
+    return std::stoul(name) - 1;
   }
-  return std::nullopt;
-}
-
-bool is_usual_heading(const std::string& cell) {
-  constexpr std::array kWords{"answer", "category", "class",    "input",    "label",
-                              "output", "prompt",   "question", "sentence", "source",
-                              "src",    "target",   "text",     "tgt",      "word"};
-  return std::ranges::count(kWords, in_lower_case(cell)) > 0;
-}
-
-/// Whether a cell stands out from those below it: it has a character that none of them has, or no
-/// digit where all have one, or it is the only one not to recur.
-bool stands_out(const std::string& cell, std::size_t column, Rows below) {
-  const auto has_digit = [](const std::string& text) {
-    return text.find_first_of("0123456789") != std::string::npos;
+  const auto count = std::ranges::count(headings, name);
+  const auto is_it = [&](auto& x) {
+    return count > 0 ? x == name : text::folded(x) == text::folded(name);
   };
-  std::bitset<256> bytes;
-  std::map<std::string, std::size_t> counts;
-  bool all_have_digits = true;
-  for (const Record& row : below) {
-    const std::string other = cell_at(row, column);
-    std::ranges::for_each(other, [&](unsigned char c) { bytes.set(c); });
-    all_have_digits = all_have_digits && has_digit(other);
-    ++counts[other];
-  }
-  constexpr std::size_t kEnoughRows = 20;
-  const bool all_recur =
-      std::ranges::all_of(counts, [](const auto& entry) { return entry.second > 1; });
-  const bool is_odd = std::ranges::any_of(cell, [&](unsigned char c) { return !bytes[c]; }) ||
-                      (all_have_digits && !has_digit(cell)) || all_recur;
-  return !counts.contains(cell) &&
-         (is_usual_heading(cell) || (below.size() >= kEnoughRows && is_odd));
+  const std::size_t first = std::ranges::find_if(headings, is_it) - headings.begin();
+  return std::ranges::count_if(headings, is_it) == 1 ? std::optional(first) : std::nullopt;
 }
 
-/// The place of the first row below any titles, and whether it holds headings.
-std::pair<std::size_t, bool> find_top(const Records& records, const TableOptions& options,
-                                      const Columns& columns, const std::string& source) {
-  const Rows rows = records.rows;
-  if (!std::ranges::all_of(columns,
-                           [](const std::string& each) { return number_in(each).has_value(); })) {
-    const std::optional<std::size_t> named = row_that_names(columns, rows);
-    TORCH_CHECK(named && options.has_headings != false, source, " has no headings ",
-                io::brief(columns), "; it starts with ", io::brief(rows[0].cells));
-    return {*named, true};
-  }
-  const auto is_title = [](const Record& row) {
-    return std::ssize(row.cells) - std::ranges::count(row.cells, "") < 2;
-  };
-  std::size_t top = 0;
-  while (top + 1 < std::min(rows.size(), kMostTitleRows) && is_title(rows[top])) {
-    ++top;
-  }
-  if (records.first_row_is_keys || options.has_headings) {
-    return {records.first_row_is_keys ? 0 : top,
-            records.first_row_is_keys || options.has_headings == true};
-  }
-  for (std::size_t i = top; i < std::min(rows.size(), kMostTitleRows);
-       ++i) {  // below a title with a comma
-    if (std::ranges::count_if(rows[i].cells, is_usual_heading) >= 2) {
-      return {i, true};
-    }
-  }
-  const std::vector<std::string>& cells = rows[top].cells;
-  for (std::size_t column = 0; column < std::min(cells.size(), kMostTitleRows); ++column) {
-    if (stands_out(cells[column], column, rows.subspan(top + 1))) {
-      return {top, true};
-    }
-  }
-  return {top, false};
+bool is_one_cell(const Record& row) {
+  return row.cells.size() - std::ranges::count(row.cells, "") < 2;
 }
 
-Columns columns_to_use(const TableOptions& options, Rows rows) {
-  if (!options.columns.empty()) {
-    return options.columns;
+/// A title has another width than the headings, or a comma as prose has one.
+bool is_title(const Record& row, const Record& headings) {
+  static const text::Pattern kProse(R"([^"]*, [^"]*)");
+  return is_one_cell(row) || row.cells.size() != headings.cells.size() ||
+         (kProse.matches(row.text.substr(0, 200)) && !kProse.matches(headings.text));
+}
+
+/// Usual headings outweigh the number of rows that have the commonest width.
+std::int64_t merit_as_rows(Records rows) {
+  std::map<std::size_t, std::int64_t> counts;
+  std::int64_t most = 0;
+  for (const Record& row : rows) {
+    most = std::max(most, row.cells.size() > 1 ? ++counts[row.width] : 0);
   }
-  const auto found = std::ranges::find_if(options.preferred, [&](const Columns& columns) {
-    return columns.size() == 2 && row_that_names(columns, rows).has_value();
+  return most +
+         (std::ranges::any_of(rows | std::views::take(kFirstRows), are_usual) ? INT32_MAX : 0);
+}
+
+/// Null if there are none. Throws if the first row could be headings or not.
+const Record* find_headings(Records rows, const TableOptions& options, const std::string& source) {
+  TORCH_CHECK(rows[0].line > 0 || options.has_headings != false, source,
+              " has keys, which are headings");
+  if (rows[0].line == 0 || options.has_headings == false) {
+    return rows[0].line == 0 ? rows.data() : nullptr;
+  }
+  const bool by_name = !std::ranges::all_of(options.columns, is_column_number);
+  for (const Record& row : rows) {
+    const auto has = [&](const std::string& name) { return place_of(name, row.cells).has_value(); };
+    if ((by_name ? std::ranges::all_of(options.columns, has) : are_usual(row)) &&
+        std::all_of(rows.data(), &row, [&](const Record& above) { return is_title(above, row); })) {
+      return &row;
+    }
+  }
+  const auto top = std::ranges::find_if_not(rows, is_one_cell);
+  TORCH_CHECK(top != rows.end(), source, " needs two columns, but starts ",
+              io::brief(rows[0].cells));
+  TORCH_CHECK(options.has_headings || by_name || rows.size() == 1, source, ", line ", top->line,
+              ": ", io::brief(top->cells),
+              " could be the headings or a row; say which with --headings or --no-headings, and "
+              "leave out any title with --skip");
+  return options.has_headings || by_name ? &*top : nullptr;
+}
+
+/// `top` is the headings or else the first row. Throws unless they or `wanted` settle it.
+std::vector<std::size_t> find_columns(const Record& top, bool is_headings,
+                                      const std::vector<std::string>& wanted,
+                                      const std::string& source) {
+  std::multimap<Role, std::size_t> columns;
+  for (const std::string& column : wanted) {
+    const auto place = place_of(column, is_headings ? top.cells : std::vector<std::string>());
+    TORCH_CHECK(place && *place < top.width, source, " has no one column ", io::brief(column),
+                ", but starts ", io::brief(top.cells),
+                "; choose two with --columns A,B, and leave out any title with --skip");
+    columns.emplace(columns.empty() ? Role::Input : Role::Answer, *place);
+  }
+  for (std::size_t i = 0; wanted.empty() && i < top.cells.size(); ++i) {
+    columns.emplace(is_headings || top.cells[i].empty() ? role_of(top.cells[i]) : Role::Unknown, i);
+  }
+  columns.erase(Role::Index);
+  if (columns.count(Role::Input) == 1 && columns.count(Role::Answer) == 1) {
+    columns.erase(Role::Unknown);
+  }
+  const bool are_sorted_keys = top.line == 0 && std::ranges::is_sorted(top.cells);
+  TORCH_CHECK(
+      columns.size() == 2 && (!are_sorted_keys || columns.count(columns.begin()->first) == 1),
+      source, " has the columns ", io::brief(top.cells),
+      "; choose the input's and the answer's with --columns A,B, by heading or from 1");
+  TORCH_CHECK(columns.begin()->second != columns.rbegin()->second, "the two columns must differ");
+  return {columns.begin()->second, columns.rbegin()->second};
+}
+
+std::vector<Record> first_rows(std::string_view text, const Dialect& dialect,
+                               const std::string& source, std::int64_t skip, std::size_t count) {
+  std::vector<Record> rows;
+  split(text, dialect, source, [&](Record& row) {
+    if (rows.size() < count && (row.line == 0 || row.line > skip)) {
+      rows.push_back(std::move(row));
+    }
   });
-  return found == options.preferred.end() ? Columns() : *found;
+  TORCH_CHECK(!rows.empty(), source, " has no rows");
+  return rows;
 }
 
-/// With none chosen, the first two after any that are empty or have an empty heading, as the row
-/// numbers of pandas and R do.
-std::array<std::size_t, 2> places_of(const Columns& columns, const Record& top,
-                                     const std::string& source) {
-  const auto first = static_cast<std::size_t>(
-      std::ranges::find_if(top.cells, [](const std::string& cell) { return !cell.empty(); }) -
-      top.cells.begin());
-  std::array<std::size_t, 2> places{first, first + 1};
-  for (std::size_t i = 0; i < columns.size(); ++i) {
-    const std::optional<std::size_t> number = number_in(columns[i]);
-    TORCH_CHECK(!number || (*number >= 1 && *number <= top.cells.size()), source,
-                " has columns 1 to ", top.cells.size(), ", and so no column ", columns[i]);
-    places.at(i) = number ? *number - 1 : place_of(columns[i], top).value_or(0);
+/// A run of format 2 took the last rows, with no blanks around a cell and nested JSON as text.
+std::optional<ReadTable> as_stored(std::string_view text, const Dialect& dialect,
+                                   tasks::Table table, const tasks::StoredTable& stored) try {
+  const std::vector<Record> rows = first_rows(text, dialect, "", 0, SIZE_MAX);
+  const std::size_t first = rows.size() - std::min<std::size_t>(stored.rows, rows.size());
+  const Record& top = rows[first > 0 ? first - 1 : 0];
+  const std::vector<std::size_t> places = find_columns(top, true, stored.columns, "");
+  for (const Record& row : Records(rows).subspan(first)) {
+    const auto cell = [&](std::size_t i) {
+      return row.cell(i) == kNested ? nlohmann::ordered_json::parse(row.text)[top.cell(i)].dump()
+                                    : row.cell(i);
+    };
+    table.add({cell(places[0]), cell(places[1]), row.line});
   }
-  TORCH_CHECK(places[0] != places[1], "the two columns must differ");
-  return places;
+  const std::string report = c10::str("Read the ", stored.rows, " rows that the run began with\n");
+  return stored.held_out_part_of(table)
+             ? std::optional(ReadTable{table, stored.columns, report, true})
+             : std::nullopt;
+} catch (const std::exception&) {
+  return std::nullopt;  // it was not this dialect
+}
+
+ReadTable read_rows(std::string_view text, const Dialect& dialect, tasks::Table table,
+                    const TableOptions& options) {
+  const std::string source = table.origin().source;
+  const std::vector<Record> first = first_rows(text, dialect, source, options.skip, kFirstRows);
+  const Record* headings = find_headings(first, options, source);
+  const Record& top = headings ? *headings : first[0];
+  const std::vector<std::size_t> places =
+      find_columns(top, headings != nullptr, options.columns, source);
+  std::vector<std::string> columns;
+  for (const std::size_t place : places) {
+    const std::string& name = top.cell(place);
+    const bool names_it = headings && !name.empty() && place_of(name, top.cells) == place;
+    columns.push_back(names_it ? name : std::to_string(place + 1));
+  }
+  const std::size_t width =
+      headings ? std::max(top.cells.size(), std::ranges::max(places) + 1) : top.width;
+  split(text, dialect, source, [&](const Record& row) {
+    if (row.line < top.line + (headings ? 1 : 0) || row.line <= options.skip) {
+      return;
+    }
+    TORCH_CHECK(row.cells.size() <= width, table.place_of(row.line), ": it has ", row.cells.size(),
+                " cells, but the first has ", width,
+                "; a cell that holds the separator needs quotes");
+    TORCH_CHECK(!headings || options.has_headings || row.cells != top.cells,
+                table.place_of(row.line),
+                ": it repeats the headings; remove it, or keep it with --headings");
+    for (const std::size_t i : {0, 1}) {
+      const std::string& cell = row.cell(places[i]);
+      TORCH_CHECK(
+          !cell.empty() && cell != kNested, table.place_of(row.line), ": the column ",
+          io::brief(columns[i]),
+          cell.empty() ? " is empty" : " holds a list or an object, not text; see --columns");
+    }
+    table.add({row.cell(places[0]), row.cell(places[1]), row.line});
+  });
+  TORCH_CHECK(table.size() > 0, source, " has headings, but no rows");
+  std::string report = c10::str("Read ", table.size(), " rows from ", source,
+                                headings ? ", with" : ", without", " headings: column ",
+                                io::brief(columns[0]), " to column ", io::brief(columns[1]), "\n");
+  for (const Record& title : Records(first.data(), &top)) {
+    report += c10::str("Left out line ", title.line, " as a title: ", io::brief(title.cells), "\n");
+  }
+  return {std::move(table), columns, report};
 }
 
 }  // namespace
 
 ReadTable read_table(const std::filesystem::path& path, const TableOptions& options) {
-  const std::string source = path == "-" ? "standard input" : path.string();
-  const std::string bytes =
-      (path == "-" ? io::File::standard_input() : io::File(path, O_RDONLY)).read_all(kLargestTable);
-  TORCH_CHECK(!bytes.starts_with("PK\3\4"), source,
-              " is a zip archive, such as .xlsx; save it as CSV");
-  const Records records = split_into_records(text::decode_file(bytes, source, options.encoding),
-                                             options.separator, source);
-  TORCH_CHECK(!records.rows.empty(), source, " has no rows");
-  const Columns columns = columns_to_use(options, records.rows);
-  const auto [top, has_headings] = find_top(records, options, columns, source);
-  const Record& first = records.rows[top];
-  const std::array<std::size_t, 2> places = places_of(columns, first, source);
-
-  ReadTable read{{source}};
-  for (const std::size_t place : places) {
-    const std::string heading = has_headings ? cell_at(first, place) : "";
-    read.columns.push_back(heading.empty() || number_in(heading) ? std::to_string(place + 1)
-                                                                 : heading);
-  }
-  for (const Record& row : Rows(records.rows).subspan(top + (has_headings ? 1 : 0))) {
-    TORCH_CHECK(row.cells.size() <= std::max(first.cells.size(), places[1] + 1), source, ", line ",
-                row.line, ": it has ", row.cells.size(), " cells, but line ", first.line, " has ",
-                first.cells.size(), "; a cell that holds the separator needs quotes");
-    for (std::size_t i = 0; i < places.size(); ++i) {
-      TORCH_CHECK(!cell_at(row, places.at(i)).empty(), source, ", line ", row.line, ": the column ",
-                  io::brief(read.columns[i]), " is empty");
-    }
-    read.table.rows.push_back({row.cells[places[0]], row.cells[places[1]], row.line});
-  }
-  TORCH_CHECK(!read.table.rows.empty(), source, " has headings, but no rows");
-
-  read.report =
-      c10::str("Read ", read.table.rows.size(), " rows from ", source, " (", records.form, ", ",
-               has_headings ? "with" : "without", " headings): column ", io::brief(read.columns[0]),
-               " to column ", io::brief(read.columns[1]), "\n");
-  for (const Record& title : Rows(records.rows).first(top)) {
-    read.report +=
-        c10::str("Left out line ", title.line, " as a title: ", io::brief(title.cells), "\n");
-  }
-  return read;
-}
-
-std::string report_on_alike_labels(const tasks::Table& table) {
-  std::map<std::string, const tasks::Row*> first_like;
-  for (const tasks::Row& row : table.rows) {
-    const std::string plain = row.answer.substr(0, row.answer.find_last_not_of(". ") + 1);
-    const tasks::Row& first = *first_like.emplace(in_lower_case(plain), &row).first->second;
-    if (first.answer != row.answer) {
-      return c10::str(io::brief(first.answer), " on line ", first.line, " and ",
-                      io::brief(row.answer), " on line ", row.line,
-                      " are learned as two labels; if they are one, spell them alike\n");
+  io::File file = path == "-" ? io::File::standard_input() : io::File(path, O_RDONLY);
+  const std::string source = file.path();
+  const std::string text =
+      text::decode_file(file.read_all(kLargestTable), source, options.encoding);
+  static const text::Pattern kJson(R"(\s*(?:\{\s*"[^"\n]*"\s*:|\[\s*[\[{]?\s*"))");
+  const bool is_json =
+      options.separator == 0 &&
+      (source.ends_with(".jsonl") || source.ends_with(".json") || !kJson.prefix_of(text).empty());
+  const tasks::Table empty(
+      {source, is_json && is_json_document(text) ? "row" : "line", !file.is_public()});
+  for (const char separator : std::string_view(options.stored ? "{,;\t" : "")) {
+    for (const Quotes quotes : {Quotes::Standard, Quotes::Stray, Quotes::AreText}) {
+      if (auto read = as_stored(text, {separator, quotes}, empty, *options.stored)) {
+        return std::move(*read);
+      }
     }
   }
-  return "";
+  const Dialect dialect = is_json
+                              ? Dialect{Dialect::kJson}
+                              : dialect_of(text, source, options.separator, ",;\t", merit_as_rows);
+  return read_rows(text, dialect, empty, options);
 }
 
 }  // namespace headwise::tables

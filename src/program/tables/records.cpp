@@ -1,190 +1,224 @@
 #include "program/tables/records.h"
 
-#include <c10/util/ScopeExit.h>
-#include <c10/util/StringUtil.h>
 #include <csv.h>
 
-#include <algorithm>
-#include <array>
-
 #include "io/json.h"
+#include "text/pattern.h"
+#include "text/unicode.h"
 
 namespace headwise::tables {
 namespace {
 
-/// The rarer a character is in text, the more it says where most rows have it.
-constexpr std::array kSeparators{'\t', ';', ','};
+constexpr std::size_t kMostColumns = 1 << 16;
+constexpr std::size_t kMostKeys = 1000;
+const text::Pattern kHint("sep=[,;\t|]");  // Excel's
 
-constexpr std::size_t kMostColumns = 1000;
-
-const char* plural_of(char separator) {
-  return std::array{"tabs", "semicolons", "commas"}.at(std::ranges::find(kSeparators, separator) -
-                                                       kSeparators.begin());
+bool are_blank(const std::vector<std::string>& cells) {
+  return std::ranges::all_of(cells, [](auto& x) { return x.find_first_not_of(" \t") == x.npos; });
 }
 
-void add_row(std::vector<Record>& rows, Record row) {
-  row.width = row.cells.size();
-  while (!row.cells.empty() && row.cells.back().empty()) {
-    row.cells.pop_back();
-  }
-  if (!row.cells.empty()) {
-    rows.push_back(std::move(row));
-  }
-}
-
-enum class Quotes : std::uint8_t { Strict, Lenient, AreText };
-
-/// The rows, and in strict mode the line of the first row whose quotes break the rules, or else 0.
-std::pair<std::vector<Record>, std::int64_t> parse_csv(std::string_view text, char separator,
-                                                       Quotes quotes) {
+/// Returns the line of the first row whose quotes break the dialect's rule, or else 0.
+std::int64_t parse_csv(std::string_view text, const Dialect& dialect, const OnRecord& on_record) {
   struct State {
     bool keeps_empty_cells;
-    std::vector<Record> rows;
-    Record row{1};
-    std::int64_t line = 1;
-  } state{separator != ' '};
+    Record row;
+    bool has_ended = true;
+  } state{dialect.separator != ' '};
   const auto on_cell = [](void* bytes, std::size_t size, void* data) {
-    if (State& now = *static_cast<State*>(data); size > 0 || now.keeps_empty_cells) {
-      now.row.cells.push_back(size > 0 ? std::string(static_cast<char*>(bytes), size) : "");
+    auto& [keeps_empty_cells, row, has_ended] = *static_cast<State*>(data);
+    row.width += size > 0 || keeps_empty_cells ? 1 : 0;
+    if (size > 0) {
+      row.cells.resize(std::min(row.width, kMostColumns + 1));
+      row.cells.back().assign(static_cast<char*>(bytes), size);
     }
   };
-  const auto on_row_end = [](int /*character*/, void* data) {
-    State& now = *static_cast<State*>(data);
-    add_row(now.rows, std::exchange(now.row, {now.line + 1}));
-  };
+  const auto on_end = [](int /*end*/, void* data) { static_cast<State*>(data)->has_ended = true; };
   csv_parser parser{};
-  csv_init(&parser, CSV_REPALL_NL | (quotes == Quotes::Strict ? CSV_STRICT | CSV_STRICT_FINI : 0));
-  const auto release = c10::make_scope_exit([&] { csv_free(&parser); });
-  csv_set_delim(&parser, separator);
-  csv_set_quote(&parser, quotes == Quotes::AreText ? 0xff : '"');  // UTF-8 has no such byte
+  csv_init(&parser, CSV_REPALL_NL | (dialect.quotes == Quotes::Standard ? CSV_STRICT : 0));
+  const std::shared_ptr<csv_parser> release(&parser, csv_free);
+  csv_set_delim(&parser, dialect.separator);
+  csv_set_quote(&parser, dialect.quotes == Quotes::AreText ? kNested[0] : '"');
   csv_set_blk_size(&parser, 1 << 20);
-  for (; !text.empty(); ++state.line) {  // a line at a time, to count them
-    const std::string_view line = text.substr(0, std::min(text.find('\n'), text.size() - 1) + 1);
-    text.remove_prefix(line.size());
-    if (csv_parse(&parser, line.data(), line.size(), on_cell, on_row_end, &state) < line.size()) {
-      return {{}, state.row.line};
-    }
-  }
-  const bool is_closed = csv_fini(&parser, on_cell, on_row_end, &state) == 0;
-  return {std::move(state.rows), is_closed ? 0 : state.row.line};
-}
-
-const Record* first_with_line_end(const std::vector<Record>& rows, std::string_view and_this = "") {
-  const auto found = std::ranges::find_if(rows, [&](const Record& row) {
-    return std::ranges::any_of(row.cells, [&](const std::string& cell) {
-      return cell.find('\n') != std::string::npos && cell.find(and_this) != std::string::npos;
-    });
-  });
-  return found == rows.end() ? nullptr : &*found;
-}
-
-char separator_of(std::string_view text, const std::string& source) {
-  constexpr std::size_t kSampleBytes = 1 << 18;
-  const auto rows_by = [&](char separator) {
-    return sample_rows(text.substr(0, kSampleBytes), separator);
+  csv_set_space_func(&parser, dialect.keeps_blanks ? +[](unsigned char) { return 0; } : nullptr);
+  const auto feed = [&](std::string_view bytes) {
+    return csv_parse(&parser, bytes.data(), bytes.size(), on_cell, on_end, &state) == bytes.size();
   };
-  const auto suits_quotes = [&](char separator) {
-    return !parse_csv(text.substr(0, kSampleBytes), separator, Quotes::Strict).first.empty();
-  };
-  const auto is_split = [](const Record& row) { return row.cells.size() > 1; };
-  for (const char separator : kSeparators) {
-    const std::vector<Record> rows = rows_by(separator);
-    const std::int64_t split = std::ranges::count_if(rows, is_split);
-    const bool is_inside_quotes = !suits_quotes(separator) && suits_quotes(',');
-    if (2 * split < std::ssize(rows) || split == 0 || is_inside_quotes) {
-      continue;
+  for (std::int64_t number = 1; !text.empty(); ++number) {  // a line at a time, to count them
+    const std::string_view line = text.substr(0, text.find('\n'));
+    text.remove_prefix(std::min(line.size() + 1, text.size()));
+    if (std::exchange(state.has_ended, false)) {
+      state.row = {number, line};
     }
-    const std::vector<Record> by_commas = rows_by(',');
-    const bool commas_split_all_alike = std::ranges::all_of(by_commas, [&](const Record& row) {
-      return is_split(row) && row.cells.size() == by_commas[0].cells.size();
-    });
-    TORCH_CHECK(separator != ';' || split == std::ssize(rows) || !commas_split_all_alike, source,
-                " could be separated by semicolons or by commas; say which with --separator");
-    return separator;
+    const bool may_go_on = dialect.quotes == Quotes::Standard && !text.empty();
+    if (!feed(line) || !feed("\n") || !(state.has_ended || may_go_on)) {
+      return state.row.line;
+    }
+    if (state.has_ended && !are_blank(state.row.cells) && (number > 1 || !kHint.matches(line))) {
+      on_record(state.row);
+    }
   }
-  TORCH_CHECK(false, source,
-              " needs two columns, but most of its lines have no tab, semicolon or comma");
+  return 0;
 }
 
-std::string cell_of(const nlohmann::ordered_json& value) {
-  if (value.is_string()) {
-    return value.get<std::string>();
-  }
-  return value.is_null() ? "" : value.dump();
+/// Blanks belong to their cells, as in RFC 4180, unless the first separator has one beside it.
+Dialect dialect_with(char separator, std::string_view text) {
+  const std::size_t first = std::clamp<std::size_t>(text.find(separator), 1, text.size() + 1);
+  const Dialect standard{separator, Quotes::Standard, text.substr(first - 1, 3).find(' ') > 2};
+  const bool follows_it = parse_csv(text, standard, [](Record& /*row*/) {}) == 0;
+  return follows_it ? standard
+                    : Dialect{separator, separator == '\t' ? Quotes::AreText : Quotes::Stray};
 }
 
-Records json_lines(std::string_view text, const std::string& source) {
-  Records records{.form = "JSON Lines"};
-  Record keys;
-  std::map<std::string, std::size_t> column_of;
-  std::int64_t number = 0;
-  for (const std::string_view line : c10::split(text, '\n')) {
-    Record row{++number};
-    if (line.find_first_not_of(" \t") == std::string_view::npos) {
-      continue;
-    }
-    const std::string place = c10::str(source, ", line ", number);
-    const io::Json checked = io::parse_json(line, place);
-    TORCH_CHECK(checked.is_structured() &&
-                    (records.rows.empty() || checked.is_object() == records.first_row_is_keys),
-                place, ": every line must be an object, or every line a list");
-    records.first_row_is_keys = checked.is_object();
-    const auto in_order = nlohmann::ordered_json::parse(line);
-    for (const auto& item : in_order.items()) {
-      const auto [entry, is_new] = column_of.emplace(item.key(), column_of.size());
-      TORCH_CHECK(column_of.size() <= kMostColumns, place, ": there are more than ", kMostColumns,
-                  " columns");
-      if (is_new) {
-        keys.cells.push_back(item.key());
+/// A list or an object, with its own key if it has one.
+struct Group {
+  std::string name;
+  std::vector<std::string> keys;
+  std::vector<std::string> cells;
+};
+using OnGroup = std::function<void(Group&&)>;
+
+/// Gives those at `depth`, and keeps nothing else.
+void parse_groups(std::string_view text, int depth, const std::string& place,
+                  const OnGroup& on_group) {
+  using enum io::Json::parse_event_t;
+  Group group;
+  const auto on_event = [&](int level, io::Json::parse_event_t event, const io::Json& json) {
+    const bool starts = event == object_start || event == array_start;
+    if (level == depth + 1 && (starts || event == key || event == value)) {
+      std::string& cell =
+          (event == key ? group.keys : group.cells).emplace_back(starts ? kNested : "");
+      if (json.is_primitive() && !json.is_null()) {
+        cell = json.is_string() ? json.get<std::string>() : json.dump();
       }
-      row.cells.resize(std::max(row.cells.size(), entry->second + 1));
-      row.cells[entry->second] = cell_of(item.value());
+    } else if (level == depth && !starts) {
+      TORCH_CHECK(event != value, place, ": ", io::brief(json), " is neither an object nor a list");
+      event == key ? void(group.name = json) : on_group(std::exchange(group, {}));
     }
-    add_row(records.rows, std::move(row));
+    return level <= depth && (starts || event == key);
+  };
+  io::reading(place,
+              [&] { return io::Json::parse(io::without_python_words(text, true), on_event); });
+}
+
+/// An object of columns, as pandas writes by default, as objects of rows.
+void transpose(std::string_view text, const std::string& source, const OnGroup& on_row) {
+  std::vector<Group> columns;
+  parse_groups(text, 1, source, [&](Group&& column) {
+    const Group& first = columns.empty() ? column : columns[0];
+    TORCH_CHECK(column.keys == first.keys && column.cells.size() == first.cells.size(), source,
+                ": the columns ", io::brief(first.name), " and ", io::brief(column.name),
+                " have different rows; save it as a list of rows");
+    columns.push_back(std::move(column));
+  });
+  for (std::size_t i = 0; i < columns[0].cells.size(); ++i) {
+    Group row;
+    for (const Group& column : columns) {
+      row.keys.push_back(column.name);
+      row.cells.push_back(column.cells[i]);
+    }
+    on_row(std::move(row));
   }
-  if (records.first_row_is_keys) {
-    records.rows.insert(records.rows.begin(), keys);
+}
+
+void split_json(std::string_view text, const std::string& source, const OnRecord& on_record) {
+  const bool is_document = is_json_document(text);
+  std::map<std::string, std::size_t> places;  // of the first object's keys
+  Record row;
+  const auto on_row = [&](const Group& group) {
+    if (places.empty() && !group.keys.empty()) {
+      TORCH_CHECK(group.keys.size() <= kMostKeys, source, " has more than ", kMostKeys, " keys");
+      std::ranges::for_each(group.keys, [&, i = 0](auto& key) mutable { places[key] = i++; });
+      Record headings{0, "", group.keys, group.keys.size()};
+      on_record(headings);
+    }
+    row = {row.line + (is_document ? 1 : 0), row.text, {}, group.cells.size()};
+    for (std::size_t i = 0; i < group.cells.size(); ++i) {
+      if (group.keys.empty() || places.contains(group.keys[i])) {
+        const std::size_t place = group.keys.empty() ? i : places[group.keys[i]];
+        row.cells.resize(std::max(row.cells.size(), place + 1));
+        TORCH_CHECK(row.cells[place].empty(), source, " gives the key ", io::brief(group.keys[i]),
+                    " twice");
+        row.cells[place] = group.cells[i];
+      }
+    }
+    if (!are_blank(group.cells)) {
+      on_record(row);
+    }
+  };
+  if (is_document) {
+    return text[text.find_first_of("[{")] == '{' ? transpose(text, source, on_row)
+                                                 : parse_groups(text, 1, source, on_row);
   }
-  return records;
+  for (; !text.empty(); text.remove_prefix(std::min(row.text.size() + 1, text.size()))) {
+    row = {row.line + 1, text.substr(0, text.find('\n'))};
+    if (row.text.find_first_not_of(" \t") != std::string_view::npos) {
+      parse_groups(row.text, 0, source + ", line " + std::to_string(row.line), on_row);
+    }
+  }
 }
 
 }  // namespace
 
-std::vector<Record> csv_rows(std::string_view text, char separator, const std::string& source) {
-  auto [rows, broken_line] = parse_csv(text, separator, Quotes::Strict);
-  if (separator == '\t' && (broken_line > 0 || first_with_line_end(rows, "\t") != nullptr)) {
-    return parse_csv(text, separator, Quotes::AreText).first;
-  }
-  if (broken_line > 0) {
-    rows = parse_csv(text, separator, Quotes::Lenient).first;
-    const Record* joined = first_with_line_end(rows);
-    TORCH_CHECK(joined == nullptr, source, ", line ", std::max(joined->line, broken_line),
-                ": a quote is not closed, or is not doubled inside a quoted cell");
-  }
-  return std::move(rows);
+const std::string& Record::cell(std::size_t place) const {
+  static const std::string kEmpty;
+  return place < cells.size() ? cells[place] : kEmpty;
 }
 
-std::vector<Record> sample_rows(std::string_view text, char separator) {
-  return parse_csv(text, separator, Quotes::Lenient).first;
+Dialect dialect_of(std::string_view text, const std::string& source, char given,
+                   std::string_view candidates, std::int64_t (*merit)(Records)) {
+  if (given != 0 || kHint.matches(text.substr(0, text.find('\n')))) {
+    return dialect_with(given != 0 ? given : text[4], text);
+  }
+  const std::string_view sample = text.substr(0, text.find('\n', 1 << 16));
+  std::multimap<std::tuple<std::int64_t, bool, bool>, std::pair<char, std::string>> readings;
+  for (const char separator : candidates) {
+    const Dialect dialect = dialect_with(separator, sample);
+    std::vector<Record> rows;
+    parse_csv(sample, dialect, [&](Record& row) { rows.push_back(std::move(row)); });
+    const char* extension = separator == '\t' ? ".tsv" : ".csv";
+    const bool suits_extension = text::folded(source).ends_with(extension) && separator != ' ';
+    readings.insert({{merit(rows), suits_extension, dialect.quotes == Quotes::Standard},
+                     {separator, c10::str("by ", name_of_separator(separator), "s, as ",
+                                          rows.empty() ? "" : io::brief(rows.back().cells))}});
+  }
+  const auto& [evidence, best] = *readings.lower_bound(readings.rbegin()->first);
+  TORCH_CHECK(std::get<0>(evidence) == 0 || readings.count(evidence) == 1, source,
+              " could be separated ", best.second, ", or ", readings.rbegin()->second.second,
+              "; say which with --separator");
+  return dialect_with(best.first, text);
 }
 
-Records split_into_records(std::string_view text, char separator, const std::string& source) {
+std::string name_of_separator(char separator) {
+  return std::array{"comma", "semicolon", "tab", "bar", "space"}.at(
+      std::string_view(",;\t| ").find(separator));
+}
+
+void split(std::string_view text, const Dialect& dialect, const std::string& source,
+           const OnRecord& on_record) {
+  if (dialect.separator == Dialect::kJson) {
+    return split_json(text, source, on_record);
+  }
+  const std::int64_t broken = parse_csv(text, dialect, [&](Record& row) {
+    TORCH_CHECK(row.cells.size() <= kMostColumns, source, ", line ", row.line,
+                ": it has more than ", kMostColumns, " cells");
+    on_record(row);
+  });
+  TORCH_CHECK(broken == 0, source, ", line ", broken,
+              ": a quote is not closed, or is not doubled inside a quoted cell");
+}
+
+bool is_json_document(std::string_view text) {
   const std::string_view start =
-      text.substr(std::min(text.find_first_not_of(" \t\n"), text.size()));
-  const std::string_view first_line = start.substr(0, start.find('\n'));
-  const bool looks_like_json =
-      (first_line.starts_with('{') || first_line.starts_with('[')) && io::Json::accept(first_line);
-  if (separator == 0 && (looks_like_json || source.ends_with(".jsonl"))) {
-    return json_lines(text, source);
-  }
-  TORCH_CHECK(separator != 0 || (first_line != "[" && first_line != "{"), source,
-              " is one JSON document; save it as JSON Lines, with a row on each line");
-  if (first_line.size() == 5 && first_line.starts_with("sep=") &&
-      std::ranges::count(kSeparators, first_line[4]) > 0) {
-    separator = first_line[4];  // Excel's own hint
-  }
-  separator = separator != 0 ? separator : separator_of(text, source);
-  return {csv_rows(text, separator, source), c10::str("separated by ", plural_of(separator))};
+      text::Pattern(R"(\s*(?:\[|\{\s*"[^"]*"\s*:)\s*[\[{])").prefix_of(text);
+  const std::size_t end = text.find('\n', text.find_first_of("[{"));
+  return !start.empty() && !(end < text.find_last_not_of(" \t\n") &&
+                             io::Json::accept(io::without_python_words(text.substr(0, end), true)));
+}
+
+bool is_index_heading(std::string_view heading) {
+  static const text::Pattern kIndex(
+      R"((?i) *(?:|#|_?id|idx|index|row(?:[_ ]?id)?|no\.?|Unnamed: [\d.]+|__index\w+) *)");
+  return kIndex.matches(heading);
 }
 
 }  // namespace headwise::tables

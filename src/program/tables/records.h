@@ -1,32 +1,51 @@
-// A file of CSV, TSV or JSON Lines as rows of cells.
+// From the text of a table to its cells, for training and for `attend` alike.
 #pragma once
 
-#include <cstdint>
+#include <functional>
+#include <span>
 #include <string>
-#include <string_view>
 #include <vector>
 
 namespace headwise::tables {
 
+/// Stands for a list or an object in a cell of JSON. No UTF-8 text has this byte.
+constexpr std::string_view kNested = "\xff";
+
 struct Record {
-  std::int64_t line = 0;           // where it starts
-  std::vector<std::string> cells;  // with no empty one at the end
+  std::int64_t line = 0;           // where it starts; 0 for JSON's keys, which come as a first row
+  std::string_view text;           // of that line
+  std::vector<std::string> cells;  // perhaps without the empty ones at the end
   std::size_t width = 0;           // with them
+
+  const std::string& cell(std::size_t place) const;
+};
+using Records = std::span<const Record>;
+using OnRecord = std::function<void(Record&)>;
+
+/// As in RFC 4180; with stray ones too, but then no line end in a cell; or plain text, as in TSV.
+enum class Quotes : std::uint8_t { Standard, Stray, AreText };
+
+struct Dialect {
+  static constexpr char kJson = '{';
+
+  char separator = ',';  // ' ' stands for any run of spaces
+  Quotes quotes = Quotes::Standard;
+  bool keeps_blanks = false;  // around a cell that has no quotes
 };
 
-struct Records {
-  std::vector<Record> rows;        // none is empty
-  std::string form;                // such as "separated by commas"
-  bool first_row_is_keys = false;  // of JSON objects
-};
+/// The separator is the `given` one, that of Excel's `sep=` line, or that of the `candidates` under
+/// which the first rows have the most `merit`. Throws if the extension and the quotes leave two.
+Dialect dialect_of(std::string_view text, const std::string& source, char given,
+                   std::string_view candidates, std::int64_t (*merit)(Records));
+std::string name_of_separator(char separator);
 
-/// The rows that are not empty. A separator of ' ' stands for any run of spaces. Stray quotes, and
-/// TSV with no quoting, are read; it throws if a quote could join two rows in silence.
-std::vector<Record> csv_rows(std::string_view text, char separator, const std::string& source);
-/// The same with no check, to try a separator on the start of a file.
-std::vector<Record> sample_rows(std::string_view text, char separator);
+/// Gives the rows that are not empty, and throws with the line of a fault.
+void split(std::string_view text, const Dialect& dialect, const std::string& source,
+           const OnRecord& on_record);
+/// Whether it is one list of rows or object of columns, and not a row on each line.
+bool is_json_document(std::string_view text);
 
-/// `separator` is ',', ';' or '\t', or 0 to tell it from the text. Throws, naming the line.
-Records split_into_records(std::string_view text, char separator, const std::string& source);
+/// Whether a heading is that of a column which numbers the rows.
+bool is_index_heading(std::string_view heading);
 
 }  // namespace headwise::tables

@@ -5,7 +5,10 @@
 
 #include "headwise/io/safetensors.h"
 #include "io/files.h"
+#include "nn/weights/parts.h"
 #include "tasks/hugging_face/folder.h"
+#include "tasks/hugging_face/import.h"
+#include "tasks/hugging_face/tokenizer.h"
 #include "tasks/recipe.h"
 #include "text/bpe.h"
 #include "train/checkpoint.h"
@@ -38,12 +41,25 @@ void require_shape(const Recipe& recipe, const char* family,
               family, ", but ", c10::Join("; ", faults));
 }
 
-struct Exported {
-  Json config;
-  StateDict weights;
-};
+Json gpt2_config(const TransformerOptions& model) {
+  const std::map<Mlp, const char*> activations{
+      {Mlp::Gelu, "gelu"}, {Mlp::GeluTanh, "gelu_new"}, {Mlp::SquaredRelu, "relu2"}};
+  return {{"model_type", "gpt2"},
+          {"architectures", {"GPT2LMHeadModel"}},
+          {"n_positions", model.context},
+          {"n_layer", model.layers},
+          {"n_head", model.heads},
+          {"n_embd", model.width},
+          {"n_inner", model.hidden_width()},
+          {"activation_function", activations.at(model.mlp)},
+          {"layer_norm_epsilon", model.norm_epsilon},
+          {"scale_attn_weights", model.scaled},
+          {"attn_pdrop", model.dropout},
+          {"embd_pdrop", model.dropout},
+          {"resid_pdrop", model.dropout}};
+}
 
-Exported as_gpt2(const Recipe& recipe, StateDict ours) {
+StateDict gpt2_weights(const Recipe& recipe, StateDict ours) {
   const TransformerOptions& model = recipe.model;
   require_shape(recipe, "GPT-2",
                 {{"positions", {"learned"}},
@@ -79,22 +95,7 @@ Exported as_gpt2(const Recipe& recipe, StateDict ours) {
     add(to + "mlp.c_proj", {from + "mlp_out"});
   }
   add("ln_f", {"final_norm"});
-  const std::map<Mlp, const char*> activations{
-      {Mlp::Gelu, "gelu"}, {Mlp::GeluTanh, "gelu_new"}, {Mlp::SquaredRelu, "relu2"}};
-  return {{{"model_type", "gpt2"},
-           {"architectures", {"GPT2LMHeadModel"}},
-           {"n_positions", model.context},
-           {"n_layer", model.layers},
-           {"n_head", model.heads},
-           {"n_embd", model.width},
-           {"n_inner", model.hidden_width()},
-           {"activation_function", activations.at(model.mlp)},
-           {"layer_norm_epsilon", model.norm_epsilon},
-           {"scale_attn_weights", model.scaled},
-           {"attn_pdrop", model.dropout},
-           {"embd_pdrop", model.dropout},
-           {"resid_pdrop", model.dropout}},
-          theirs};
+  return theirs;
 }
 
 /// Reorders each head's rows of W_Q or W_K, which leaves every dot product as it is, so that
@@ -103,7 +104,23 @@ at::Tensor in_split_halves(const at::Tensor& rows, std::int64_t head_width) {
   return rows.unflatten(0, {-1, head_width / 2, 2}).transpose(1, 2).flatten(0, 2);
 }
 
-Exported as_llama(const Recipe& recipe, StateDict ours) {
+Json llama_config(const TransformerOptions& model) {
+  return {{"model_type", "llama"},
+          {"architectures", {"LlamaForCausalLM"}},
+          {"max_position_embeddings", model.context},
+          {"num_hidden_layers", model.layers},
+          {"num_attention_heads", model.heads},
+          {"num_key_value_heads", model.key_value_heads()},
+          {"hidden_size", model.width},
+          {"intermediate_size", model.hidden_width()},
+          {"rms_norm_eps", model.norm_epsilon},
+          {"rope_theta", model.rotary_base},
+          {"attention_bias", model.bias},
+          {"mlp_bias", model.bias},
+          {"attention_dropout", model.dropout}};
+}
+
+StateDict llama_weights(const Recipe& recipe, StateDict ours) {
   const TransformerOptions& model = recipe.model;
   require_shape(recipe, "Llama",
                 {{"norm", {"rms"}},
@@ -134,20 +151,7 @@ Exported as_llama(const Recipe& recipe, StateDict ours) {
       theirs[to + "mlp.down_proj" + term] = ours.at(from + "mlp_out" + term);
     }
   }
-  return {{{"model_type", "llama"},
-           {"architectures", {"LlamaForCausalLM"}},
-           {"max_position_embeddings", model.context},
-           {"num_hidden_layers", model.layers},
-           {"num_attention_heads", model.heads},
-           {"num_key_value_heads", model.key_value_heads()},
-           {"hidden_size", model.width},
-           {"intermediate_size", model.hidden_width()},
-           {"rms_norm_eps", model.norm_epsilon},
-           {"rope_theta", model.rotary_base},
-           {"attention_bias", model.bias},
-           {"mlp_bias", model.bias},
-           {"attention_dropout", model.dropout}},
-          theirs};
+  return theirs;
 }
 
 /// Null stands for none, which would otherwise be the family's default.
@@ -183,24 +187,59 @@ Json tokenizer_config(const LanguageModel& model) {
   return config;
 }
 
+Json family_config(const TransformerOptions& model) {
+  Json config = model.positions == Positions::Rotary ? llama_config(model) : gpt2_config(model);
+  config.update({{"vocab_size", model.vocab_size}, {"tie_word_embeddings", model.tied}});
+  return config;
+}
+
+/// A base's own config changes only where the model has changed since it was opened.
+Json config_of(const LanguageModel& model) {
+  Json ours = family_config(model.transformer->options);
+  Json config = tasks::base_json(model, tasks::kConfigFile);
+  if (io::field(config, "model_type") != ours["model_type"]) {
+    ours.update(special_tokens(model));
+    return ours;
+  }
+  const Json as_opened = family_config(tasks::hugging_face_options(config, tasks::kConfigFile));
+  for (const auto& field : ours.items()) {
+    if (field.value() != as_opened[field.key()]) {
+      config[field.key()] = field.value();
+    }
+  }
+  for (const char* type : {"dtype", "torch_dtype"}) {  // or the trained weights would be rounded
+    if (config.contains(type)) {
+      config[type] = "float32";
+    }
+  }
+  return config;
+}
+
 }  // namespace
 
 void export_language_model(const LanguageModel& model, const std::filesystem::path& folder) {
   const TransformerOptions& options = model.transformer->options;
   const Recipe recipe{.model = options};
   const StateDict ours = model.transformer->state_dict();
-  auto [config, weights] =
-      options.positions == Positions::Rotary ? as_llama(recipe, ours) : as_gpt2(recipe, ours);
+  for (const auto& entry : ours) {
+    TORCH_CHECK(!entry.first.ends_with(nn::kGateName),
+                "neither GPT-2 nor Llama has a head gate, but this model has ", entry.first);
+  }
+  StateDict weights = options.positions == Positions::Rotary ? llama_weights(recipe, ours)
+                                                             : gpt2_weights(recipe, ours);
   if (!options.tied) {
     weights["lm_head.weight"] = ours.at("head");
   }
-  config.update(special_tokens(model));
-  config.update({{"vocab_size", options.vocab_size}, {"tie_word_embeddings", options.tied}});
-  const std::map<std::string, std::string> texts{
-      {tasks::kConfigFile, config.dump(2)},
-      {tasks::kGenerationFile, special_tokens(model).dump(2)},
-      {tasks::kTokenizerFile, tokenizer_json(*model.tokenizer)},
-      {"tokenizer_config.json", tokenizer_config(model).dump(2)}};
+  std::map<std::string, std::string> texts{
+      {tasks::kGenerationFile, special_tokens(model).dump(2) + '\n'},
+      {tasks::kTokenizerFile, tokenizer_json(*model.tokenizer) + '\n'},
+      {tasks::kTokenizerConfigFile, tokenizer_config(model).dump(2) + '\n'}};
+  for (const auto& [name, text] : model.base_files) {
+    TORCH_CHECK(tasks::is_base_file(name), "the model is damaged: its base_files have ",
+                io::brief(name));
+    texts[name] = text;
+  }
+  texts[tasks::kConfigFile] = config_of(model).dump(2) + '\n';
 
   std::error_code error;
   std::filesystem::create_directories(folder, error);
@@ -213,7 +252,8 @@ void export_language_model(const LanguageModel& model, const std::filesystem::pa
   }
   save_safetensors(folder / train::kWeightsFile, weights, {{"format", "pt"}});
   for (const auto& [name, text] : texts) {
-    io::write_atomically(folder / name, text + '\n');
+    std::filesystem::create_directory((folder / name).parent_path());
+    io::write_atomically(folder / name, text);
   }
 }
 

@@ -4,35 +4,25 @@
 
 #include "headwise/io/tensors.h"
 #include "tasks/hugging_face/import.h"
-#include "text/unicode.h"
+#include "tasks/hugging_face/tokenizer.h"
+#include "text/decoder.h"
+#include "text/pattern.h"
 
 namespace headwise::tasks {
 namespace {
 
-/// The reverse of `characters_as_tokenizer`, or null if the file is any other tokenizer.
-std::shared_ptr<const Tokenizer> exported_characters(const std::filesystem::path& file) {
-  constexpr std::uint64_t kLargestFile = 4 << 20;
-  if (!std::filesystem::is_regular_file(file) || std::filesystem::file_size(file) > kLargestFile) {
-    return nullptr;
+std::map<std::string, std::string> base_files_in(const std::filesystem::path& folder) {
+  std::map<std::string, std::string> files;
+  for (const char* below : {"", "additional_chat_templates/"}) {
+    std::error_code is_absent;
+    for (const auto& entry : std::filesystem::directory_iterator(folder / below, is_absent)) {
+      const std::string name = below + entry.path().filename().string();
+      if (is_base_file(name) && entry.file_size() > 0) {
+        files[name] = text::read_text_file(entry, kLargestDescription);
+      }
+    }
   }
-  const io::Json json = read_description(file);
-  if (io::field(json, "decoder") != io::Json{{"type", "Fuse"}}) {
-    return nullptr;
-  }
-  std::map<io::Json, std::string> by_token;
-  for (const auto& entry : io::field(io::field(json, "model"), "vocab").items()) {
-    by_token[entry.value()] = entry.key();
-  }
-  std::string characters;
-  for (const auto& [token, text] : by_token) {
-    characters += text;
-  }
-  const std::u32string code_points = text::from_utf8(characters, file.string());
-  if (code_points.size() != by_token.size()) {
-    return nullptr;
-  }
-  auto tokenizer = std::make_shared<CharacterTokenizer>(characters);
-  return characters_as_tokenizer(*tokenizer) == json ? tokenizer : nullptr;
+  return files;
 }
 
 StateDict weights_in_shards(const std::filesystem::path& index_file) {
@@ -58,16 +48,47 @@ StateDict weights_in_shards(const std::filesystem::path& index_file) {
 
 }  // namespace
 
+bool is_base_file(const std::string& name) {
+  static const text::Pattern kNames(
+      R"((?:(?:generation_|tokenizer_)?config|special_tokens_map|added_tokens|chat_template)\.json|)"
+      R"((?:chat_template|additional_chat_templates/[-\w]+)\.jinja)");
+  return kNames.matches(name);
+}
+
+io::Json base_json(const LanguageModel& model, const char* name) {
+  const auto found = model.base_files.find(name);
+  return found == model.base_files.end() ? io::Json() : io::parse_json(found->second, name);
+}
+
+void check_generation_config(const LanguageModel& model) {
+  const io::Json generation = base_json(model, kGenerationFile);
+  const io::Json neutral{{"repetition_penalty", 1},
+                         {"no_repeat_ngram_size", 0},
+                         {"min_length", 0},
+                         {"min_new_tokens", 0},
+                         {"num_beams", 1},
+                         {"suppress_tokens", nullptr},
+                         {"begin_suppress_tokens", nullptr},
+                         {"bad_words_ids", nullptr},
+                         {"sequence_bias", nullptr},
+                         {"forced_bos_token_id", nullptr},
+                         {"forced_eos_token_id", nullptr},
+                         {"stop_strings", nullptr}};
+  for (const auto& field : neutral.items()) {
+    const io::Json& value = io::field(generation, field.key().c_str());
+    TORCH_CHECK(value.empty() || value == field.value(), "the model's ", kGenerationFile, " sets ",
+                field.key(), " to ", io::brief(value),
+                ", which is not supported; remove it to sample without it");
+  }
+}
+
 LanguageModel described_by_hugging_face(const std::filesystem::path& folder) {
   const io::Json config = read_description(folder / kConfigFile);
   LanguageModel model{{.model = hugging_face_options(config, (folder / kConfigFile).string())}};
-  model.tokenizer = exported_characters(folder / kTokenizerFile);
-  if (!model.tokenizer) {
-    model.tokenizer = load_tokenizer(folder / kTokenizerFile);
-  }
-  const io::Json generation = std::filesystem::exists(folder / kGenerationFile)
-                                  ? read_description(folder / kGenerationFile)
-                                  : io::Json();
+  model.base_files = base_files_in(folder);
+  model.tokenizer = hugging_face_tokenizer(folder, base_json(model, kTokenizerConfigFile),
+                                           config["model_type"] == "gpt2");
+  const io::Json generation = base_json(model, kGenerationFile);
   const auto token = [&](const char* key) {
     return io::field(io::field(generation, key).is_null() ? config : generation, key);
   };
@@ -87,23 +108,6 @@ StateDict hugging_face_weights(const std::filesystem::path& folder) {
   TORCH_CHECK(
       false, folder.string(),
       " has no weights: neither model.safetensors nor pytorch_model.bin, whole or in shards");
-}
-
-io::Json characters_as_tokenizer(const CharacterTokenizer& characters) {
-  io::Json vocabulary = io::Json::object();
-  for (std::int64_t token = 0; token < characters.size(); ++token) {
-    vocabulary[characters.decode(token)] = token;
-  }
-  // With no merges, each character is a token. One that is not known would be dropped in silence,
-  // were it not for an `unk_token` that is missing from the vocabulary.
-  return {{"version", "1.0"},
-          {"added_tokens", io::Json::array()},
-          {"decoder", {{"type", "Fuse"}}},
-          {"model",
-           {{"type", "BPE"},
-            {"unk_token", "a character that the model has not seen"},
-            {"vocab", vocabulary},
-            {"merges", io::Json::array()}}}};
 }
 
 }  // namespace headwise::tasks

@@ -24,6 +24,19 @@ class Config {
                 ", which is not supported");
   }
 
+  /// What `transformers` reads in a config of any family.
+  void check_common_fields() const {
+    require(get("is_causal", true), "is_causal");
+    for (const char* key : {"quantization_config", "sliding_window", "attention_chunk_size",
+                            "per_layer_config", "kv_sharing_modes", "pruned_heads"}) {
+      require(io::field(json_, key).empty(), key);
+    }
+    for (const Json& type : io::field(json_, "layer_types")) {
+      require(type == "full_attention", "layer_types");
+    }
+  }
+
+  /// It also takes Llama's names for four of its sizes.
   TransformerOptions gpt2() const {
     for (const char* feature : {"scale_attn_by_inverse_layer_idx", "add_cross_attention"}) {
       require(!get(feature, false), feature);
@@ -35,10 +48,10 @@ class Config {
     const auto activation = get<std::string>("activation_function", "gelu_new");
     require(activations.contains(activation), "activation_function");
     return {.vocab_size = size("vocab_size", 50257),
-            .context = size("n_positions", 1024),
-            .layers = size("n_layer", 12),
-            .heads = size("n_head", 12),
-            .width = size("n_embd", 768),
+            .context = size("max_position_embeddings", size("n_positions", 1024)),
+            .layers = size("num_hidden_layers", size("n_layer", 12)),
+            .heads = size("num_attention_heads", size("n_head", 12)),
+            .width = size("hidden_size", size("n_embd", 768)),
             .mlp_width = size("n_inner", 0),
             .norm_epsilon = get("layer_norm_epsilon", 1e-5),
             .mlp = activations.at(activation),
@@ -126,8 +139,10 @@ TransformerOptions hugging_face_options(const Json& config, const std::string& s
   TORCH_CHECK(family == "gpt2" || family == "llama", source, " has the model_type ",
               io::brief(family), ", which is not supported; gpt2 and llama are");
   const Config settings(config, source);
-  settings.require(io::field(config, "quantization_config").is_null(), "quantization_config");
-  return io::reading(source, [&] { return family == "gpt2" ? settings.gpt2() : settings.llama(); });
+  return io::reading(source, [&] {
+    settings.check_common_fields();
+    return family == "gpt2" ? settings.gpt2() : settings.llama();
+  });
 }
 
 StateDict from_hugging_face(const StateDict& state, const TransformerOptions& options) {

@@ -3,17 +3,21 @@
 
 #include "model/draw_token.h"
 #include "tasks/rows/row_model.h"
+#include "tasks/unseen.h"
+#include "text/unicode.h"
 
 namespace headwise::tasks {
 
 Answer answer_to(const RowModel& model, const std::string& input, std::int64_t most_tokens,
                  const SamplingOptions& sampling) {
   const torch::NoGradGuard no_grad;
+  text::from_utf8(input, "the prompt");  // throws if it is not
   Answer answer;
   answer.input.push_back(Vocabulary::kBoundary);
   std::ranges::copy(model.inputs.encode(input, answer.unseen), std::back_inserter(answer.input));
   const std::int64_t context = model.recipe.model.context;
-  TORCH_CHECK(!input.empty(), "give the input with --prompt");
+  check_some_is_seen(answer.input.size() > 1, answer.unseen);
+  TORCH_CHECK(answer.input.size() > 1, "give the input with --prompt");
   TORCH_CHECK(std::ssize(answer.input) <= context, "the prompt has ", answer.input.size() - 1,
               " tokens, but the model has room for ", context - 1);
   const RowNetwork& network = *model.network;

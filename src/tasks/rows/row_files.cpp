@@ -38,6 +38,19 @@ void save_row_model(const RowModel& model, const std::filesystem::path& director
   save_module(*model.network, directory / train::kWeightsFile);
 }
 
+std::optional<StoredTable> StoredTable::of(const std::filesystem::path& run) {
+  const std::string source = run / train::kModelFile;
+  const std::string fingerprint = train::facts_of_run(run).identity[kTableKey];
+  if (fingerprint.empty() || !std::filesystem::exists(source)) {
+    return std::nullopt;
+  }
+  const io::Json json = read_description(source);
+  return io::reading(source, [&] {
+    return StoredTable{json.at("columns"), std::atoll(fingerprint.c_str()), fingerprint,
+                       recipe_from_json(json.at("recipe"), source).data};
+  });
+}
+
 bool holds_row_model(const std::filesystem::path& directory) {
   const std::filesystem::path file = directory / train::kModelFile;
   return std::filesystem::exists(file) && read_description(file).contains("answers");

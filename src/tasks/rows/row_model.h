@@ -11,8 +11,6 @@
 
 namespace headwise::tasks {
 
-constexpr const char* kHeldOutFile = "held_out.jsonl";
-
 inline bool learns_rows(const Recipe& recipe) {
   return recipe.data.task == Task::Pairs || recipe.data.task == Task::Labels;
 }
@@ -33,17 +31,17 @@ struct RowModel {
 /// A model without its network, and the rows to train it on and to hold out.
 struct RowPlan {
   RowModel model;
-  Table training;
-  Table held_out;
+  SplitTable rows;
   std::int64_t mean_tokens = 0;  // in a row; `row_objective` fills it in
 };
 
 /// Takes the tokens and the context from the table. Throws if the recipe does not suit it.
-RowPlan plan_for(const Recipe& recipe, const Table& table);
+RowPlan plan_for(const Recipe& recipe, const Table& table, at::Device device);
 
 /// Gives the plan's model its network, with weights drawn from the recipe's seed. Its
-/// evaluations call `on_progress` with the share that is done.
-Objective row_objective(RowPlan& plan, at::Device device,
+/// evaluations call `on_progress` with the share that is done. It exports the held-out rows to the
+/// `run`'s own directory alone.
+Objective row_objective(RowPlan& plan, at::Device device, const std::filesystem::path& run,
                         const std::function<void(double)>& on_progress = {});
 
 /// The loss for each token or label, and the share of rows whose answer is exactly right. The
@@ -59,7 +57,8 @@ struct Answer {
   std::vector<std::int64_t> tokens;
 };
 
-/// Writes up to `most_tokens` tokens through a cache, or chooses the likeliest label.
+/// Writes up to `most_tokens` tokens through a cache, or chooses the likeliest label. Throws if
+/// the model saw nothing of the input.
 Answer answer_to(const RowModel& model, const std::string& input, std::int64_t most_tokens,
                  const SamplingOptions& sampling = {.temperature = 0});
 

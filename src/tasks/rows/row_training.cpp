@@ -1,86 +1,79 @@
 #include <ATen/ATen.h>
-#include <c10/util/hash.h>
 #include <torch/utils.h>
 
-#include <set>
+#include <unordered_set>
 
 #include "headwise/nn/module_weights.h"
 #include "io/files.h"
 #include "nn/weights/parts.h"
 #include "tasks/recipe.h"
 #include "tasks/rows/row_model.h"
+#include "train/checkpoint.h"
 #include "train/memory.h"
 
 namespace headwise::tasks {
 namespace {
 
-/// Lines of several words are sentences, which a few thousand rows are too few to learn to spell.
-bool are_sentences(const Table& table) {
-  constexpr std::size_t kLeastWords = 4;
-  std::size_t words = 0;
-  for (const Row& row : table.rows) {
-    words += pieces_of(row.input, Cut::Words).size();
-  }
-  return words >= kLeastWords * table.rows.size();
-}
+/// What one column of a table has, in pieces.
+struct Column {
+  std::unordered_set<std::string_view> pieces;
+  std::int64_t longest = 0;
+  double total = 0;
 
-std::array<Cut, 2> cuts_for(const DataOptions& data, const Table& table) {
-  const bool labels = data.task == Task::Labels;
-  TORCH_CHECK(!labels || data.answer_tokens == Tokens::Auto,
-              "data.answer_tokens is for pairs; a label is one token");
-  const bool words = data.input_tokens == Tokens::Auto ? labels && are_sentences(table)
-                                                       : data.input_tokens == Tokens::Words;
-  const Cut of_pairs = data.answer_tokens == Tokens::Words ? Cut::Words : Cut::Characters;
-  return {words ? Cut::WordsAndPunctuation : Cut::Characters, labels ? Cut::Whole : of_pairs};
-}
-
-/// Also raises `longest` to the most tokens in a cell.
-Vocabulary vocabulary_of(const Table& table, std::string Row::* column, Cut cut,
-                         std::int64_t& longest) {
-  std::set<std::string> all;
-  for (const Row& row : table.rows) {
-    const std::vector<std::string> pieces = pieces_of(row.*column, cut);
-    TORCH_CHECK(std::ssize(pieces) < kLongestCell, table.source, ", line ", row.line,
-                ": a cell has ", pieces.size(), " tokens, but the limit is ", kLongestCell - 1);
-    longest = std::max(longest, std::ssize(pieces));
-    all.insert(pieces.begin(), pieces.end());
+  void add(const Table& table, std::string_view Row::* side, Cut cut) {
+    for (const Row row : table.rows()) {
+      const std::vector<std::string_view> more = pieces_of(row.*side, cut);
+      TORCH_CHECK(std::ssize(more) < kLongestCell, table.place_of(row.line), ": a cell has ",
+                  more.size(), " tokens, but the limit is ", kLongestCell - 1);
+      longest = std::max(longest, std::ssize(more));
+      total += static_cast<double>(more.size());
+      pieces.insert(more.begin(), more.end());
+    }
   }
-  return {cut, {all.begin(), all.end()}};
-}
+
+  Vocabulary vocabulary(Cut cut) const {
+    std::vector<std::string> sorted(pieces.begin(), pieces.end());
+    std::ranges::sort(sorted);
+    return {cut, std::move(sorted)};
+  }
+
+  /// With their padding, in a batch on a CPU that has the longest cell.
+  double tokens_in(std::int64_t batch, std::int64_t rows) const {
+    const auto size = static_cast<double>(batch);
+    return std::max(size / static_cast<double>(EncodedRows::batches_on_cpu(batch)) *
+                        static_cast<double>(longest + 1),
+                    size * (total / static_cast<double>(rows) + 1));
+  }
+};
 
 void check_labels(const Vocabulary& labels, const Table& table) {
   constexpr std::int64_t kFew = 20;
-  TORCH_CHECK(labels.size() >= 2, table.source,
+  TORCH_CHECK(labels.size() >= 2, table.origin().source,
               " has only one label, so there is nothing to learn");
-  TORCH_CHECK(labels.size() <= std::max(kFew, std::ssize(table.rows) / 2), table.source, " has ",
-              labels.size(), " different labels in ", table.rows.size(),
+  TORCH_CHECK(labels.size() <= std::max(kFew, table.size() / 2), table.origin().source, " has ",
+              labels.size(), " different labels in ", table.size(),
               " rows; choose the columns with --columns TEXT,LABEL");
 }
 
-void check_fits(const RowModel& model, std::int64_t longest) {
-  TransformerOptions both = model.recipe.model;
-  both.vocab_size = model.inputs.size() + model.answers.size();
-  both.check();
+/// A batch has so many tokens of inputs and of answers in the host's memory.
+void check_fits(const RowModel& model, double input_tokens, double answer_tokens) {
+  TransformerOptions stack = model.recipe.model;
+  stack.vocab_size = model.inputs.size() + model.answers.size();
+  stack.check();
   model.recipe.train.check();
-  // As a bound: weights, gradients, two moments and a copy, for an encoder and a larger decoder.
-  constexpr double kStacks = 2.5;
-  const double parameters = kStacks * both.parameter_count();
-  both.vocab_size = model.answers.size();
-  const double tokens =
-      static_cast<double>(model.recipe.train.batch) * static_cast<double>(longest);
-  constexpr double kBytesOfModulesInALayer = 3e4;
+  // A decoder is half as large again as an encoder, and only an answer's tokens have logits.
+  const double decoders = model.answers.cut() == Cut::Whole ? 0 : 1.5;
+  const auto embeddings =
+      static_cast<double>((stack.vocab_size + model.answers.size()) * stack.width);
+  stack.vocab_size = 0;
+  const double activations =
+      (input_tokens + decoders * answer_tokens) * stack.activations_per_token() +
+      3 * answer_tokens * static_cast<double>(model.answers.size());
+  // Weights, gradients, two moments and a copy to save.
   train::check_fits_in_memory(
-      (5 * parameters + tokens * both.activations_per_token()) * sizeof(float) +
-          kBytesOfModulesInALayer * static_cast<double>(both.layers),
+      (5 * ((1 + decoders) * stack.parameter_count() + embeddings) + activations) * sizeof(float) +
+          (1 + 2 * decoders) * stack.bytes_of_modules(),
       "this model is too large: training it", "; lower model.width, model.layers or train.batch");
-}
-
-std::string as_json_lines(const Table& table) {
-  std::string lines;
-  for (const Row& row : table.rows) {
-    lines += nlohmann::ordered_json{{"input", row.input}, {"answer", row.answer}}.dump() + '\n';
-  }
-  return lines;
 }
 
 /// The sum of `figure(logits, batch)` over the batches that hold the rows with these `numbers`.
@@ -104,31 +97,35 @@ at::Tensor totals_of_batch(const at::Tensor& logits, const RowBatch& batch) {
 
 }  // namespace
 
-RowPlan plan_for(const Recipe& recipe, const Table& table) {
+RowPlan plan_for(const Recipe& recipe, const Table& table, at::Device device) {
   TORCH_CHECK(recipe.data.length == 0 && recipe.data.symbols == DataOptions().symbols,
               "data.length and data.symbols are not for a table, whose rows give the sizes");
   TORCH_CHECK(recipe.data.task == Task::Pairs || recipe.model.tied,
               "model.tied is not for labels, which have no embedding");
   const auto [input_cut, answer_cut] = cuts_for(recipe.data, table);
-  const auto [training, held_out] = split_by_input(table, recipe.data.held_out, input_cut);
-  std::int64_t longest = 0;
-  vocabulary_of(held_out, &Row::input, input_cut,
-                longest);  // whose own tokens would stay untrained
-  RowPlan plan{{recipe, vocabulary_of(training, &Row::input, input_cut, longest),
-                vocabulary_of(table, &Row::answer, answer_cut, longest)},
-               training,
-               held_out};
+  SplitTable rows = split_by_input(table, recipe.data);
+  Column inputs;
+  Column answers;
+  inputs.add(rows.training, &Row::input, input_cut);
+  Vocabulary trained = inputs.vocabulary(input_cut);  // those held out would stay untrained
+  inputs.add(rows.held_out, &Row::input, input_cut);
+  answers.add(table, &Row::answer, answer_cut);
+  RowPlan plan{{recipe, std::move(trained), answers.vocabulary(answer_cut)}, std::move(rows)};
   if (answer_cut == Cut::Whole) {
     check_labels(plan.model.answers, table);
   }
   if (std::int64_t& context = plan.model.recipe.model.context; context == 0) {
+    const std::int64_t longest = std::max(inputs.longest, answers.longest);
     context = std::min(2 * (longest + 1), kLongestCell);  // with room for longer inputs later
   }
-  check_fits(plan.model, longest + 1);
+  const std::int64_t batch =
+      device.is_cpu() ? recipe.train.batch : 0;  // a GPU reports its own lack
+  check_fits(plan.model, inputs.tokens_in(batch, table.size()),
+             answers.tokens_in(batch, table.size()));
   return plan;
 }
 
-Objective row_objective(RowPlan& plan, at::Device device,
+Objective row_objective(RowPlan& plan, at::Device device, const std::filesystem::path& run,
                         const std::function<void(double)>& on_progress) {
   RowModel& model = plan.model;
   const TrainOptions options = model.recipe.train;
@@ -141,17 +138,17 @@ Objective row_objective(RowPlan& plan, at::Device device,
   load_module(*model.network, nn::copies_of(nn::parts_of(first)));
   model.network->to(device);
 
-  const auto training = std::make_shared<const EncodedRows>(model.encoded(plan.training));
-  const auto held_out = std::make_shared<const EncodedRows>(model.encoded(plan.held_out));
+  const std::string fingerprint = plan.rows.fingerprint();  // first, since it needs memory
+  const auto training = std::make_shared<const EncodedRows>(model.encoded(plan.rows.training));
+  const auto held_out = std::make_shared<const EncodedRows>(model.encoded(plan.rows.held_out));
   plan.mean_tokens = std::llround(training->mean_tokens());
-  const auto held_out_lines = std::make_shared<const std::string>(as_json_lines(plan.held_out));
+  const auto held_out_lines = std::make_shared<std::string>();
+  append_json_lines(plan.rows.held_out, *held_out_lines);
   Objective objective{.model = model.network,
                       .hidden_matrices = model.network->hidden_matrices(),
                       .identity = fields_in("model", model.recipe)};
   objective.identity.merge(fields_in("data", model.recipe));
-  objective.identity["the table"] =
-      c10::str(training->size() + held_out->size(), " rows with hash ",
-               c10::sha1(as_json_lines(plan.training) + *held_out_lines).str().substr(0, 16));
+  objective.identity[kTableKey] = fingerprint;
   objective.shares_batches = true;
   const ProcessGroup group;
   // The host draws a step's rows, so that it knows their length without waiting for a GPU.
@@ -170,13 +167,21 @@ Objective row_objective(RowPlan& plan, at::Device device,
           return sum_over_batches(*network, *training, own, *length, loss_of_batch);
         });
   };
+  objective.targets = [=](std::int64_t batch) {
+    return training->targets_in(drawn[batch % options.accumulation]);
+  };
   objective.evaluate = [=](bool whole) {
     return score(model, *held_out, whole ? INT64_MAX : options.eval_sequences,
                  {on_progress, group});
   };
+  const bool is_private = plan.rows.held_out.origin().is_private;
   objective.export_model = [=](const std::filesystem::path& directory) {
     save_row_model(model, directory);
-    io::write_atomically(directory / kHeldOutFile, *held_out_lines);
+    if (directory == run) {
+      io::write_atomically(run / kHeldOutFile, *held_out_lines,
+                           is_private ? io::Readers::Owner : io::Readers::Usual);
+      std::filesystem::remove(run / train::kBestFolder / kHeldOutFile);  // format 2 kept a copy
+    }
   };
   objective.exported_files = {kHeldOutFile};
   return objective;

@@ -1,48 +1,31 @@
 #include "tasks/rows/rows.h"
 
 #include <ATen/ATen.h>
-#include <c10/util/hash.h>
 
 #include <bit>
-#include <set>
 
-#include "headwise/train/dataset.h"
+#include "text/token_buffer.h"
 
 namespace headwise::tasks {
 
-std::array<Table, 2> split_by_input(const Table& table, double share, Cut cut) {
-  TORCH_CHECK(share > 0 && share < 1, "data.held_out must be in (0, 1), but is ", share);
-  std::vector<std::string> hashes;  // of what the model sees, so that blanks make no new input
-  hashes.reserve(table.rows.size());
-  for (const Row& row : table.rows) {
-    hashes.push_back(c10::sha1(c10::Join("\n", pieces_of(row.input, cut))).str());
+EncodedRows::Sequences::Sequences(
+    const Table& table, const std::function<std::vector<std::int64_t>(const Row&)>& encode,
+    std::int64_t vocabulary_size, at::Device device)
+    : starts(at::empty({table.size()}, at::kInt)), lengths(at::empty_like(starts)) {
+  text::TokenBuffer joined;
+  auto* start = starts.data_ptr<std::int32_t>();
+  auto* length = lengths.data_ptr<std::int32_t>();
+  for (const Row row : table.rows()) {
+    const std::vector<std::int64_t> one = encode(row);
+    *start++ = static_cast<std::int32_t>(joined.size());
+    *length++ = static_cast<std::int32_t>(one.size());
+    joined.append(one, vocabulary_size);
+    longest = std::max(longest, std::ssize(one));
   }
-  const std::set<std::string> distinct(hashes.begin(), hashes.end());
-  const auto wanted =
-      std::max<std::int64_t>(std::llround(share * static_cast<double>(distinct.size())), 1);
-  TORCH_CHECK(wanted < std::ssize(distinct), table.source, " has ", distinct.size(),
-              " distinct inputs, which is too few to hold some out and train on the rest");
-  const std::string& first_trained = *std::next(distinct.begin(), wanted);
-  std::array<Table, 2> parts{Table{table.source}, Table{table.source}};
-  for (std::size_t i = 0; i < hashes.size(); ++i) {
-    parts.at(hashes[i] < first_trained ? 1 : 0).rows.push_back(table.rows[i]);
-  }
-  return parts;
-}
-
-EncodedRows::Sequences::Sequences(const std::vector<std::vector<std::int64_t>>& all,
-                                  at::Device device) {
-  std::vector<std::int64_t> joined;
-  std::vector<std::int64_t> sizes;
-  for (const std::vector<std::int64_t>& one : all) {
-    joined.insert(joined.end(), one.begin(), one.end());
-    sizes.push_back(std::ssize(one));
-    longest = std::max(longest, sizes.back());
-  }
-  joined.resize(joined.size() + longest);  // for the padding of the last to read
-  tokens = at::tensor(joined).to(device);
-  lengths = at::tensor(sizes).to(device);
-  starts = lengths.cumsum(0) - lengths;
+  joined.append(std::vector<std::int64_t>(longest), vocabulary_size);  // for the last one's padding
+  tokens = std::move(joined).finish().to(device);
+  starts = starts.to(device);
+  lengths = lengths.to(device);
 }
 
 std::pair<at::Tensor, at::Tensor> EncodedRows::Sequences::padded(const at::Tensor& numbers,
@@ -51,38 +34,42 @@ std::pair<at::Tensor, at::Tensor> EncodedRows::Sequences::padded(const at::Tenso
   const std::int64_t width = tokens.is_cpu()
                                  ? std::max<std::int64_t>(own_lengths.max().item<std::int64_t>(), 1)
                                  : std::min(length, longest);
-  const at::Tensor places = at::arange(width, tokens.options());
-  return {tokens.take(starts.index_select(0, numbers).unsqueeze(1) + places), places < own_lengths};
+  const at::Tensor places = at::arange(width, numbers.options());
+  return {tokens.take(starts.index_select(0, numbers).unsqueeze(1) + places).to(at::kLong),
+          places < own_lengths};
 }
 
 EncodedRows::EncodedRows(const Table& table, const Vocabulary& inputs, const Vocabulary& answers,
                          std::int64_t context, at::Device device) {
-  std::vector<std::vector<std::int64_t>> all_inputs;
-  std::vector<std::vector<std::int64_t>> all_answers;
-  std::vector<std::int64_t> is_whole;
-  std::vector<std::int64_t> longer_cells;
-  for (const Row& row : table.rows) {
-    std::vector<std::int64_t>& input = all_inputs.emplace_back(inputs.encode(row.input, unseen_));
-    input.insert(input.begin(), Vocabulary::kBoundary);
+  const auto checked = [&](const Row& row, std::vector<std::int64_t> tokens) {
+    TORCH_CHECK(std::ssize(tokens) <= context, table.place_of(row.line), ": a cell has ",
+                tokens.size() - 1, " tokens, but the model's context of ", context,
+                " has room for ", context - 1);
+    return tokens;
+  };
+  const auto encode_input = [&](const Row& row) {
+    std::vector<std::int64_t> tokens = inputs.encode(row.input, unseen_);
+    tokens.insert(tokens.begin(), Vocabulary::kBoundary);
+    return checked(row, std::move(tokens));
+  };
+  is_whole_ = at::empty({table.size()}, at::kBool);
+  bool* is_whole = is_whole_.data_ptr<bool>();
+  const auto encode_answer = [&](const Row& row) {
     Unseen in_answer;
-    std::vector<std::int64_t>& answer =
-        all_answers.emplace_back(answers.encode(row.answer, in_answer));
+    std::vector<std::int64_t> tokens = answers.encode(row.answer, in_answer);
     if (answers.cut() != Cut::Whole) {
-      answer.push_back(Vocabulary::kBoundary);
+      tokens.push_back(Vocabulary::kBoundary);
     }
-    is_whole.push_back(in_answer.empty() ? 1 : 0);
+    *is_whole++ = in_answer.empty();
     for (const auto& [piece, count] : in_answer) {
       unseen_[piece] += count;
     }
-    const std::int64_t longer =
-        longer_cells.emplace_back(std::max(std::ssize(input), std::ssize(answer)));
-    TORCH_CHECK(longer <= context, table.source, ", line ", row.line, ": a cell has ", longer - 1,
-                " tokens, but the model's context of ", context, " has room for ", context - 1);
-  }
-  inputs_ = {all_inputs, device};
-  answers_ = {all_answers, device};
-  is_whole_ = at::tensor(is_whole).to(device, at::kBool);
-  longer_cells_ = at::tensor(longer_cells);
+    return checked(row, std::move(tokens));
+  };
+  inputs_ = {table, encode_input, inputs.size(), device};
+  answers_ = {table, encode_answer, answers.size(), device};
+  is_whole_ = is_whole_.to(device);
+  longer_cells_ = at::maximum(inputs_.lengths.cpu(), answers_.lengths.cpu());
 }
 
 double EncodedRows::mean_tokens() const {
@@ -100,11 +87,14 @@ std::int64_t EncodedRows::length_for(const at::Tensor& numbers) const {
   return static_cast<std::int64_t>(std::bit_ceil(std::max<std::uint64_t>(needed, kShortest)));
 }
 
-std::vector<RowBatch> EncodedRows::batches(const at::Tensor& numbers, std::int64_t length) const {
-  constexpr std::int64_t kLeastRows =
-      32;  // in a smaller batch, the calls cost more than the padding
+std::int64_t EncodedRows::batches_on_cpu(std::int64_t rows) {
+  constexpr std::int64_t kLeastRows = 32;  // with fewer, the calls cost more than the padding
   constexpr std::int64_t kMostBatches = 4;
-  const std::int64_t count = std::min(numbers.numel() / kLeastRows, kMostBatches);
+  return std::clamp<std::int64_t>(rows / kLeastRows, 1, kMostBatches);
+}
+
+std::vector<RowBatch> EncodedRows::batches(const at::Tensor& numbers, std::int64_t length) const {
+  const std::int64_t count = batches_on_cpu(numbers.numel());
   if (!numbers.is_cpu() || count < 2) {
     return {batch(numbers, length)};
   }

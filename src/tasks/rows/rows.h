@@ -1,29 +1,14 @@
-// Rows of an input and its answer, from text to padded batches.
+// A table's rows as tokens, and as padded batches.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
-#include "tasks/rows/vocabulary.h"
+#include "tasks/rows/table.h"
 
 namespace headwise::tasks {
 
 /// Of the tokens in a cell, with the boundary.
 constexpr std::int64_t kLongestCell = 4096;
-
-struct Row {
-  std::string input;
-  std::string answer;
-  std::int64_t line = 0;  // in its file, for messages
-};
-
-struct Table {
-  std::string source;
-  std::vector<Row> rows;
-};
-
-/// Holds out `share` of the distinct inputs, chosen by a hash, with all the rows that have them.
-/// Gives the rows to train on and then those. Throws if either part would be empty.
-std::array<Table, 2> split_by_input(const Table& table, double share, Cut cut);
 
 struct RowBatch {
   at::Tensor inputs;    // [B,S]: the boundary, the input, and padding
@@ -41,6 +26,8 @@ class EncodedRows {
   std::int64_t size() const { return is_whole_.numel(); }
   double mean_tokens() const;
   const Unseen& unseen() const { return unseen_; }
+  /// Whether the model saw nothing of any input.
+  bool has_no_inputs() const { return inputs_.longest == 1; }
   /// How many targets the rows with these numbers have.
   at::Tensor targets_in(const at::Tensor& numbers) const;
 
@@ -49,16 +36,21 @@ class EncodedRows {
   /// The rows with these numbers. A CPU gets a few batches of rows of like length, each padded only
   /// as far as it needs. A GPU gets one batch, whose sizes depend only on their `length_for`.
   std::vector<RowBatch> batches(const at::Tensor& numbers, std::int64_t length) const;
+  /// How many batches a CPU makes of so many rows.
+  static std::int64_t batches_on_cpu(std::int64_t rows);
 
  private:
   /// Sequences of tokens, back to back.
   struct Sequences {
     Sequences() = default;
-    Sequences(const std::vector<std::vector<std::int64_t>>& all, at::Device device);
+    /// `encode` gives a row's tokens, which are below `vocabulary_size`.
+    Sequences(const Table& table,
+              const std::function<std::vector<std::int64_t>(const Row&)>& encode,
+              std::int64_t vocabulary_size, at::Device device);
     /// The tokens [B,L], which are arbitrary beyond a sequence's end, and where they are real.
     std::pair<at::Tensor, at::Tensor> padded(const at::Tensor& numbers, std::int64_t length) const;
 
-    at::Tensor tokens;
+    at::Tensor tokens;  // these three in narrow types
     at::Tensor starts;
     at::Tensor lengths;
     std::int64_t longest = 1;

@@ -7,26 +7,25 @@
 
 namespace headwise::tasks {
 
-std::vector<std::string> pieces_of(std::string_view text, Cut cut) {
+std::vector<std::string_view> pieces_of(std::string_view text, Cut cut) {
   if (cut == Cut::Whole) {
-    return {std::string(text)};
+    return {text};
   }
-  std::vector<std::string> pieces;
+  std::vector<std::string_view> pieces;
+  pieces.reserve(text.size());
   bool in_word = false;
-  for (const char32_t c : text::from_utf8(text, "the text")) {
-    const bool is_ascii = c < 0x80;
-    if (cut != Cut::Characters && is_ascii && std::isspace(static_cast<int>(c)) != 0) {
-      in_word = false;
-      continue;
+  for (const char& byte : text) {
+    const auto c = static_cast<unsigned char>(byte);
+    const bool is_blank = cut != Cut::Characters && c < 0x80 && std::isspace(c) != 0;
+    const bool stands_alone = cut == Cut::Characters ||
+                              (cut == Cut::WordsAndPunctuation && c < 0x80 && std::ispunct(c) != 0);
+    const bool continues_a_character = (c & 0xc0) == 0x80;
+    if (continues_a_character || (in_word && !stands_alone && !is_blank)) {
+      pieces.back() = {pieces.back().data(), pieces.back().size() + 1};
+    } else if (!is_blank) {
+      pieces.emplace_back(&byte, 1);
     }
-    const bool stands_alone =
-        cut == Cut::Characters ||
-        (cut == Cut::WordsAndPunctuation && is_ascii && std::ispunct(static_cast<int>(c)) != 0);
-    if (stands_alone || !in_word) {
-      pieces.emplace_back();
-    }
-    pieces.back() += text::to_utf8({&c, 1});
-    in_word = !stands_alone;
+    in_word = !stands_alone && !is_blank;
   }
   return pieces;
 }
@@ -40,24 +39,26 @@ Vocabulary::Vocabulary(Cut cut, std::vector<std::string> pieces)
 }
 
 std::vector<std::int64_t> Vocabulary::encode(std::string_view text, Unseen& unseen) const {
-  const auto are_known = [&](const std::vector<std::string>& pieces) {
-    return std::ranges::all_of(pieces,
-                               [&](const std::string& piece) { return tokens_.contains(piece); });
-  };
-  std::vector<std::string> pieces = pieces_of(text, cut_);
-  if (!are_known(pieces)) {
-    const auto is_known = [&](std::string_view part) { return are_known(pieces_of(part, cut_)); };
-    pieces = pieces_of(text::respelled(text, is_known), cut_);
-  }
-  std::vector<std::int64_t> tokens;
-  for (const std::string& piece : pieces) {
-    if (const auto found = tokens_.find(piece); found != tokens_.end()) {
-      tokens.push_back(found->second);
-    } else {
-      ++unseen[piece];
+  const auto tokens_in = [&](std::string_view part, Unseen& lacking) {
+    std::vector<std::int64_t> tokens;
+    tokens.reserve(part.size());
+    for (const std::string_view piece : pieces_of(part, cut_)) {
+      if (const auto found = tokens_.find(piece); found != tokens_.end()) {
+        tokens.push_back(found->second);
+      } else {
+        ++lacking[std::string(piece)];
+      }
     }
-  }
-  return tokens;
+    return tokens;
+  };
+  const auto is_known = [&](std::string_view part) {
+    Unseen lacking;
+    tokens_in(part, lacking);
+    return lacking.empty();
+  };
+  Unseen lacking;
+  std::vector<std::int64_t> tokens = tokens_in(text, lacking);
+  return lacking.empty() ? tokens : tokens_in(text::respelled(text, is_known), unseen);
 }
 
 std::string Vocabulary::piece(std::int64_t token) const {

@@ -1,12 +1,12 @@
 // The tokens of one column of a table.
 #pragma once
 
-#include <map>
 #include <span>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
-#include "tasks/unseen.h"
+#include "headwise/text/tokenizer.h"
 
 namespace headwise::tasks {
 
@@ -18,7 +18,8 @@ enum class Cut : std::uint8_t {
   Whole,                // a label
 };
 
-std::vector<std::string> pieces_of(std::string_view text, Cut cut);
+/// Parts of `text`, which is valid UTF-8.
+std::vector<std::string_view> pieces_of(std::string_view text, Cut cut);
 
 class Vocabulary {
  public:
@@ -38,11 +39,15 @@ class Vocabulary {
   std::string decode(std::span<const std::int64_t> tokens) const;
 
  private:
+  struct Hash : std::hash<std::string_view> {
+    using is_transparent = void;
+  };
+
   std::int64_t first_token() const { return cut_ == Cut::Whole ? 0 : kBoundary + 1; }
 
   Cut cut_;
   std::vector<std::string> pieces_;
-  std::map<std::string, std::int64_t> tokens_;
+  std::unordered_map<std::string, std::int64_t, Hash, std::equal_to<>> tokens_;
 };
 
 }  // namespace headwise::tasks

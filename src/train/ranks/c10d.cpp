@@ -43,14 +43,65 @@ auto in_contact(const Launch& launch, const Work& work) {
               " s (HEADWISE_RANK_TIMEOUT): ", cause);
 }
 
+using Addresses = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
+
+Addresses addresses_of_store(const Launch& launch, int socket_type) {
+  const addrinfo wanted{.ai_socktype = socket_type};
+  addrinfo* found = nullptr;
+  const int error =
+      getaddrinfo(launch.store_host.c_str(), c10::str(launch.store_port).c_str(), &wanted, &found);
+  TORCH_CHECK(error == 0, launch.store_host, ": ", gai_strerror(error));
+  return {found, freeaddrinfo};
+}
+
+/// The store has no password, and left to itself it would listen on every interface.
+int socket_for_store(const Launch& launch) {
+  const Addresses all = addresses_of_store(launch, SOCK_STREAM);
+  int reason = 0;
+  for (const addrinfo* each = all.get(); each != nullptr; each = each->ai_next) {
+    const int listener = socket(each->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    const int on = 1;
+    setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
+    if (bind(listener, each->ai_addr, each->ai_addrlen) == 0) {
+      return listener;
+    }
+    reason = errno;
+    close(listener);
+  }
+  TORCH_CHECK(false, "cannot listen on MASTER_ADDR ", launch.store_host, ", port ",
+              launch.store_port, ": ", std::generic_category().message(reason));
+}
+
+/// The address from which this machine reaches the store. Gloo's own default is that of the
+/// machine's name, which is often one that other machines cannot reach.
+std::string own_address(const Launch& launch) {
+  const Addresses all = addresses_of_store(launch, SOCK_DGRAM);  // connecting one sends nothing
+  for (addrinfo* found = all.get(); found != nullptr; found = found->ai_next) {
+    const int probe = socket(found->ai_family, SOCK_DGRAM, 0);
+    const auto closing = c10::make_scope_exit([&] { close(probe); });
+    std::array<char, NI_MAXHOST> text{};
+    if (connect(probe, found->ai_addr, found->ai_addrlen) == 0 &&
+        getsockname(probe, found->ai_addr, &found->ai_addrlen) == 0 &&
+        getnameinfo(found->ai_addr, found->ai_addrlen, text.data(), text.size(), nullptr, 0,
+                    NI_NUMERICHOST) == 0) {
+      return text.data();
+    }
+  }
+  TORCH_CHECK(false, "there is no route to ", launch.store_host);
+}
+
 /// A part of the store that no earlier attempt has used. The store outlives a restart, and
 /// machines do not agree on how many there have been. So each rank takes a new ticket, and rank 0
 /// answers its latest ticket with the attempt's number until the rank confirms it.
 StorePointer store_of_this_attempt(const Launch& launch) {
   static const StorePointer kStore = c10::make_intrusive<c10d::TCPStore>(
       launch.store_host,
-      c10d::TCPStoreOptions{
-          .port = launch.store_port, .isServer = launch.serves_store, .timeout = launch.timeout});
+      c10d::TCPStoreOptions{.port = launch.store_port,
+                            .isServer = launch.serves_store,
+                            .timeout = launch.timeout,
+                            .masterListenFd = launch.serves_store
+                                                  ? std::optional(socket_for_store(launch))
+                                                  : std::nullopt});
   const auto tickets = [](std::int64_t rank) { return c10::str("headwise/tickets/", rank); };
   const auto answer = [&](std::int64_t rank, std::int64_t taken) {
     return c10::str(tickets(rank), '/', kStore->add(tickets(rank), taken));
@@ -69,29 +120,6 @@ StorePointer store_of_this_attempt(const Launch& launch) {
     }
   }
   return store;
-}
-
-/// The address from which this machine reaches the store. Gloo's own default is that of the
-/// machine's name, which is often one that other machines cannot reach.
-std::string own_address(const Launch& launch) {
-  const addrinfo wanted{.ai_socktype = SOCK_DGRAM};  // connecting one sends nothing
-  addrinfo* found = nullptr;
-  const int error =
-      getaddrinfo(launch.store_host.c_str(), c10::str(launch.store_port).c_str(), &wanted, &found);
-  TORCH_CHECK(error == 0, launch.store_host, ": ", gai_strerror(error));
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> all(found, freeaddrinfo);
-  for (; found != nullptr; found = found->ai_next) {
-    const int probe = socket(found->ai_family, SOCK_DGRAM, 0);
-    const auto closing = c10::make_scope_exit([&] { close(probe); });
-    std::array<char, NI_MAXHOST> text{};
-    if (connect(probe, found->ai_addr, found->ai_addrlen) == 0 &&
-        getsockname(probe, found->ai_addr, &found->ai_addrlen) == 0 &&
-        getnameinfo(found->ai_addr, found->ai_addrlen, text.data(), text.size(), nullptr, 0,
-                    NI_NUMERICHOST) == 0) {
-      return text.data();
-    }
-  }
-  TORCH_CHECK(false, "there is no route to ", launch.store_host);
 }
 
 /// It needs a thread of its own, whose scheduling it changes.

@@ -1,10 +1,32 @@
-#include "tasks/unseen_characters.h"
+#include "tasks/unseen.h"
 
 #include <ATen/ATen.h>
 
+#include <ranges>
 #include <set>
 
+#include "io/json.h"
+
 namespace headwise::tasks {
+
+void check_some_is_seen(bool has_tokens, const Unseen& unseen) {
+  const auto pieces = std::views::keys(unseen);
+  TORCH_CHECK(has_tokens || unseen.empty(), "the model never saw any of this input: ",
+              io::brief(std::vector<std::string>(pieces.begin(), pieces.end())));
+}
+
+std::string seen_part_of(const std::string& prompt, const Tokenizer& tokenizer, Unseen& unseen) {
+  const auto* characters = dynamic_cast<const CharacterTokenizer*>(&tokenizer);
+  if (characters == nullptr) {
+    return prompt;
+  }
+  std::string seen;
+  for (const std::int64_t token : characters->encode(prompt, unseen)) {
+    seen += characters->decode(token);
+  }
+  check_some_is_seen(!seen.empty(), unseen);
+  return unseen.empty() ? prompt : seen;
+}
 
 Unseen unseen_characters(const Corpus& corpus, const Tokenizer& tokenizer) {
   Unseen unseen;
@@ -22,19 +44,6 @@ Unseen unseen_characters(const Corpus& corpus, const Tokenizer& tokenizer) {
     }
   }
   return unseen;
-}
-
-Corpus without(Corpus corpus, const Unseen& unseen) {
-  std::vector<std::int64_t> tokens;
-  for (const auto& entry : unseen) {
-    tokens.push_back(corpus.tokenizer->encode(entry.first)[0]);
-  }
-  if (!tokens.empty()) {
-    corpus.tokens = corpus.tokens.masked_select(
-        at::isin(corpus.tokens, at::tensor(tokens).to(corpus.tokens.scalar_type()),
-                 /*assume_unique=*/false, /*invert=*/true));
-  }
-  return corpus;
 }
 
 LanguageModel with_tokens_for(LanguageModel model, const Unseen& unseen) {
