@@ -60,7 +60,8 @@ class EvalCommand {
     const auto score = [&](const tasks::EncodedRows& some) {
       return tasks::score(model, some, INT64_MAX, {occasional_progress("scored")});
     };
-    if (const auto stored = tasks::StoredTable::of(run_of(directory_))) {
+    if (const auto stored =
+            identity_of_run().empty() ? std::nullopt : tasks::StoredTable::of(run_of(directory_))) {
       if (const std::optional<tasks::Table> part = stored->held_out_part_of(read.table)) {
         held_out_ = score(model.encoded(*part));
       }
@@ -94,8 +95,7 @@ class EvalCommand {
     const Corpus corpus =
         retokenize(read_texts(texts_, encoding_, directory_, report()), model.tokenizer, &unseen_);
     tasks::check_some_is_seen(corpus.tokens.numel() > 0, unseen_);
-    if (Identity run = train::facts_of_run(run_of(directory_)).identity;
-        run[tasks::kTextKey] == corpus.fingerprint) {
+    if (Identity run = identity_of_run(); run[tasks::kTextKey] == corpus.fingerprint) {
       const auto parts =
           tasks::as_in_run(text_dataset(corpus, data, model.recipe.model, device), run);
       if (tasks::files_fingerprint(*parts) == run[tasks::kFilesKey]) {
@@ -113,6 +113,13 @@ class EvalCommand {
     return tasks::score(model.transformer, data, INT64_MAX,
                         std::max<std::int64_t>(std::min(fit, model.recipe.train.batch), 1),
                         {occasional_progress("scored")});
+  }
+
+  /// A model can be scored whatever has become of its run's checkpoint.
+  Identity identity_of_run() const try {
+    return train::facts_of_run(run_of(directory_)).identity;
+  } catch (const c10::Error&) {
+    return {};
   }
 
   std::ostream& report() const { return json_ ? std::cerr : std::cout; }

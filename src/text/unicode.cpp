@@ -13,9 +13,9 @@ namespace headwise {
 namespace text {
 namespace {
 
-std::string normalized(std::string_view text, UNormalization2Mode mode) {
+std::string normalized(std::string_view text, UNormalization2Mode mode, const char* name = "nfc") {
   UErrorCode status = U_ZERO_ERROR;
-  const icu::Normalizer2* form = icu::Normalizer2::getInstance(nullptr, "nfc", mode, status);
+  const icu::Normalizer2* form = icu::Normalizer2::getInstance(nullptr, name, mode, status);
   TORCH_CHECK(U_SUCCESS(status), "ICU cannot normalize text: ", u_errorName(status));
   std::string result;
   return form->normalize(icu::UnicodeString::fromUTF8(text), status).toUTF8String(result);
@@ -48,12 +48,9 @@ std::string valid_utf8(std::string_view bytes) {
 }
 
 std::string folded(std::string_view text) {
-  std::string result;
-  icu::UnicodeString::fromUTF8(normalized(text, UNORM2_COMPOSE))
-      .trim()
-      .foldCase()
-      .toUTF8String(result);
-  return result;
+  std::string plain = normalized(text, UNORM2_COMPOSE, "nfkc_cf");
+  plain.erase(plain.find_last_not_of(" \t\n") + 1);
+  return plain.erase(0, plain.find_first_not_of(" \t\n"));
 }
 
 std::string respelled(std::string_view text,

@@ -14,8 +14,8 @@ std::string to_utf8(std::u32string_view characters);
 /// With U+FFFD for bytes that are not UTF-8.
 std::string valid_utf8(std::string_view bytes);
 
-/// Equal for texts that differ only in letter case, in how their accents are composed, or in the
-/// blanks around them.
+/// Equal for texts that differ only in letter case or width, in how their accents are composed, or
+/// in the blanks around them.
 std::string folded(std::string_view text);
 
 /// Each word or line end that is not known becomes an equivalent that is, if there is one: the

@@ -114,11 +114,13 @@ def test_logits_gradients_and_ten_losses_match_the_baseline(model, train, tmp_pa
     gradients = {name: parameter.grad for name, parameter in twin.named_parameters()}
     assert_close(baseline.packed(load_file(run / "gradients.safetensors")), gradients)
 
-    numbers = iter(range(100))
+    # The twin takes each step's accumulated batches as one.
+    numbers, parts = iter(range(100)), train_options.accumulation
+    train_options.accumulation = 1
 
     def next_batch():
-        number = next(numbers)
-        return record[f"inputs.{number}"], record[f"targets.{number}"]
+        step = [next(numbers) for _ in range(parts)]
+        return [torch.cat([record[f"{name}.{n}"] for n in step]) for name in ("inputs", "targets")]
 
     losses = [loss.item() for loss in baseline.train(twin, train_options, next_batch)]
     # PyTorch's Muon works in bfloat16.

@@ -104,7 +104,7 @@ def test_labels_are_learned_and_unseen_words_are_counted(tmp_path):
     assert "--columns TEXT,LABEL" in refusal(*swapped)
 
 
-@pytest.mark.parametrize(("first", "other"), [("up", "Up"), ("up", "up. "), ("1", "1.0")])
+@pytest.mark.parametrize(("first", "other"), [("up", "Up"), ("up", "up. "), ("up", "\uff55p"), ("1", "1.0")])
 def test_labels_that_are_spelled_almost_alike_need_a_flag(first, other, tmp_path):
     (tmp_path / "t").write_text(headed(enumerate([first, "down", other, "downs"] * 5)))
     message = refusal(*start("labels", tmp_path / "t", tmp_path / "run"))

@@ -169,7 +169,7 @@ Dialect dialect_of(std::string_view text, const std::string& source, char given,
   if (given != 0 || kHint.matches(text.substr(0, text.find('\n')))) {
     return dialect_with(given != 0 ? given : text[4], text);
   }
-  const std::string_view sample = text.substr(0, text.find('\n', 1 << 16));
+  const std::string_view sample = text.substr(0, text.find('\n', 1 << 16)).substr(0, 1 << 20);
   std::multimap<std::tuple<std::int64_t, bool, bool>, std::pair<char, std::string>> readings;
   for (const char separator : candidates) {
     const Dialect dialect = dialect_with(separator, sample);
