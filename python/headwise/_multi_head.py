@@ -96,7 +96,7 @@ class MultiHeadBase(ProjectingAttention):
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         if (gate := self.head_gate) is not None:
             destination[prefix + "head_gate"] = gate if keep_vars else gate.detach()
 

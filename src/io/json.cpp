@@ -57,7 +57,7 @@ std::string without_python_words(std::string_view text, bool as_null) {
     } else {
       strict += as_null ? "null" : c10::str('"', piece, '"');
     }
-    in_string ^= piece == "\"";
+    in_string = in_string != (piece == "\"");
     text.remove_prefix(piece.size());
   }
   return strict;

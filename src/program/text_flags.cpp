@@ -16,8 +16,8 @@ std::optional<Corpus> with_strays(const std::vector<std::string>& texts,
       const bool is_folder = std::filesystem::is_directory(text);
       for (const auto& file : is_folder ? io::files_below(text, is_left_out)
                                         : std::vector<std::filesystem::path>{text}) {
-        if (std::filesystem::file_size(file) >
-            0) {  // it throws for a pipe, which can be read only once
+        // This throws for a pipe, which can be read only once.
+        if (std::filesystem::file_size(file) > 0) {
           files.push_back(file);
         }
       }

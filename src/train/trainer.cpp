@@ -227,7 +227,7 @@ class Trainer::Loop {
     while (go_on && !is_cut_short_ && !finished()) {
       run_steps(steps_until_a_pause());
       record_all();
-      go_on = go_on && !(run_.stop_on_signals && train::stop_signal() != 0);
+      go_on = go_on && (!run_.stop_on_signals || train::stop_signal() == 0);
       if (go_on && !is_cut_short_ && !finished() && is_due(run_.save_every)) {
         save();
       }

@@ -83,6 +83,9 @@ TEST(Tables, ThatCouldBeMisreadAreRefusedWithThePlace) {
   }
   EXPECT_TRUE(refused("0,1,2\n1.5,2,3\n", "numbers or headings", "--skip"));
   EXPECT_TRUE(refused("0\n1.5\n2.5\n", "numbers or headings", "--skip"));
+  EXPECT_TRUE(refused("name,0,1\nthe,1.5,2\n", "numbers or headings", "--skip"));
+  EXPECT_TRUE(refused("token,1,2\nthe,1.5,2\n", "numbers or headings", "--skip"));
+  EXPECT_TRUE(refused("\"A title\"\n1.5,2\n3,4\n", "labels or numbers", "--labels"));
   EXPECT_TRUE(refused("step,x\n0,1.5\n1,2.5\n", "labels or numbers", "--labels"));
   EXPECT_TRUE(refused("1,2\n3,4\n\nSource: a book\n", "line 4", ""));
   EXPECT_TRUE(refused("id,x\n7,1\n9,2", "line 2, column 1", "labels or numbers"));

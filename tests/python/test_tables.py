@@ -104,7 +104,9 @@ def test_labels_are_learned_and_unseen_words_are_counted(tmp_path):
     assert "--columns TEXT,LABEL" in refusal(*swapped)
 
 
-@pytest.mark.parametrize(("first", "other"), [("up", "Up"), ("up", "up. "), ("up", "\uff55p"), ("1", "1.0")])
+@pytest.mark.parametrize(
+    ("first", "other"), [("up", "Up"), ("up", "up. "), ("up", "\uff55p"), ("1", "1.0")]
+)
 def test_labels_that_are_spelled_almost_alike_need_a_flag(first, other, tmp_path):
     (tmp_path / "t").write_text(headed(enumerate([first, "down", other, "downs"] * 5)))
     message = refusal(*start("labels", tmp_path / "t", tmp_path / "run"))
@@ -229,6 +231,8 @@ def test_a_stopped_run_resumes_bit_for_bit(tmp_path):
     assert without_times(tmp_path / "a") == without_times(tmp_path / "b")
     for name in ("model.safetensors", "best/model.safetensors"):
         assert (tmp_path / "a" / name).read_bytes() == (tmp_path / "b" / name).read_bytes()
+    (tmp_path / "b/held_out.jsonl").write_text('{"input": "mine", "answer": "too"}\n')
+    assert "held_out.jsonl was edited" in refusal(*stopped)
     (tmp_path / "t.csv").write_text(headed(ROWS[::-1]))
     assert "the table was" in refusal(*stopped)
 

@@ -46,6 +46,7 @@ namespace torch::nn::init {
   Tensor initializer(headwise::WeightCopy&& /*copy*/, const Arguments&... /*unused*/) { \
     headwise::WeightCopy::refuse_edit();                                                \
   }
+// NOLINTBEGIN(readability-identifier-naming): LibTorch's names
 HEADWISE_REFUSE(zeros_)
 HEADWISE_REFUSE(ones_)
 HEADWISE_REFUSE(constant_)
@@ -58,6 +59,7 @@ HEADWISE_REFUSE(xavier_normal_)
 HEADWISE_REFUSE(xavier_uniform_)
 HEADWISE_REFUSE(kaiming_normal_)
 HEADWISE_REFUSE(kaiming_uniform_)
+// NOLINTEND(readability-identifier-naming)
 #undef HEADWISE_REFUSE
 
 }  // namespace torch::nn::init

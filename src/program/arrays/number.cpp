@@ -29,7 +29,7 @@ std::vector<std::int64_t> sizes_in(const std::string& shape) {
 
 std::string with_plain_numbers(std::string_view text) {
   std::u32string all = text::from_utf8(text, "the matrix");
-  const auto is_in = [](char32_t c, std::u32string_view set) { return set.find(c) != set.npos; };
+  const auto is_in = [](char32_t c, std::u32string_view set) { return set.find(c) < set.size(); };
   for (std::size_t i = 0; i < all.size(); ++i) {
     const char32_t c = all[i];
     const bool follows_digit = i > 0 && all[i - 1] >= '0' && all[i - 1] <= '9';

@@ -45,8 +45,9 @@ at::Tensor parse_printed_tensor(std::string_view text, const std::string& source
     std::int64_t last = width;
     for (std::size_t i = pieces.size(); i-- > 0;) {
       std::string_view piece = pieces[i];
-      const std::int64_t first =
-          i > 0 && pieces[i - 1].starts_with("Columns") ? std::atoll(&pieces[--i][8]) : 0;
+      const std::int64_t first = i > 0 && pieces[i - 1].starts_with("Columns")
+                                     ? std::strtoll(pieces[--i].substr(7).data(), nullptr, 10)
+                                     : 0;
       TORCH_CHECK(first == 0 || piece.starts_with(std::to_string(last)), "columns are missing");
       piece.remove_prefix(first > 0 ? std::to_string(last).size() : 0);
       if (!piece.starts_with('(') && piece.find_first_not_of(" \n") != std::string_view::npos) {

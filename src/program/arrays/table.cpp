@@ -23,7 +23,7 @@ const Pattern kAlmostNumber(R"((?i)n\.?/?a\.?|<na>|null|none|nil|missing|##+|#(?
 const Pattern kLetter(R"(\P{L}*+\p{L}|\[\d*,\d*\])");
 const Pattern kComment(R"( *#(?: .*|\p{L}\p{Ll}\D*)?|```\w*)");
 const Pattern kMarkdownRule(R"((?=.*\|)[\s|:]*+-[-\s|:]*+)");
-const Pattern kLabelHeading("(?i)pos(?:ition)?|tokens?|words?");
+const Pattern kLabels("(?i)pos(?:ition)?|tokens?|words?");
 const Pattern kTotal("(?i)(?:grand )?totals?:?|sum:?");
 const Pattern kPair(R"([-+]?\d+,\d+)");
 const Pattern kLongFraction(R"([-+]?\d,\d+[1-9])");
@@ -40,6 +40,7 @@ bool could_be_number(const std::string& x) { return is_number(x) || kAlmostNumbe
 bool is_word(const std::string& x) { return !could_be_number(x) && !kLetter.prefix_of(x).empty(); }
 std::int64_t words_in(const Cells& cells) { return std::ranges::count_if(cells, is_word); }
 bool is_text(const Cells& x) { return std::ranges::none_of(x, could_be_number) && words_in(x) > 0; }
+bool names_rows(const std::string& x) { return tables::is_index_heading(x) || kLabels.matches(x); }
 
 /// Whether the cells, after any that are empty, are 0, 1, 2, ... or 1, 2, 3, ...
 bool counts_up(const Cells& cells) {
@@ -78,8 +79,11 @@ struct Table {
     if (row.cell(corner).empty() && has_index && (words > 0 || counts_up(row.cells))) {
       return true;
     }
-    require(headings.width == row.width || !counts_up(row.cells) || row.cell(corner) != "0", row,
-            corner, io::brief(row.text), " could be numbers or headings", kAdvice);
+    const Cells numbers(row.cells.begin() + (is_word(row.cells[0]) ? 1 : 0), row.cells.end());
+    const bool may_be_pandas =
+        std::ranges::count(numbers, "0") > 0 || (words > 0 && names_rows(row.cells[0]));
+    require(headings.width == row.width || !counts_up(numbers) || !may_be_pandas, row, corner,
+            io::brief(row.text), " could be numbers or headings", kAdvice);
     return row.cells.size() != last.cells.size() &&
            words > std::max<std::int64_t>(words_in(last.cells), 1);
   }
@@ -109,19 +113,19 @@ struct Table {
     rows.erase(rows.begin(), top);
   }
 
-  /// Leaves the column out if it is `named` by the user, holds no number, or numbers the rows.
-  bool leave_out_column(std::size_t place, std::optional<bool> named) {
+  /// Leaves the column out if it is among the user's `labels`; or else if it is text or an index.
+  bool leave_out_column(std::size_t place, std::int64_t labels = -1) {
+    const auto named = labels < 0 ? std::nullopt : std::optional(std::cmp_less(place, labels));
     Cells cells(rows.size());
     std::ranges::transform(rows, cells.begin(), [&](auto& row) { return row.cell(place); });
     const std::string& heading = headings.cell(place);
     const bool is_empty = heading.empty() && std::ranges::all_of(cells, &std::string::empty);
     const bool may_be_index =
         !is_empty && place == first && array.labels.empty() && headings.cells.size() >= end;
-    const bool is_index =
-        may_be_index && (tables::is_index_heading(heading) || kLabelHeading.matches(heading));
+    const bool is_index = may_be_index && names_rows(heading);
     const bool counts_rows = may_be_index && (is_index || rows.size() > 1) && counts_up(cells);
-    require(named || is_index == counts_rows || heading.empty() ||
-                !std::ranges::all_of(cells, is_number),
+    const bool is_corner = heading.empty() && headings.cells.size() <= headings.width;
+    require(named || is_index == counts_rows || is_corner || !std::ranges::all_of(cells, is_number),
             rows[0], place, "this column could hold labels or numbers", kAdvice);
     if (!named.value_or(is_index || is_text(cells)) || is_empty) {
       return named.value_or(is_empty);
@@ -194,15 +198,11 @@ Array parse_table(std::string_view text, const std::string& source, const TableO
   const std::size_t width = table.end =
       std::max(top.cells.size(), std::min(table.headings.cells.size(), top.width));
   TORCH_CHECK(std::cmp_less(options.labels, width), source, " has no columns left after --labels");
-  while (table.first + 1 < table.end &&
-         table.leave_out_column(table.first,
-                                options.labels < 0
-                                    ? std::nullopt
-                                    : std::optional(std::cmp_less(table.first, options.labels)))) {
+  while (table.first + 1 < table.end && table.leave_out_column(table.first, options.labels)) {
     ++table.first;
   }
   while (table.first + 1 < table.end && table.rows.size() > 1 &&
-         table.leave_out_column(table.end - 1, std::nullopt)) {
+         table.leave_out_column(table.end - 1)) {
     --table.end;
   }
   if (options.separator == 0 && dialect.separator == ',') {

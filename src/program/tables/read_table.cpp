@@ -146,8 +146,8 @@ std::vector<Record> first_rows(std::string_view text, const Dialect& dialect,
 }
 
 /// A run of format 2 took the last rows, with no blanks around a cell and nested JSON as text.
-std::optional<ReadTable> as_stored(std::string_view text, const Dialect& dialect,
-                                   tasks::Table table, const tasks::StoredTable& stored) try {
+bool read_as_stored(std::string_view text, const Dialect& dialect, const tasks::StoredTable& stored,
+                    tasks::Table& table) try {
   const std::vector<Record> rows = first_rows(text, dialect, "", 0, SIZE_MAX);
   const std::size_t first = rows.size() - std::min<std::size_t>(stored.rows, rows.size());
   const Record& top = rows[first > 0 ? first - 1 : 0];
@@ -159,12 +159,9 @@ std::optional<ReadTable> as_stored(std::string_view text, const Dialect& dialect
     };
     table.add({cell(places[0]), cell(places[1]), row.line});
   }
-  const std::string report = c10::str("Read the ", stored.rows, " rows that the run began with\n");
-  return stored.held_out_part_of(table)
-             ? std::optional(ReadTable{table, stored.columns, report, true})
-             : std::nullopt;
+  return stored.held_out_part_of(table).has_value();
 } catch (const std::exception&) {
-  return std::nullopt;  // it was not this dialect
+  return false;  // it was not this dialect
 }
 
 ReadTable read_rows(std::string_view text, const Dialect& dialect, tasks::Table table,
@@ -178,7 +175,7 @@ ReadTable read_rows(std::string_view text, const Dialect& dialect, tasks::Table 
   std::vector<std::string> columns;
   for (const std::size_t place : places) {
     const std::string& name = top.cell(place);
-    const bool names_it = headings && !name.empty() && place_of(name, top.cells) == place;
+    const bool names_it = &top == headings && !name.empty() && place_of(name, top.cells) == place;
     columns.push_back(names_it ? name : std::to_string(place + 1));
   }
   const std::size_t width =
@@ -195,10 +192,9 @@ ReadTable read_rows(std::string_view text, const Dialect& dialect, tasks::Table 
                 ": it repeats the headings; remove it, or keep it with --headings");
     for (const std::size_t i : {0, 1}) {
       const std::string& cell = row.cell(places[i]);
-      TORCH_CHECK(
-          !cell.empty() && cell != kNested, table.place_of(row.line), ": the column ",
-          io::brief(columns[i]),
-          cell.empty() ? " is empty" : " holds a list or an object, not text; see --columns");
+      TORCH_CHECK(!cell.empty() && cell != kNested, table.place_of(row.line), ": the column ",
+                  io::brief(columns[i]),
+                  cell.empty() ? " is empty" : " is a list or object; see --columns");
     }
     table.add({row.cell(places[0]), row.cell(places[1]), row.line});
   });
@@ -225,10 +221,13 @@ ReadTable read_table(const std::filesystem::path& path, const TableOptions& opti
       (source.ends_with(".jsonl") || source.ends_with(".json") || !kJson.prefix_of(text).empty());
   const tasks::Table empty(
       {source, is_json && is_json_document(text) ? "row" : "line", !file.is_public()});
-  for (const char separator : std::string_view(options.stored ? "{,;\t" : "")) {
+  for (const char separator : std::string_view("{,;\t")) {
     for (const Quotes quotes : {Quotes::Standard, Quotes::Stray, Quotes::AreText}) {
-      if (auto read = as_stored(text, {separator, quotes}, empty, *options.stored)) {
-        return std::move(*read);
+      ReadTable read{empty, {}, "The run keeps its rows\n", /*is_as_stored=*/true};
+      if (options.stored &&
+          read_as_stored(text, {separator, quotes}, *options.stored, read.table)) {
+        read.columns = options.stored->columns;
+        return read;
       }
     }
   }

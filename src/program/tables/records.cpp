@@ -77,6 +77,11 @@ struct Group {
 };
 using OnGroup = std::function<void(Group&&)>;
 
+std::string cell_of(const io::Json& value) {
+  const std::string unless_text = value.is_number() || value.is_boolean() ? value.dump() : "";
+  return value.is_string() ? value.get<std::string>() : unless_text;
+}
+
 /// Gives those at `depth`, and keeps nothing else.
 void parse_groups(std::string_view text, int depth, const std::string& place,
                   const OnGroup& on_group) {
@@ -85,11 +90,7 @@ void parse_groups(std::string_view text, int depth, const std::string& place,
   const auto on_event = [&](int level, io::Json::parse_event_t event, const io::Json& json) {
     const bool starts = event == object_start || event == array_start;
     if (level == depth + 1 && (starts || event == key || event == value)) {
-      std::string& cell =
-          (event == key ? group.keys : group.cells).emplace_back(starts ? kNested : "");
-      if (json.is_primitive() && !json.is_null()) {
-        cell = json.is_string() ? json.get<std::string>() : json.dump();
-      }
+      (event == key ? group.keys : group.cells).emplace_back(starts ? kNested : cell_of(json));
     } else if (level == depth && !starts) {
       TORCH_CHECK(event != value, place, ": ", io::brief(json), " is neither an object nor a list");
       event == key ? void(group.name = json) : on_group(std::exchange(group, {}));
@@ -159,11 +160,6 @@ void split_json(std::string_view text, const std::string& source, const OnRecord
 
 }  // namespace
 
-const std::string& Record::cell(std::size_t place) const {
-  static const std::string kEmpty;
-  return place < cells.size() ? cells[place] : kEmpty;
-}
-
 Dialect dialect_of(std::string_view text, const std::string& source, char given,
                    std::string_view candidates, std::int64_t (*merit)(Records)) {
   if (given != 0 || kHint.matches(text.substr(0, text.find('\n')))) {
@@ -211,8 +207,9 @@ bool is_json_document(std::string_view text) {
   const std::string_view start =
       text::Pattern(R"(\s*(?:\[|\{\s*"[^"]*"\s*:)\s*[\[{])").prefix_of(text);
   const std::size_t end = text.find('\n', text.find_first_of("[{"));
-  return !start.empty() && !(end < text.find_last_not_of(" \t\n") &&
-                             io::Json::accept(io::without_python_words(text.substr(0, end), true)));
+  const bool has_more_lines = end < text.find_last_not_of(" \t\n");
+  return !start.empty() && (!has_more_lines ||
+                            !io::Json::accept(io::without_python_words(text.substr(0, end), true)));
 }
 
 bool is_index_heading(std::string_view heading) {

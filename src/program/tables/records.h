@@ -10,6 +10,7 @@ namespace headwise::tables {
 
 /// Stands for a list or an object in a cell of JSON. No UTF-8 text has this byte.
 constexpr std::string_view kNested = "\xff";
+inline const std::string kNoCell;
 
 struct Record {
   std::int64_t line = 0;           // where it starts; 0 for JSON's keys, which come as a first row
@@ -17,7 +18,7 @@ struct Record {
   std::vector<std::string> cells;  // perhaps without the empty ones at the end
   std::size_t width = 0;           // with them
 
-  const std::string& cell(std::size_t place) const;
+  const std::string& cell(std::size_t i) const { return i < cells.size() ? cells[i] : kNoCell; }
 };
 using Records = std::span<const Record>;
 using OnRecord = std::function<void(Record&)>;

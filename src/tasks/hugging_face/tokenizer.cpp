@@ -11,8 +11,9 @@ namespace {
 /// Without the fields that are null, false or empty, which `transformers` writes out.
 io::Json without_defaults(io::Json json) {
   if (json.is_object()) {
-    std::erase_if(json.get_ref<io::Json::object_t&>(),
-                  [](const auto& field) { return field.second.empty() || field.second == false; });
+    std::erase_if(json.get_ref<io::Json::object_t&>(), [](const auto& field) {
+      return field.second.empty() || field.second == io::Json(false);
+    });
   }
   return json;
 }

@@ -46,8 +46,8 @@ std::optional<StoredTable> StoredTable::of(const std::filesystem::path& run) {
   }
   const io::Json json = read_description(source);
   return io::reading(source, [&] {
-    return StoredTable{json.at("columns"), std::atoll(fingerprint.c_str()), fingerprint,
-                       recipe_from_json(json.at("recipe"), source).data};
+    return StoredTable{json.at("columns"), std::strtoll(fingerprint.c_str(), nullptr, 10),
+                       fingerprint, recipe_from_json(json.at("recipe"), source).data};
   });
 }
 

@@ -1,4 +1,5 @@
 #include <ATen/ATen.h>
+#include <fcntl.h>
 #include <torch/utils.h>
 
 #include <unordered_set>
@@ -173,6 +174,15 @@ Objective row_objective(RowPlan& plan, at::Device device, const std::filesystem:
   objective.evaluate = [=](bool whole) {
     return score(model, *held_out, whole ? INT64_MAX : options.eval_sequences,
                  {on_progress, group});
+  };
+  objective.on_resume = [=](const Identity& stored, Identity& /*own*/) {
+    const std::filesystem::path file = run / kHeldOutFile;
+    const bool is_same_table = stored.contains(kTableKey) && stored.at(kTableKey) == fingerprint;
+    TORCH_CHECK(
+        !is_same_table || !std::filesystem::exists(file) ||
+            io::File(file, O_RDONLY).read_all(UINT32_MAX) == *held_out_lines,
+        file.string(),
+        " was edited after the run wrote it, and resuming would overwrite it; move it away first");
   };
   const bool is_private = plan.rows.held_out.origin().is_private;
   objective.export_model = [=](const std::filesystem::path& directory) {
