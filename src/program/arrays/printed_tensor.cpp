@@ -3,6 +3,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/tensor.h>
 
+#include <charconv>
 #include <sstream>
 
 #include "program/arrays/read_array.h"
@@ -45,9 +46,11 @@ at::Tensor parse_printed_tensor(std::string_view text, const std::string& source
     std::int64_t last = width;
     for (std::size_t i = pieces.size(); i-- > 0;) {
       std::string_view piece = pieces[i];
-      const std::int64_t first = i > 0 && pieces[i - 1].starts_with("Columns")
-                                     ? std::strtoll(pieces[--i].substr(7).data(), nullptr, 10)
-                                     : 0;
+      std::int64_t first = 0;
+      if (i > 0 && pieces[i - 1].starts_with("Columns ")) {
+        const std::string_view heading = pieces[--i];
+        std::from_chars(heading.data() + 8, heading.data() + heading.size(), first);
+      }
       TORCH_CHECK(first == 0 || piece.starts_with(std::to_string(last)), "columns are missing");
       piece.remove_prefix(first > 0 ? std::to_string(last).size() : 0);
       if (!piece.starts_with('(') && piece.find_first_not_of(" \n") != std::string_view::npos) {
