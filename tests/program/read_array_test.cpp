@@ -71,7 +71,7 @@ TEST(Tables, ThatCouldBeMisreadAreRefusedWithThePlace) {
   EXPECT_TRUE(refused("1,2\n3,4,5", "line 2, column 3", "ragged"));
   EXPECT_TRUE(refused("1,,2\n3,4,5", "line 1, column 2", "not a number"));
   EXPECT_TRUE(refused("1,x\n3,4", "line 1, column 2", "not a number"));
-  EXPECT_TRUE(refused("l,0\n3,4", "line 1, column 1", "not a number"));
+  EXPECT_TRUE(refused("l,7\n3,4", "line 1, column 1", "not a number"));
   EXPECT_TRUE(refused("#N/A,0\n3,4", "line 1, column 1", "not a number"));
   EXPECT_TRUE(refused("1,2\n3,4\ntotal,6", "line 3, column 1", "not a number"));
   EXPECT_TRUE(refused("a,1\nb,2\nTotal,3", "line 3, column 1", "totals"));
