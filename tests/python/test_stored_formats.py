@@ -3,10 +3,11 @@
 The folders tests/train/version-* were written by those format versions. Never regenerate them.
 """
 
+import json
 import shutil
 
 import pytest
-from conftest import ROOT, headwise, metrics, refusal
+from conftest import ROOT, headwise, losses, metrics, refusal
 
 VERSION_1 = ROOT / "tests/train/version-1"
 
@@ -22,8 +23,7 @@ def test_a_version_1_run_resumes_as_it_did_then(tmp_path):
         "train", run / "recipe.json", "--out", run, "--resume", "--steps", 124, "--device", "cpu"
     )
     assert metrics(run)[:120] == metrics(VERSION_1)
-    losses = [line["loss"] for line in metrics(run)[120:]]
-    assert losses == pytest.approx([0.03857, 0.06871, 0.10449, 0.02266], abs=2e-5)
+    assert losses(run)[120:] == pytest.approx([0.03857, 0.06871, 0.10449, 0.02266], abs=2e-5)
 
 
 def test_a_version_2_run_of_per_head_attention_under_muon_resumes(tmp_path):
@@ -80,3 +80,23 @@ def test_a_run_keeps_the_edition_of_a_recipe_that_it_began_with(first, story, tm
         assert (tmp_path / "by-name" / file).read_bytes() == (
             tmp_path / "by-file" / file
         ).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("task", "prompt", "answer", "loss", "next_losses"),
+    [
+        ("pairs", "abca", "ACBA\n", 0.020731, [0.12463, 0.11734, 0.13080]),
+        ("labels", "a bad film", "down\t0.9660\n", 0.021910, [0.05003, 0.02256, 0.06368]),
+    ],
+)
+def test_a_version_2_model_of_a_table_answers_and_resumes(
+    task, prompt, answer, loss, next_losses, tmp_path
+):
+    folder = shutil.copytree(ROOT / f"tests/train/version-2-{task}", tmp_path / "copy")
+    assert headwise("generate", "run/best", "--prompt", prompt, cwd=folder) == answer
+    scores = json.loads(headwise("eval", "run", "--data", "table.csv", "--json", cwd=folder))
+    assert scores["loss"] == pytest.approx(loss, abs=2e-6)
+    steps = len(metrics(folder / "run"))
+    train = ["train", "recipe.json", "--data", "table.csv", "--out", "run", "--device", "cpu"]
+    headwise(*train, "--resume", "--steps", steps + 3, cwd=folder)
+    assert losses(folder / "run")[steps:] == pytest.approx(next_losses, abs=2e-5)
