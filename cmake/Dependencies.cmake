@@ -63,7 +63,6 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 headwise_require(nlohmann_json::nlohmann_json nlohmann_json 3.11 nlohmann/json v3.11.2)
 if(HEADWISE_BUILD_PROGRAM)
   headwise_require(CLI11::CLI11 CLI11 2.1 CLIUtils/CLI11 v2.1.2)
-  include(${CMAKE_CURRENT_LIST_DIR}/Libcsv.cmake)
 endif()
 
 set(HEADWISE_TORCH_ROOT "" CACHE PATH "LibTorch's folder; empty to search for one")
@@ -79,6 +78,7 @@ message(STATUS "LibTorch ${headwise_torch_version}: ${headwise_torch_root}")
 headwise_import_libtorch("${headwise_torch_root}")
 
 if(HEADWISE_BUILD_TRAINER)
+  include(${CMAKE_CURRENT_LIST_DIR}/Libcsv.cmake)
   # ICU is slow to build, and not with CMake, so the bundle holds it ready-made.
   if(HEADWISE_BUNDLE)
     set(ICU_ROOT ${PROJECT_BINARY_DIR}/icu)

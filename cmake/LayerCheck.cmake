@@ -2,8 +2,9 @@
 # A file follows the longest folder that its path starts with, and may always include its own.
 cmake_policy(VERSION 3.25)
 set(layers
+  "os:"
   "kernel:"
-  "kernel/cpu: kernel"
+  "kernel/cpu: kernel os"
   "kernel/cpu/activation: kernel kernel/cpu"
   "kernel/cpu/attention: kernel kernel/cpu"
   "kernel/cpu/dropout: kernel kernel/cpu"
@@ -13,7 +14,7 @@ set(layers
   "kernel/cpu/rotary: kernel kernel/cpu"
   "kernel/cuda: kernel"
   "gpu:"
-  "ops: kernel/cpu"
+  "ops: kernel/cpu os"
   "ops/layers: ops kernel kernel/cpu/activation kernel/cpu/dropout kernel/cpu/loss kernel/cpu/norm\
    kernel/cpu/product kernel/cpu/rotary"
   "ops/attention: ops kernel ops/attention/backends"
@@ -23,21 +24,21 @@ set(layers
   "charts:"
   "page: io"
   "text: io"
-  "model: nn ops/layers"
-  "train: charts gpu io kernel/cpu nn ops ops/layers"
-  "tasks: io model nn ops/layers text train"
-  "inspect: io nn page tasks"
-  "program: charts gpu inspect io kernel kernel/cpu model nn ops ops/attention\
-   ops/attention/backends page tasks text train"
+  "recipe: io nn ops/layers text"
+  "model: nn ops ops/layers recipe text"
+  "data: io model recipe text"
+  "formats: io model nn os recipe text"
+  "train: charts data formats gpu io kernel/cpu nn ops ops/layers os recipe text"
+  "arrays: data io text"
+  "bench: io kernel kernel/cpu nn ops ops/attention ops/attention/backends os train"
+  "experiments: charts data formats gpu io model nn ops/attention os page recipe text train"
+  "program: arrays bench charts data experiments gpu io kernel/cpu ops/attention/backends os text train"
   "python: nn ops ops/attention page"
   "headwise.h: io nn ops/attention ops/layers page")
 
 # Sets `layer`, and the layers that it `uses`, for a path as an #include gives it.
 function(headwise_layer_of path)
-  # These public headers keep the paths that they were released with.
   string(REGEX REPLACE "^headwise/" "" path "${path}")
-  string(REGEX REPLACE "^ops/rotary" "ops/layers/" path "${path}")
-  string(REGEX REPLACE "^train/(dataset|language_model|recipe)" "tasks/" path "${path}")
   unset(layer)
   foreach(row IN LISTS layers)
     string(REGEX MATCHALL "[^: ]+" names "${row}")

@@ -1,12 +1,11 @@
-# Defines headwise::libcsv from the system's library, which has no CMake files, or from its one
-# source file. Only the program uses it.
+# Links the system's libcsv, which has no CMake files, or else builds its one source file in.
 find_path(HEADWISE_LIBCSV_INCLUDE_DIR csv.h)
 find_library(HEADWISE_LIBCSV_LIBRARY csv)
 if(HEADWISE_LIBCSV_INCLUDE_DIR AND HEADWISE_LIBCSV_LIBRARY AND NOT HEADWISE_BUNDLE)
-  add_library(headwise::libcsv UNKNOWN IMPORTED)
-  set_target_properties(headwise::libcsv PROPERTIES
-    IMPORTED_LOCATION ${HEADWISE_LIBCSV_LIBRARY}
-    INTERFACE_INCLUDE_DIRECTORIES ${HEADWISE_LIBCSV_INCLUDE_DIR})
+  function(headwise_link_libcsv target)
+    target_include_directories(${target} SYSTEM PRIVATE ${HEADWISE_LIBCSV_INCLUDE_DIR})
+    target_link_libraries(${target} PRIVATE ${HEADWISE_LIBCSV_LIBRARY})
+  endfunction()
   return()
 endif()
 
@@ -16,3 +15,6 @@ add_library(headwise_libcsv STATIC ${headwise_fetched}/libcsv.c)
 add_library(headwise::libcsv ALIAS headwise_libcsv)
 target_include_directories(headwise_libcsv SYSTEM PUBLIC ${headwise_fetched})
 set_target_properties(headwise_libcsv PROPERTIES POSITION_INDEPENDENT_CODE ON)
+function(headwise_link_libcsv target)
+  headwise_link_privately(${target} headwise::libcsv)
+endfunction()

@@ -41,10 +41,11 @@ function(headwise_link_privately target library)
   endif()
 endfunction()
 
-# Builds every source below src/FOLDER as the library headwise_NAME, which links those after USES.
-function(headwise_add_library name folder)
-  cmake_parse_arguments(PARSE_ARGV 2 library "" "" USES)
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+# Builds every source below the FOLDERS as the library headwise_NAME, which links those after USES.
+function(headwise_add_library name)
+  cmake_parse_arguments(PARSE_ARGV 1 library "" "" "FOLDERS;USES")
+  list(TRANSFORM library_FOLDERS APPEND /*.cpp)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${library_FOLDERS})
   add_library(headwise_${name} STATIC ${sources})
   headwise_configure_with_torch(headwise_${name})
   list(TRANSFORM library_USES PREPEND headwise_)

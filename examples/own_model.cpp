@@ -12,7 +12,7 @@ int main(int argc, char** argv) {
   };
   headwise::Trainer trainer({.model = model.ptr(), .loss = loss},
                             {.steps = 300, .learning_rate = 0.01, .warmup = 20},
-                            {.directory = argc > 1 ? argv[1] : "runs/own-model", .resume = true});
+                            {.directory = argc > 1 ? argv[1] : "runs/own-model"});
   trainer.run();
   std::cout << "loss " << trainer.history().back().loss << '\n';
   return trainer.history().back().loss < 0.01 ? 0 : 1;

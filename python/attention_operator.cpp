@@ -4,10 +4,8 @@
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/randint.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
-#include <torch/library.h>
 
 #include "nn/query_key.h"
-#include "operators.h"
 #include "ops/autocast.h"
 #include "pass_operators.h"
 
@@ -31,37 +29,18 @@ at::Tensor draw_seed(const at::Tensor& q) {
          INT64_MAX;
 }
 
-/// Without `v`, the result is the attention weights. `rotary` and `qk_norm` are a module's steps.
-/// `build` only enters the key of torch.compile's cache on disk, which outlives an upgrade.
-constexpr const char* kAttentionSchema =
-    "attention(Tensor q, Tensor k, Tensor? v=None, Tensor? bias=None, Tensor? sinks=None, "
-    "Tensor? mask=None, Tensor? key_mask=None, Tensor? segments=None, Tensor? alibi=None, "
-    "float? scale=None, bool causal=False, SymInt? query_offset=None, SymInt? window=None, "
-    "float? softcap=None, float dropout=0., str backend='auto', "
-    "str? rotary=None, float rotary_base=10000., bool qk_norm=False, str build='') -> Tensor";
+/// `rotary` and `qk_norm` are a module's steps. `build` only enters the key of torch.compile's
+/// cache on disk, which outlives an upgrade.
+constexpr const char* kRest =
+    ", str? rotary=None, float rotary_base=10000., bool qk_norm=False, str build='') -> Tensor";
+using Attention = Operator<Tensor, std::optional<std::string_view>, double, bool, std::string_view>;
 
-at::Tensor attention_operator(const at::Tensor& q, const at::Tensor& k, Maybe values, Maybe bias,
-                              Maybe sinks, Maybe mask, Maybe key_mask, Maybe segments, Maybe alibi,
-                              std::optional<double> scale, bool causal,
-                              std::optional<c10::SymInt> query_offset,
-                              std::optional<c10::SymInt> window, std::optional<double> softcap,
-                              double dropout, std::string_view backend,
-                              std::optional<std::string_view> pairing, double rotary_base,
-                              bool qk_norm, std::string_view /*build*/) {
-  const at::Tensor v = or_undefined(values);
-  const auto given = AttentionOptions()
-                         .bias(or_undefined(bias))
-                         .sinks(or_undefined(sinks))
-                         .mask(or_undefined(mask))
-                         .key_mask(or_undefined(key_mask))
-                         .segments(or_undefined(segments))
-                         .alibi(or_undefined(alibi));
-  const Scalars scalars{scale,   causal,  std::move(query_offset), std::move(window),
-                        softcap, dropout, std::string(backend)};
+Tensor attend(const CallTensors& x, const Scalars& scalars, std::optional<std::string_view> pairing,
+              double rotary_base, bool qk_norm, std::string_view /*build*/) {
+  const auto [q, k, v] = std::tie(x.q, x.k, x.v);
+  const AttentionOptions given = tensor_options(x);
   const std::optional<RotaryOptions> rotary = parse_rotary(pairing, rotary_base);
-
-  if (!is_transformed({q, k, v, given.bias(), given.sinks(), given.mask(), given.key_mask(),
-                       given.segments(), given.alibi()})) {
+  if (!is_transformed({q, k, v, x.bias, x.sinks, x.mask, x.key_mask, x.key_segments, x.alibi})) {
     const AttentionOptions options = scalars.added_to(given);
     const auto [queries, keys] = nn::normed_and_rotated(q, k, qk_norm, rotary, options);
     return v.defined() ? attention(queries, keys, v, options)
@@ -72,7 +51,7 @@ at::Tensor attention_operator(const at::Tensor& q, const at::Tensor& k, Maybe va
       ops::checked_tensors(v.defined() ? "attention" : "attention_weights", ops::autocast_input(q),
                            ops::autocast_input(k), ops::autocast_input(v), given);
   call = nn::normed_and_rotated_for_tracing(call, qk_norm, rotary, scalars.query_offset);
-  if (dropout > 0) {
+  if (scalars.dropout > 0) {
     call.seed = draw_seed(q);
   }
   return ops::shaped_like(q, attention_as_operators(call, scalars));
@@ -82,7 +61,8 @@ at::Tensor attention_operator(const at::Tensor& q, const at::Tensor& k, Maybe va
 
 TORCH_LIBRARY(headwise, library) {
   library.set_python_module("headwise._operators");
-  define_composite(library, kAttentionSchema, &attention_operator);
+  define_composite(library, c10::str("attention(", kCallSchema, kRest),
+                   &Attention::kernel<&attend>);
 }
 
 }  // namespace headwise::python

@@ -3,7 +3,7 @@
 
 #include <torch/library.h>
 
-#include "headwise/ops/rotary.h"
+#include "headwise/ops/layers/rotary.h"
 
 namespace headwise::python {
 

@@ -2,79 +2,22 @@
 // shapes of its results, and one differentiates it. headwise/_batching.py adds the rule for vmap.
 #include "pass_operators.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
-#include <torch/library.h>
+#include <regex>
 
-#include "operators.h"
+#include "ops/attention/compiled_passes.h"
 #include "ops/attention/passes.h"
-#include "ops/attention/standalone.h"
 #include "ops/autocast.h"
 
 namespace headwise::python {
 namespace {
 
-using at::Tensor;
 using ops::Call;
-using ops::CallTensors;
 using ops::Tensors;
 using ops::Trainables;
 using ops::Wanted;
 
-/// What every pass takes first. The tensors have the shapes that they have in a `Call`.
-constexpr const char* kCallSchema =
-    "Tensor q, Tensor k, Tensor? v, Tensor? bias, Tensor? sinks, Tensor? mask, Tensor? key_mask, "
-    "Tensor? segments, Tensor? alibi, Tensor? seed, float? scale, bool causal, "
-    "SymInt? query_offset, SymInt? window, float? softcap, float dropout, str backend";
-
-std::optional<Tensor> or_none(const Tensor& x) {
-  return x.defined() ? std::optional(x) : std::nullopt;
-}
-
-/// The type of an operator that takes those arguments and then `More`.
-template <class Result, class... More>
-using Signature = Result(const Tensor&, const Tensor&, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe,
-                         Maybe, Maybe, std::optional<double>, bool, std::optional<c10::SymInt>,
-                         std::optional<c10::SymInt>, std::optional<double>, double,
-                         std::string_view, More...);
-
-/// Between an operator's list of arguments and the two structs that hold them here.
-template <class Result, class... More>
-struct Operator {
-  template <Result (*kBody)(const CallTensors&, const Scalars&, More...)>
-  static Result kernel(const Tensor& q, const Tensor& k, Maybe v, Maybe bias, Maybe sinks,
-                       Maybe mask, Maybe key_mask, Maybe segments, Maybe alibi, Maybe seed,
-                       std::optional<double> scale, bool causal,
-                       std::optional<c10::SymInt> query_offset, std::optional<c10::SymInt> window,
-                       std::optional<double> softcap, double dropout, std::string_view backend,
-                       More... more) {
-    return kBody({q, k, or_undefined(v), or_undefined(bias), or_undefined(sinks),
-                  or_undefined(mask), or_undefined(key_mask), or_undefined(segments),
-                  or_undefined(segments), or_undefined(alibi), or_undefined(seed)},
-                 {scale, causal, std::move(query_offset), std::move(window), softcap, dropout,
-                  std::string(backend)},
-                 more...);
-  }
-
-  static Result call(const char* name, const CallTensors& x, const Scalars& s, More... more) {
-    static const auto kHandle = c10::Dispatcher::singleton()
-                                    .findSchemaOrThrow(name, "")
-                                    .typed<Signature<Result, More...>>();
-    return kHandle.call(x.q, x.k, or_none(x.v), or_none(x.bias), or_none(x.sinks), or_none(x.mask),
-                        or_none(x.key_mask), or_none(x.key_segments), or_none(x.alibi),
-                        or_none(x.seed), s.scale, s.causal, s.query_offset, s.window, s.softcap,
-                        s.dropout, s.backend, more...);
-  }
-};
-
 Call settled(const CallTensors& x, const Scalars& scalars) {
-  const auto tensors = AttentionOptions()
-                           .bias(x.bias)
-                           .sinks(x.sinks)
-                           .mask(x.mask)
-                           .key_mask(x.key_mask)
-                           .segments(x.key_segments)
-                           .alibi(x.alibi);
-  Call call = ops::checked_call("attention", x.q, x.k, x.v, scalars.added_to(tensors));
+  Call call = ops::checked_call("attention", x.q, x.k, x.v, scalars.added_to(tensor_options(x)));
   TORCH_CHECK(call.dropout == 0 || x.seed.defined(), "headwise::attention: dropout needs a seed");
   call.seed = x.seed;
   return call;
@@ -96,7 +39,7 @@ struct Forward : Operator<std::tuple<Tensor, Tensor>> {
 
   static Results compute(const CallTensors& x, const Scalars& s) {
     const auto scope = without_autocast(x);
-    return as_pair(ops::standalone_forward(settled(x, s), parse_backend(s.backend)));
+    return as_pair(ops::compiled_forward(settled(x, s), parse_backend(s.backend)));
   }
   static Results shapes(const CallTensors& x, const Scalars& /*s*/) {
     return as_pair(ops::empty_forward_results(x));
@@ -121,8 +64,8 @@ struct Backward : Operator<Tensors, const Tensor&, const Tensor&, const Tensor&,
   static Tensors compute(const CallTensors& x, const Scalars& s, const Tensor& out,
                          const Tensor& normalizers, const Tensor& grad_out, Wanted wanted) {
     const auto scope = without_autocast(x);
-    return without_gaps(ops::standalone_backward(settled(x, s), parse_backend(s.backend),
-                                                 {out, normalizers}, grad_out, wanted));
+    return without_gaps(ops::compiled_backward(settled(x, s), parse_backend(s.backend),
+                                               {out, normalizers}, grad_out, wanted));
   }
   static Tensors shapes(const CallTensors& x, const Scalars& /*s*/, const Tensor& /*out*/,
                         const Tensor& /*normalizers*/, const Tensor& /*grad_out*/, Wanted wanted) {
@@ -143,7 +86,7 @@ struct Tangent : Operator<Tensor, Maybe, Maybe, Maybe, Maybe, Maybe> {
 
   template <class... Five>
   static Tensor compute(const CallTensors& x, const Scalars& s, Five... tangents) {
-    return ops::standalone_tangent(settled(x, s), {or_undefined(tangents)...});
+    return ops::compiled_tangent(settled(x, s), {or_undefined(tangents)...});
   }
   template <class... Five>
   static Tensor shapes(const CallTensors& x, const Scalars& /*s*/, Five... /*tangents*/) {
@@ -176,7 +119,8 @@ ops::Passes operator_passes(const Scalars& s) {
 template <class Pass>
 void define(torch::Library& library) {
   using Key = c10::DispatchKey;
-  library.def(c10::str(Pass::kName, "(", kCallSchema, Pass::kRest).c_str(),
+  const std::string required = std::regex_replace(kCallSchema, std::regex("=[^,]*"), "");
+  library.def(c10::str(Pass::kName, "(", required, Pass::kRest).c_str(),
               {at::Tag::pt2_compliant_tag, at::Tag::needs_exact_strides});
   library.impl(Pass::kName, Key::CompositeExplicitAutograd, &Pass::template kernel<&Pass::compute>);
   library.impl(Pass::kName, Key::Meta, &Pass::template kernel<&Pass::shapes>);

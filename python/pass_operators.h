@@ -1,11 +1,22 @@
 // Attention as operators that `torch.compile` and `torch.func` can follow.
 #pragma once
 
-#include <string>
+#include <ATen/core/dispatch/Dispatcher.h>
 
+#include "operators.h"
 #include "ops/attention/call.h"
 
 namespace headwise::python {
+
+using at::Tensor;
+using ops::CallTensors;
+
+/// What every operator of attention takes first. Without `v`, its result is the weights.
+constexpr const char* kCallSchema =
+    "Tensor q, Tensor k, Tensor? v=None, Tensor? bias=None, Tensor? sinks=None, Tensor? mask=None, "
+    "Tensor? key_mask=None, Tensor? segments=None, Tensor? alibi=None, Tensor? seed=None, "
+    "float? scale=None, bool causal=False, SymInt? query_offset=None, SymInt? window=None, "
+    "float? softcap=None, float dropout=0., str backend='auto'";
 
 /// The options that are not tensors, as the caller gave them.
 struct Scalars {
@@ -19,6 +30,56 @@ struct Scalars {
 
   /// `tensors` with these added. Symbolic numbers become fixed.
   AttentionOptions added_to(AttentionOptions tensors) const;
+};
+
+inline AttentionOptions tensor_options(const CallTensors& x) {
+  return AttentionOptions()
+      .bias(x.bias)
+      .sinks(x.sinks)
+      .mask(x.mask)
+      .key_mask(x.key_mask)
+      .segments(x.key_segments)
+      .alibi(x.alibi);
+}
+
+inline std::optional<Tensor> or_none(const Tensor& x) {
+  return x.defined() ? std::optional(x) : std::nullopt;
+}
+
+/// The type of an operator that takes those arguments and then `More`.
+template <class Result, class... More>
+using Signature = Result(const Tensor&, const Tensor&, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe,
+                         Maybe, Maybe, std::optional<double>, bool, std::optional<c10::SymInt>,
+                         std::optional<c10::SymInt>, std::optional<double>, double,
+                         std::string_view, More...);
+
+/// Between an operator's list of arguments and the two structs that hold them here.
+template <class Result, class... More>
+struct Operator {
+  template <Result (*kBody)(const CallTensors&, const Scalars&, More...)>
+  static Result kernel(const Tensor& q, const Tensor& k, Maybe v, Maybe bias, Maybe sinks,
+                       Maybe mask, Maybe key_mask, Maybe segments, Maybe alibi, Maybe seed,
+                       std::optional<double> scale, bool causal,
+                       std::optional<c10::SymInt> query_offset, std::optional<c10::SymInt> window,
+                       std::optional<double> softcap, double dropout, std::string_view backend,
+                       More... more) {
+    return kBody({q, k, or_undefined(v), or_undefined(bias), or_undefined(sinks),
+                  or_undefined(mask), or_undefined(key_mask), or_undefined(segments),
+                  or_undefined(segments), or_undefined(alibi), or_undefined(seed)},
+                 {scale, causal, std::move(query_offset), std::move(window), softcap, dropout,
+                  std::string(backend)},
+                 more...);
+  }
+
+  static Result call(const char* name, const CallTensors& x, const Scalars& s, More... more) {
+    static const auto kHandle = c10::Dispatcher::singleton()
+                                    .findSchemaOrThrow(name, "")
+                                    .typed<Signature<Result, More...>>();
+    return kHandle.call(x.q, x.k, or_none(x.v), or_none(x.bias), or_none(x.sinks), or_none(x.mask),
+                        or_none(x.key_mask), or_none(x.key_segments), or_none(x.alibi),
+                        or_none(x.seed), s.scale, s.causal, s.query_offset, s.window, s.softcap,
+                        s.dropout, s.backend, more...);
+  }
 };
 
 /// Calls the forward operator, and gives the output or, without values, the weights.

@@ -35,16 +35,7 @@ SUITES = {
 }
 BENCH_ROWS = "toy,char,gpt2,long,grouped,dropout,window,packed,padded,bias,decode"
 PEER_ROWS = [
-    "full",
-    "causal",
-    "wide",
-    "dropout",
-    "window",
-    "packed",
-    "padded",
-    "alibi",
-    "softcap",
-    "bias",
+    row["name"] for row in json.loads((ROOT / "benchmarks/shapes.json").read_text())["gpu"]
 ]
 
 
@@ -220,11 +211,11 @@ class Checks:
 
     def peers_agree(self, row: str, shell: Shell) -> str:
         """This also leaves FlexAttention's compiled kernels in its cache."""
-        self.python(shell, "scripts/gpu_peers.py", row, "--untimed")
+        self.python(shell, "benchmarks/gpu_peers.py", row, "--untimed")
         return "all agree"
 
     def peers(self, shell: Shell) -> str:
-        lines = self.python(shell, "scripts/gpu_peers.py", *PEER_ROWS).splitlines()
+        lines = self.python(shell, "benchmarks/gpu_peers.py", *PEER_ROWS).splitlines()
         return "\n    ".join(["milliseconds", *lines])
 
     def compare(self, shell: Shell) -> str:
@@ -300,7 +291,7 @@ class Checks:
     def baseline(self, recipe: str, shell: Shell) -> str:
         flags = ["--text", self.text, "--device", self.device, "--set", *self.settings(recipe)]
         report = json.loads(
-            self.python(shell, "scripts/baseline.py", f"models/{recipe}.json", *flags)
+            self.python(shell, "benchmarks/baseline.py", f"models/{recipe}.json", *flags)
         )
         self.baseline_ms[recipe] = report["step_ms"]
         return f"held-out loss {report['val_loss']:.3f}; {report['step_ms']:.2f} ms a step"

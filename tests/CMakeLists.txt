@@ -14,19 +14,18 @@ add_library(test_cases OBJECT
   support/testing.cpp
   ops/arguments_test.cpp ops/known_answers_test.cpp ops/property_test.cpp ops/random_case.cpp
   ops/cuda_flash_test.cpp ops/layers_test.cpp ops/threads_test.cpp ops/torch_backend_test.cpp
-  ops/amx_test.cpp
+  ops/amx_test.cpp ops/features_test.cpp
   nn/cache_test.cpp nn/edits_test.cpp nn/module_weights_test.cpp nn/modules_test.cpp
   nn/transformer_layers_test.cpp nn/weights_test.cpp nn/worked_examples_test.cpp
   io/safetensors_test.cpp
-  text/corpus_test.cpp
+  data/corpus_test.cpp data/dataset_test.cpp
   model/transformer_test.cpp
   train/cuda_graph_test.cpp train/own_model_test.cpp train/trainer_test.cpp
-  tasks/dataset_test.cpp tasks/recipe_test.cpp
-  program/bench_test.cpp program/read_array_test.cpp)
+  recipe/recipe_test.cpp bench/bench_test.cpp arrays/read_array_test.cpp)
 headwise_configure_with_torch(test_cases)
 target_include_directories(test_cases PUBLIC .)
 target_compile_definitions(test_cases PRIVATE HEADWISE_TESTS="${CMAKE_CURRENT_SOURCE_DIR}")
-target_link_libraries(test_cases PUBLIC headwise_arrays headwise_bench GTest::gtest_main)
+target_link_libraries(test_cases PUBLIC headwise_experiments GTest::gtest_main)
 add_executable(library_tests)
 target_link_libraries(library_tests PRIVATE test_cases)
 add_test(NAME library COMMAND library_tests)
@@ -36,9 +35,8 @@ add_subdirectory(stand_in)
 # What tests/python compares with real PyTorch.
 add_executable(probe python/probe.cpp)
 headwise_configure_with_torch(probe)
-target_link_libraries(probe PRIVATE headwise::train headwise_tables)
+target_link_libraries(probe PRIVATE headwise::train)
 
-add_executable(released_interface released/interface.cpp)
-headwise_configure_with_torch(released_interface)
-target_link_libraries(released_interface PRIVATE headwise::train)
-add_test(NAME released-interface COMMAND released_interface)
+add_library(fork_server MODULE python/fork_server.cpp)
+headwise_configure(fork_server)
+target_link_libraries(fork_server PRIVATE ${CMAKE_DL_LIBS})

@@ -15,5 +15,5 @@
 #include "headwise/nn/per_head_attention.h"
 #include "headwise/nn/transformer_layers.h"
 #include "headwise/ops/attention.h"
-#include "headwise/ops/rotary.h"
+#include "headwise/ops/layers/rotary.h"
 #include "headwise/page/attention_page.h"

@@ -1,47 +1,31 @@
-"""The two modules that have no parameters."""
+"""The two modules that have no parameters. They take what `attention` takes."""
 
-from typing import Unpack
+from torch import Tensor
 
-from torch import Tensor, nn
-
-from headwise._functions import AttentionOptions, attention, attention_weights
+from headwise._base import Attention
+from headwise._functions import AttentionOptions
 from headwise._inputs import with_dropout
+from headwise._operators import attend
 
 
-class _WithoutParameters(nn.Module):
-    def forward(
-        self,
-        query: Tensor,
-        key: Tensor | None = None,
-        value: Tensor | None = None,
-        **options: Unpack[AttentionOptions],
-    ) -> Tensor:
-        """Takes what `attention` takes. `key` defaults to `query`, and `value` to `key`."""
-        key = query if key is None else key
-        value = key if value is None else value
-        return attention(query, key, value, **with_dropout(self._scaled(options), self.training))
-
-    def weights(
-        self, query: Tensor, key: Tensor | None = None, **options: Unpack[AttentionOptions]
-    ) -> Tensor:
-        """The attention weights, [..., L, S]."""
-        return attention_weights(query, query if key is None else key, **self._scaled(options))
-
-    def _scaled(self, options: AttentionOptions) -> AttentionOptions:
-        return options
-
-
-class DotProductAttention(_WithoutParameters):
+class DotProductAttention(Attention):
     """softmax(Q K^T) V. A call raises RuntimeError if `scale` is anything but 1."""
 
-    def _scaled(self, options: AttentionOptions) -> AttentionOptions:
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor | None, options: AttentionOptions
+    ) -> Tensor:
         if options.get("scale") not in (None, 1):
             raise RuntimeError(
                 f"the scale of DotProductAttention is always 1, but {options['scale']} was given; "
                 "use ScaledDotProductAttention"
             )
-        return {**options, "scale": 1.0}
+        return attend(query, key, value, **with_dropout({**options, "scale": 1.0}, self.training))
 
 
-class ScaledDotProductAttention(_WithoutParameters):
+class ScaledDotProductAttention(Attention):
     """softmax(Q K^T / sqrt(d_k)) V. The `scale` option replaces 1 / sqrt(d_k)."""
+
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor | None, options: AttentionOptions
+    ) -> Tensor:
+        return attend(query, key, value, **with_dropout(options, self.training))

@@ -1,9 +1,9 @@
 from torch import Tensor, nn
 
+from headwise._base import ProjectingAttention
 from headwise._functions import AttentionOptions
 from headwise._inputs import Pairing, checked_inputs, completed_sizes, with_dropout
 from headwise._operators import attend
-from headwise._projecting import ProjectingAttention
 
 
 class AttentionHead(ProjectingAttention):

@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from headwise._base import ProjectingAttention
 from headwise._inputs import Pairing, completed_sizes
 from headwise._operators import operators
-from headwise._projecting import ProjectingAttention
 
 # The name of W_Q's weight tells the layout of a state dict.
 _FIRST_NAMES = (

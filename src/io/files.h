@@ -61,6 +61,11 @@ inline void write_atomically(const std::filesystem::path& path, std::string_view
   write_atomically(path, {&content, 1}, readers);
 }
 
+inline bool is_same_file(const std::filesystem::path& a, const std::filesystem::path& b) {
+  std::error_code one_is_absent;
+  return std::filesystem::equivalent(a, b, one_is_absent);
+}
+
 /// Throws if `write_atomically` could not even start.
 void check_writable(const std::filesystem::path& path);
 

@@ -24,9 +24,7 @@ class Unpickler {
     for (std::int64_t count = 0; pickle_.root == nullptr; ++count) {
       TORCH_CHECK(count < kMostInstructions, source_, " has a pickle of more than ",
                   kMostInstructions, " instructions");
-      const auto op = static_cast<Op>(take(1)[0]);
-      require(pushes_a_scalar(op) || builds(op) || moves(op),
-              "has an instruction that is not known");
+      execute(static_cast<Op>(take(1)[0]));
     }
     return std::move(pickle_);
   }
@@ -36,169 +34,127 @@ class Unpickler {
   using Kind = PickleValue::Kind;
   using Values = std::vector<const PickleValue*>;
 
-  bool pushes_a_scalar(Op op) {
+  /// Scalars are pushed here. `build` makes values of values, and `rearrange` makes none.
+  void execute(Op op) {
     switch (op) {
       case Op::NONE:
-        push({});
-        break;
+        return push({});
       case Op::NEWFALSE:
-        push_integer(0);
-        break;
+        return push_integer(0);
       case Op::NEWTRUE:
-        push_integer(1);
-        break;
+        return push_integer(1);
       case Op::BININT1:
-        push_integer(static_cast<std::int64_t>(number(1)));
-        break;
+        return push_integer(static_cast<std::int64_t>(number(1)));
       case Op::BININT2:
-        push_integer(static_cast<std::int64_t>(number(2)));
-        break;
+        return push_integer(static_cast<std::int64_t>(number(2)));
       case Op::BININT:
-        push_signed(4);
-        break;
+        return push_signed(4);
       case Op::LONG1:
-        push_signed(number(1));
-        break;
+        return push_signed(number(1));
       case Op::LONG4:
-        push_signed(number(4));
-        break;
+        return push_signed(number(4));
       case Op::SHORT_BINUNICODE:
       case Op::SHORT_BINSTRING:
-        push_text(number(1));
-        break;
+        return push_text(number(1));
       case Op::BINUNICODE:
       case Op::BINSTRING:
-        push_text(number(4));
-        break;
+        return push_text(number(4));
       case Op::BINUNICODE8:
-        push_text(number(8));
-        break;
+        return push_text(number(8));
       case Op::BINFLOAT:  // the one number that is big-endian
-        push({.kind = Kind::Float,
-              .text = Json(std::bit_cast<double>(__builtin_bswap64(number(8)))).dump()});
-        break;
+        return push({.kind = Kind::Float,
+                     .text = Json(std::bit_cast<double>(__builtin_bswap64(number(8)))).dump()});
       case Op::SHORT_BINBYTES:
-        push_other(number(1));
-        break;
+        return push_other(number(1));
       case Op::BINBYTES:
-        push_other(number(4));
-        break;
+        return push_other(number(4));
       case Op::BINBYTES8:
-        push_other(number(8));
-        break;
+        return push_other(number(8));
       default:
-        if (static_cast<char>(op) != kByteArray) {
-          return false;
-        }
-        push_other(number(8));
+        return static_cast<char>(op) == kByteArray ? push_other(number(8)) : build(op);
     }
-    return true;
   }
 
-  bool builds(Op op) {
+  void build(Op op) {
     switch (op) {
       case Op::EMPTY_TUPLE:
       case Op::EMPTY_LIST:
       case Op::EMPTY_DICT:
       case Op::EMPTY_SET:
-        push_collection({});
-        break;
+        return push_collection({});
       case Op::TUPLE1:
-        push_collection(pop(1));
-        break;
+        return push_collection(pop(1));
       case Op::TUPLE2:
-        push_collection(pop(2));
-        break;
+        return push_collection(pop(2));
       case Op::TUPLE3:
-        push_collection(pop(3));
-        break;
+        return push_collection(pop(3));
       case Op::TUPLE:
       case Op::FROZENSET:
-        push_collection(pop_to_mark());
-        break;
+        return push_collection(pop_to_mark());
       case Op::APPEND:
-        add(&PickleValue::items, pop(1));
-        break;
+        return add(&PickleValue::items, pop(1));
       case Op::APPENDS:
       case Op::ADDITEMS:
-        add(&PickleValue::items, pop_to_mark());
-        break;
+        return add(&PickleValue::items, pop_to_mark());
       case Op::SETITEM:
-        add(&PickleValue::keys_and_values, pop(2));
-        break;
+        return add(&PickleValue::keys_and_values, pop(2));
       case Op::SETITEMS:
-        add(&PickleValue::keys_and_values, pop_to_mark());
-        break;
+        return add(&PickleValue::keys_and_values, pop_to_mark());
       case Op::GLOBAL: {
         const std::string_view module = line();
-        push_global(module, line());
-        break;
+        return push_global(module, line());
       }
       case Op::STACK_GLOBAL: {
         const Values names = pop(2);
-        push_global(names[0]->text, names[1]->text);
-        break;
+        return push_global(names[0]->text, names[1]->text);
       }
       case Op::REDUCE:
       case Op::NEWOBJ:
-        push_call(pop(2));
-        break;
+        return push_call(pop(2));
       case Op::NEWOBJ_EX:
-        push_call(pop(3));
-        break;
-      case Op::BUILD: {
-        const PickleValue* state = pop(1)[0];
-        top().state = state;
-        break;
-      }
+        return push_call(pop(3));
+      case Op::BUILD:
+        top().state = pop(1)[0];  // the right side comes first
+        return;
       case Op::BINPERSID:
-        push({.kind = Kind::Persistent, .items = pop(1)});
-        break;
+        return push({.kind = Kind::Persistent, .items = pop(1)});
       default:
-        return false;
+        return rearrange(op);
     }
-    return true;
   }
 
-  bool moves(Op op) {
+  void rearrange(Op op) {
     switch (op) {
       case Op::PROTO:
         take(1);
-        break;
+        return;
       case Op::FRAME:
         take(8);
-        break;
+        return;
       case Op::MARK:
-        marks_.push_back(stack_.size());
-        break;
+        return marks_.push_back(stack_.size());
       case Op::POP:
         pop(1);
-        break;
+        return;
       case Op::POP_MARK:
         pop_to_mark();
-        break;
+        return;
       case Op::BINPUT:
-        remember(number(1));
-        break;
+        return remember(number(1));
       case Op::LONG_BINPUT:
-        remember(number(4));
-        break;
+        return remember(number(4));
       case Op::MEMOIZE:
-        remember(memo_.size());
-        break;
+        return remember(memo_.size());
       case Op::BINGET:
-        recall(number(1));
-        break;
+        return recall(number(1));
       case Op::LONG_BINGET:
-        recall(number(4));
-        break;
+        return recall(number(4));
       case Op::STOP:
         pickle_.root = &top();
-        break;
+        return;
       default:
-        return false;
+        require(false, "has an instruction that is not known");
     }
-    return true;
   }
 
   void require(bool holds, const char* fault) const {

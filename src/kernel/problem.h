@@ -7,6 +7,7 @@
 
 #include "kernel/array.h"
 #include "kernel/dropout.h"
+#include "kernel/features.h"
 
 namespace headwise::kernel {
 
@@ -42,6 +43,7 @@ struct Problem {
   const float* alibi = nullptr;            // [H]
   const float* sinks = nullptr;            // [H]
   Dropout dropout;
+  Features features = kKernelFeatures;  // at least those in use
 
   constexpr std::int64_t group_size() const { return heads / kv_heads; }
   /// The query rows that share one key/value head.

@@ -5,7 +5,6 @@
 #include <cmath>
 #include <random>
 
-#include "model/draw_token.h"
 #include "nn/evaluation_mode.h"
 
 namespace headwise {
@@ -21,20 +20,17 @@ Transformer in_fused_form(Transformer model) {
   const at::Tensor like = model->parameters().front();
   fused->to(like.device(), like.scalar_type());
   fused->set_backend(model->backend());
-  for (std::int64_t layer = 0; layer < options.layers; ++layer) {
-    fused->attention(layer).set_head_gate(model->attention(layer).head_gate());
-  }
   return fused;
 }
 
-}  // namespace
-
-std::int64_t model::draw_token(const at::Tensor& probabilities, std::mt19937_64& random) {
+std::int64_t draw_token(const at::Tensor& probabilities, std::mt19937_64& random) {
   const at::Tensor sums = probabilities.cumsum(0);
   // In [0, 1) from the generator's own bits, so a seed means the same on every platform.
   const double uniform = static_cast<double>(random() >> 11) * 0x1p-53;
   return (sums <= uniform * sums[-1]).sum().item<std::int64_t>();
 }
+
+}  // namespace
 
 void SamplingOptions::check() const {
   TORCH_CHECK(temperature >= 0 && std::isfinite(temperature),
@@ -73,13 +69,29 @@ void generate(Transformer model, std::vector<std::int64_t> prompt, std::int64_t 
   TORCH_CHECK(count >= 0, "the number of tokens must be 0 or more, but is ", count);
   model = in_fused_form(model);
   const nn::EvaluationMode evaluating(*model);
-  const at::Device device = model->parameters().front().device();
-  const std::int64_t context = model->options.context;
-  TransformerImpl::Cache cache =
-      model->make_cache(1, std::min(context, std::ssize(prompt) + std::min(count, context)));
+  const auto as_row = [device = model->device()](at::IntArrayRef tokens) {
+    return at::tensor(tokens).unsqueeze(0).to(device);
+  };
   std::mt19937_64 random(options.seed);
+  const auto draw = [&](const at::Tensor& logits) {
+    return draw_token(sampling_probabilities(logits.flatten(), options), random);
+  };
+  const std::int64_t context = model->options.context;
+  if (model->options.head == Head::Label) {
+    if (count > 0) {
+      on_token(draw(model(as_row(prompt))));
+    }
+    return;
+  }
+  const bool answers = model->options.head == Head::Decoder;
+  count = answers ? std::min(count, context - 1) : count;
+  TransformerImpl::Cache cache =
+      answers
+          ? model->cache_for_answer(as_row(prompt))
+          : model->make_cache(1, std::min(context, std::ssize(prompt) + std::min(count, context)));
 
-  std::vector<std::int64_t> text = std::move(prompt);  // the cache's tokens, then the new ones
+  // The cache's tokens, and then the new ones.
+  std::vector<std::int64_t> text = answers ? std::vector<std::int64_t>{0} : std::move(prompt);
   const auto keep_last = [&](std::int64_t tokens) {
     text.erase(text.begin(), text.end() - std::min(tokens, std::ssize(text)));
   };
@@ -87,12 +99,10 @@ void generate(Transformer model, std::vector<std::int64_t> prompt, std::int64_t 
   for (std::int64_t i = 0; i < count; ++i) {
     if (std::ssize(text) > context) {
       keep_last((context + 1) / 2);
-      std::ranges::for_each(cache, [](KeyValueCache& layer) { layer.clear(); });
+      std::ranges::for_each(cache.layers, [](DecoderCache& layer) { layer.tokens.clear(); });
     }
-    const at::Tensor fresh = at::tensor(at::IntArrayRef(text).slice(cache.front().length()));
-    const at::Tensor logits = model->next_logits(fresh.unsqueeze(0).to(device), cache)[0];
-    text.push_back(model::draw_token(sampling_probabilities(logits, options), random));
-    if (!on_token(text.back())) {
+    const at::Tensor fresh = as_row(at::IntArrayRef(text).slice(cache.length()));
+    if (!on_token(text.emplace_back(draw(model->next_logits(fresh, cache))))) {
       return;
     }
   }

@@ -4,7 +4,6 @@
 
 #include <bit>
 
-#include "nn/layers/normalization.h"
 #include "nn/weights/parts.h"
 #include "ops/layers/tokens.h"
 
@@ -42,8 +41,6 @@ at::Tensor alibi_slopes(std::int64_t heads, at::Device device) {
   return at::pow(2, steps * -8 / whole);  // a GPU would have to compile at::exp2 as it runs
 }
 
-}  // namespace
-
 TransformerLayerOptions layer_options(const TransformerOptions& options) {
   static const std::map<Mlp, Activation> kActivations{{Mlp::Gelu, Activation::Gelu},
                                                       {Mlp::GeluTanh, Activation::GeluTanh},
@@ -71,6 +68,34 @@ TransformerLayerOptions layer_options(const TransformerOptions& options) {
   return layer;
 }
 
+}  // namespace
+
+Stack::Stack(const TransformerOptions& options, bool is_decoder)
+    : options_(options), is_decoder_(is_decoder) {
+  Stack::reset();
+}
+
+void Stack::reset() {
+  const auto add_rows = [&](const char* name, std::int64_t rows) {
+    return register_parameter(name, at::empty({rows, options_.width}));
+  };
+  const std::int64_t tokens = is_decoder_ ? options_.answer_vocab_size : options_.vocab_size;
+  token_embedding = add_rows("token_embedding", tokens);
+  if (options_.positions == Positions::Learned) {
+    position_embedding = add_rows("position_embedding", options_.context);
+  }
+  const bool gives_logits = is_decoder_ || options_.head == Head::NextToken;
+  head = gives_logits && !options_.tied ? add_rows("head", tokens) : token_embedding;
+  blocks = register_module("blocks", torch::nn::ModuleList());
+  for (std::int64_t layer = 0; layer < options_.layers; ++layer) {
+    is_decoder_ ? blocks->push_back(TransformerDecoderLayer(layer_options(options_)))
+                : blocks->push_back(TransformerEncoderLayer(layer_options(options_)));
+  }
+  final_norm = register_module(
+      "final_norm", std::make_shared<nn::Normalization>(options_.norm, options_.width,
+                                                        options_.norm_epsilon, options_.bias));
+}
+
 AttentionOptions self_attention_call(const TransformerOptions& options, at::Device device) {
   AttentionOptions call;
   call.causal(options.causal);
@@ -86,9 +111,8 @@ AttentionOptions self_attention_call(const TransformerOptions& options, at::Devi
   return call;
 }
 
-at::Tensor embedded(const TransformerOptions& options, const Embeddings& tables,
-                    const at::Tensor& tokens, const at::Tensor& key_mask,
-                    const KeyValueCache* cache) {
+at::Tensor Stack::embed(const at::Tensor& tokens, const at::Tensor& key_mask,
+                        const KeyValueCache* cache, std::int64_t context) const {
   TORCH_CHECK(tokens.dim() == 2 && tokens.scalar_type() == at::kLong, kStackName,
               ": tokens must be int64 [batch, length], but got ", tokens.scalar_type(), " ",
               tokens.sizes());
@@ -100,22 +124,22 @@ at::Tensor embedded(const TransformerOptions& options, const Embeddings& tables,
               ": the cache holds a batch of ", cache->options().batch(), ", but the tokens are ",
               tokens.sizes());
   const std::int64_t length = tokens.size(1) + (cache ? cache->length() : 0);
-  TORCH_CHECK(length <= options.context, kStackName, ": the context is ", options.context,
-              " tokens, but got ", length);
-  if (options.positions == Positions::Learned && !key_mask.defined() && !cache) {
-    return ops::embedding(tables.tokens, tokens, tables.positions.narrow(0, 0, length));
+  TORCH_CHECK(length <= context, kStackName, ": the context is ", context, " tokens, but got ",
+              length);
+  if (options_.positions == Positions::Learned && !key_mask.defined() && !cache) {
+    return ops::embedding(token_embedding, tokens, position_embedding.narrow(0, 0, length));
   }
-  at::Tensor x = ops::embedding(tables.tokens, key_mask.defined() ? tokens * key_mask : tokens);
-  if (options.positions == Positions::Learned) {
-    x = x + ops::embedding(tables.positions, positions_of(tokens, key_mask, cache));
-  } else if (options.positions == Positions::Sinusoidal) {
+  at::Tensor x = ops::embedding(token_embedding, key_mask.defined() ? tokens * key_mask : tokens);
+  if (options_.positions == Positions::Learned) {
+    x = x + ops::embedding(position_embedding, positions_of(tokens, key_mask, cache));
+  } else if (options_.positions == Positions::Sinusoidal) {
     // Scaled as in the original transformer, or the positions would drown the tokens.
-    x = x * std::sqrt(options.width) + sinusoids(positions_of(tokens, key_mask, cache), x);
+    x = x * std::sqrt(options_.width) + sinusoids(positions_of(tokens, key_mask, cache), x);
   }
   return x;
 }
 
-void draw_weights(torch::nn::Module& stack, const TransformerOptions& options) {
+void draw_weights(Stack& stack, const TransformerOptions& options) {
   // Each layer adds terms to the residual stream; their sum should not grow with depth.
   const double residual_std = options.init_std / std::sqrt(2 * options.layers);
   std::vector<std::pair<at::Tensor, double>> deviations;  // of those that do not use `init_std`
@@ -145,12 +169,6 @@ void draw_weights(torch::nn::Module& stack, const TransformerOptions& options) {
       linear->bias.detach().zero_();
     }
   }
-}
-
-std::vector<at::Tensor> matrices_of(const torch::nn::Module& layers) {
-  std::vector<at::Tensor> matrices = layers.parameters();
-  std::erase_if(matrices, [](const at::Tensor& parameter) { return parameter.dim() != 2; });
-  return matrices;
 }
 
 }  // namespace headwise::model

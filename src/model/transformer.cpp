@@ -4,20 +4,17 @@
 
 #include "headwise/nn/module_weights.h"
 #include "model/stack.h"
-#include "nn/layers/normalization.h"
+#include "nn/linear.h"
 #include "nn/module_options.h"
 #include "nn/weights/parts.h"
-#include "ops/layers/linear.h"
+#include "ops/seeds.h"
 
 namespace headwise {
 namespace {
 
 constexpr const char* kTransformerName = "headwise::Transformer";
 
-const TransformerEncoderLayerImpl& block_at(const torch::nn::ModuleList& blocks,
-                                            std::int64_t layer) {
-  return blocks->at<TransformerEncoderLayerImpl>(layer);
-}
+using DecoderLayer = TransformerDecoderLayerImpl;
 
 /// `built` with those options of `now` that are read at each use.
 TransformerOptions with_edits_that_act(const TransformerOptions& now, TransformerOptions built) {
@@ -33,7 +30,10 @@ TransformerOptions with_edits_that_act(const TransformerOptions& now, Transforme
 
 TransformerImpl::TransformerImpl(const TransformerOptions& model_options) : options(model_options) {
   options.check();
-  TransformerImpl::reset();
+  {  // a new `Linear` fills itself, with as many random numbers as the form happens to take
+    const auto same_numbers = ops::restoring_generators(at::kCPU);
+    TransformerImpl::reset();
+  }
   reset_parameters();
 }
 
@@ -47,54 +47,87 @@ TransformerImpl::TransformerImpl(const TransformerOptions& model_options, const 
 }
 
 void TransformerImpl::reset() {
-  const auto add_table = [&](const char* name, std::int64_t rows) {
-    return register_parameter(name, at::empty({rows, options.width}));
-  };
-  token_embedding_ = add_table("token_embedding", options.vocab_size);
-  if (options.positions == Positions::Learned) {
-    position_embedding_ = add_table("position_embedding", options.context);
+  stack_ = std::make_shared<model::Stack>(options, /*is_decoder=*/false);
+  if (options.head == Head::NextToken) {  // the weights of a lone stack have no prefix
+    for (const auto& parameter : stack_->named_parameters(/*recurse=*/false)) {
+      register_parameter(parameter.key(), *parameter);
+    }
+    register_module("blocks", stack_->blocks);
+    register_module("final_norm", stack_->final_norm);
+    return;
   }
-  if (!options.tied) {
-    head_ = add_table("head", options.vocab_size);
+  register_module("encoder", stack_);
+  if (options.head == Head::Decoder) {
+    decoder_ =
+        register_module("decoder", std::make_shared<model::Stack>(options, /*is_decoder=*/true));
+  } else {
+    classifier_ = register_module("classifier",
+                                  nn::make_linear(options.width, options.answer_vocab_size, true));
   }
-  blocks_ = register_module("blocks", torch::nn::ModuleList());
-  for (std::int64_t layer = 0; layer < options.layers; ++layer) {
-    blocks_->push_back(TransformerEncoderLayer(model::layer_options(options)));
-  }
-  final_norm_ = register_module(
-      "final_norm", std::make_shared<nn::Normalization>(options.norm, options.width,
-                                                        options.norm_epsilon, options.bias));
 }
 
-void TransformerImpl::reset_parameters() { model::draw_weights(*this, options); }
-
-at::Tensor TransformerImpl::forward(const at::Tensor& tokens, const at::Tensor& key_mask) const {
-  at::Tensor x = embed(tokens, key_mask);  // [B,L,E]
-  const AttentionOptions call = attention_call(key_mask);
-  for (std::int64_t layer = 0; layer < options.layers; ++layer) {
-    x = block_at(blocks_, layer).forward(x, call);
+void TransformerImpl::reset_parameters() {
+  model::draw_weights(*stack_, options);
+  if (decoder_) {
+    model::draw_weights(*decoder_, options);
+  } else if (classifier_) {
+    classifier_->reset_parameters();
   }
-  return logits(normed(x));
+}
+
+at::Tensor TransformerImpl::forward(const at::Tensor& tokens, const at::Tensor& key_mask,
+                                    const at::Tensor& answer) const {
+  TORCH_CHECK(!answer.defined() || decoder_, kTransformerName, ": only a decoder takes an answer");
+  const at::Tensor states = encode(tokens, key_mask);  // [B,L,E]
+  if (decoder_) {
+    return ops::linear(decode(answer, states, key_mask), decoder_->head);
+  }
+  if (classifier_) {
+    const at::Tensor real = (key_mask.defined() ? key_mask : at::ones_like(tokens)).unsqueeze(-1);
+    return nn::project(classifier_, (states * real).sum(1, true) / real.sum(1, true));
+  }
+  return ops::linear(states, stack_->head);
+}
+
+at::Tensor TransformerImpl::encode(const at::Tensor& tokens, const at::Tensor& key_mask,
+                                   States* inputs) const {
+  at::Tensor x = embed(*stack_, tokens, key_mask);  // [B,L,E]
+  const AttentionOptions call = self_call(*stack_, key_mask);
+  for (std::int64_t layer = 0; layer < options.layers; ++layer) {
+    x = stack_->block(layer).forward(inputs ? inputs->emplace_back(x) : x, call);
+  }
+  return stack_->final_norm->forward(x);
+}
+
+at::Tensor TransformerImpl::decode(const at::Tensor& answer, const at::Tensor& memory,
+                                   const at::Tensor& key_mask, States* inputs) const {
+  TORCH_CHECK(answer.defined(), kTransformerName, ": a decoder needs the answer so far");
+  at::Tensor x = embed(*decoder_, answer, {});  // [B,T,E]
+  const AttentionOptions call = self_call(*decoder_);
+  for (std::int64_t layer = 0; layer < options.layers; ++layer) {
+    x = decoder_->block<DecoderLayer>(layer).forward(inputs ? inputs->emplace_back(x) : x, memory,
+                                                     call, cross_call(key_mask));
+  }
+  return decoder_->final_norm->forward(x);
 }
 
 std::vector<at::Tensor> TransformerImpl::hidden_states(const at::Tensor& tokens,
                                                        const at::Tensor& key_mask) const {
-  std::vector states{embed(tokens, key_mask)};
-  const AttentionOptions call = attention_call(key_mask);
-  for (std::int64_t layer = 0; layer < options.layers; ++layer) {
-    states.push_back(block_at(blocks_, layer).forward(states.back(), call));
-  }
-  states.back() = normed(states.back());
+  States states;
+  const at::Tensor last = encode(tokens, key_mask, &states);
+  states.push_back(last);
   return states;
 }
 
 at::Tensor TransformerImpl::next_logits(const at::Tensor& tokens, Cache& cache,
                                         const at::Tensor& key_mask) {
-  TORCH_CHECK(options.causal, kTransformerName,
-              ": this model is bidirectional, so it cannot continue a text");
-  TORCH_CHECK(std::ssize(cache) == options.layers, kTransformerName, ": the cache must have ",
-              options.layers, " layers, but has ", cache.size());
-  at::Tensor x = embed(tokens, key_mask, &cache.front());
+  TORCH_CHECK(decoder_ || (options.causal && !classifier_), kTransformerName,
+              ": this model is bidirectional or gives labels, so it cannot continue a text");
+  TORCH_CHECK(std::ssize(cache.layers) == options.layers, kTransformerName,
+              ": the cache must have ", options.layers, " layers, but has ", cache.layers.size());
+  const model::Stack& stack = decoder_ ? *decoder_ : *stack_;
+  const KeyValueCache& first = cache.layers.front().tokens;
+  at::Tensor x = embed(stack, tokens, key_mask, &first);
   TORCH_CHECK(x.size(1) > 0, kTransformerName, ": there must be at least one new token");
   at::Tensor real = key_mask;
   if (key_mask.defined()) {  // the padding moves to the left
@@ -102,67 +135,100 @@ at::Tensor TransformerImpl::next_logits(const at::Tensor& tokens, Cache& cache,
     x = x.gather(1, order.unsqueeze(-1).expand_as(x));
     real = key_mask.gather(1, order);
     const bool counts_padding = options.window > 0 || options.positions == Positions::Alibi;
-    TORCH_CHECK(
-        !counts_padding ||
-            !((cache.front().real_lengths() > 0) & real.any(1) & ~real.all(1)).any().item<bool>(),
-        kTransformerName, ": with a window or ALiBi, a row cannot have padding between its tokens");
+    TORCH_CHECK(!counts_padding ||
+                    !((first.real_lengths() > 0) & real.any(1) & ~real.all(1)).any().item<bool>(),
+                kTransformerName,
+                ": with a window or ALiBi, a row cannot have padding between its tokens");
   }
-  const AttentionOptions call = attention_call(real);
+  const AttentionOptions call = self_call(stack, real);
   for (std::int64_t layer = 0; layer < options.layers; ++layer) {
-    x = block_at(blocks_, layer).forward(x, cache[layer], call);
+    DecoderCache& kept = cache.layers[layer];
+    x = decoder_
+            ? stack.block<DecoderLayer>(layer).forward(x, kept, call, cross_call(cache.memory_mask))
+            : stack.block(layer).forward(x, kept.tokens, call);
   }
-  return logits(normed(x.select(1, -1)));
+  return ops::linear(stack.final_norm->forward(x.select(1, -1)), stack.head);
 }
 
 TransformerImpl::Cache TransformerImpl::make_cache(std::int64_t batch,
                                                    std::optional<std::int64_t> capacity) const {
+  TORCH_CHECK(!decoder_, kTransformerName, ": a decoder's cache comes from cache_for_answer");
   KeyValueCacheOptions cache_options(batch, capacity.value_or(options.context));
   if (options.window > 0) {
     cache_options.window(options.window);
   }
   Cache cache;
   for (std::int64_t layer = 0; layer < options.layers; ++layer) {
-    cache.push_back(block_at(blocks_, layer).make_cache(cache_options));
+    cache.layers.push_back({stack_->block(layer).make_cache(cache_options)});
+  }
+  return cache;
+}
+
+TransformerImpl::Cache TransformerImpl::cache_for_answer(const at::Tensor& tokens,
+                                                         const at::Tensor& key_mask) const {
+  TORCH_CHECK(decoder_, kTransformerName, ": this model has no decoder; see make_cache");
+  const at::Tensor memory = encode(tokens, key_mask);
+  Cache cache{.memory_mask = key_mask};
+  for (std::int64_t layer = 0; layer < options.layers; ++layer) {  // it grows as needed
+    cache.layers.push_back(
+        decoder_->block<DecoderLayer>(layer).make_cache({memory.size(0), memory.size(1)}, memory));
   }
   return cache;
 }
 
 std::vector<at::Tensor> TransformerImpl::attention_weights(const at::Tensor& tokens,
-                                                           const at::Tensor& key_mask) {
-  const std::vector<at::Tensor> inputs = hidden_states(tokens, key_mask);
-  std::vector<at::Tensor> weights(options.layers);
-  for (std::int64_t layer = 0; layer < options.layers; ++layer) {
-    weights[layer] =
-        block_at(blocks_, layer).self_attention_weights(inputs[layer], attention_call(key_mask));
+                                                           const at::Tensor& key_mask,
+                                                           const at::Tensor& answer) {
+  const std::int64_t layers = options.layers;
+  States inputs;
+  const at::Tensor memory = encode(tokens, key_mask, &inputs);
+  if (decoder_) {
+    decode(answer, memory, key_mask, &inputs);
+  }
+  std::vector<at::Tensor> weights(options.attention_modules());
+  for (std::int64_t i = 0; i < layers; ++i) {
+    weights[i] = stack_->block(i).self_attention_weights(inputs[i], self_call(*stack_, key_mask));
+    if (decoder_) {
+      const auto& block = decoder_->block<DecoderLayer>(i);
+      const AttentionOptions call = self_call(*decoder_);
+      weights[layers + i] = block.self_attention_weights(inputs[layers + i], call);
+      weights[2 * layers + i] =
+          block.cross_attention_weights(inputs[layers + i], memory, call, cross_call(key_mask));
+    }
   }
   return weights;
 }
 
-MultiHeadAttentionBase& TransformerImpl::attention(std::int64_t layer) const {
-  TORCH_CHECK(layer >= 0 && layer < options.layers, kTransformerName, ": the layers are 0 to ",
-              options.layers - 1, ", but layer ", layer, " was asked for");
-  return block_at(blocks_, layer).self_attention();
+MultiHeadAttentionBase& TransformerImpl::attention(std::int64_t index) const {
+  TORCH_CHECK(index >= 0 && index < options.attention_modules(), kTransformerName,
+              ": the attention modules are 0 to ", options.attention_modules() - 1, ", but ", index,
+              " was asked for");
+  if (index < options.layers) {
+    return stack_->block(index).self_attention();
+  }
+  const auto& block = decoder_->block<DecoderLayer>(index % options.layers);
+  return index < 2 * options.layers ? block.self_attention() : block.cross_attention();
 }
 
-at::Tensor TransformerImpl::embed(const at::Tensor& tokens, const at::Tensor& key_mask,
-                                  const KeyValueCache* cache) const {
+at::Tensor TransformerImpl::embed(const model::Stack& stack, const at::Tensor& tokens,
+                                  const at::Tensor& key_mask, const KeyValueCache* cache) const {
   nn::check_unchanged(kTransformerName, options, with_edits_that_act(options, built_),
                       "causal, window, scaled, context and how weights are drawn");
-  const at::Tensor x =
-      model::embedded(options, {token_embedding_, position_embedding_}, tokens, key_mask, cache);
-  return at::dropout(x, options.dropout, is_training());
+  return at::dropout(stack.embed(tokens, key_mask, cache, options.context), options.dropout,
+                     is_training());
 }
 
-at::Tensor TransformerImpl::normed(const at::Tensor& x) const {
-  return final_norm_->as<nn::Normalization>()->forward(x);
+AttentionOptions TransformerImpl::self_call(const model::Stack& stack,
+                                            const at::Tensor& key_mask) const {
+  return model::self_attention_call(options, stack.head.device())
+      .causal(options.causal || &stack == decoder_.get())
+      .key_mask(key_mask)
+      .backend(backend_);
 }
 
-at::Tensor TransformerImpl::logits(const at::Tensor& hidden) const {
-  return ops::linear(hidden, options.tied ? token_embedding_ : head_);
-}
-
-AttentionOptions TransformerImpl::attention_call(const at::Tensor& key_mask) const {
-  return model::self_attention_call(options, token_embedding_.device())
+AttentionOptions TransformerImpl::cross_call(const at::Tensor& key_mask) const {
+  return AttentionOptions()
+      .scale(options.scaled ? std::nullopt : std::optional(1.0))
       .key_mask(key_mask)
       .backend(backend_);
 }
@@ -172,7 +238,13 @@ StateDict TransformerImpl::state_dict() const { return nn::copies_of(nn::parts_o
 void TransformerImpl::load_state_dict(const StateDict& state) { load_module(*this, state); }
 
 std::vector<at::Tensor> TransformerImpl::hidden_matrices() const {
-  return model::matrices_of(*blocks_);
+  std::vector<at::Tensor> matrices;
+  for (const auto& parameter : named_parameters()) {
+    if (parameter->dim() == 2 && parameter.key().find("blocks.") != std::string::npos) {
+      matrices.push_back(*parameter);
+    }
+  }
+  return matrices;
 }
 
 void TransformerImpl::pretty_print(std::ostream& stream) const {

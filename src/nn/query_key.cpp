@@ -44,19 +44,19 @@ at::Tensor query_positions(const ops::CallTensors& call, const c10::SymInt& quer
   return of_keys.index_select(-1, nearest) + (places - nearest);
 }
 
-/// The rotations of the keys, [S,*] or [B,S,*], from the shared table where it is long enough.
+/// The rotations of the keys, [S,*] or [B,S,*], from those that are cached where they are enough.
 at::Tensor key_rotations(const ops::Call& call, const KeyValueCache* cache,
                          const RotaryOptions& options) {
-  at::Tensor table =
+  at::Tensor first =
       ops::first_rotations(call.k, call.keys() + (cache ? cache->length() : 0), options);
-  if (table.defined() && !cache && !call.key_mask.defined() && !call.key_segments.defined()) {
-    return table;
+  if (first.defined() && !cache && !call.key_mask.defined() && !call.key_segments.defined()) {
+    return first;
   }
   at::Tensor positions = key_positions(call);
   if (cache) {
     positions = positions + cache->real_lengths().unsqueeze(1);
   }
-  return table.defined() ? at::embedding(table, positions)
+  return first.defined() ? at::embedding(first, positions)
                          : ops::rotations_at(call.k, positions, options);
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "headwise/nn/key_value_cache.h"
-#include "headwise/ops/rotary.h"
+#include "headwise/ops/layers/rotary.h"
 #include "ops/attention/call.h"
 
 namespace headwise::nn {

@@ -3,14 +3,12 @@
 #include <iostream>
 #include <regex>
 
+#include "arrays/read_array.h"
 #include "headwise/io/safetensors.h"
-#include "program/arrays/read_array.h"
-#include "program/attention_steps.h"
+#include "os/memory.h"
 #include "program/commands.h"
 #include "program/flags.h"
-#include "program/outputs.h"
-#include "program/table_flags.h"
-#include "train/memory.h"
+#include "program/matrices.h"
 
 namespace headwise::program {
 namespace {
@@ -75,7 +73,7 @@ class AttendCommand {
     constexpr std::int64_t kBytesPerScore = 100;  // several steps, as tensors and as text
     const std::int64_t queries =
         q.numel() / std::max<std::int64_t>(q.size(-1), 1) * (has_heads ? heads_ : 1);
-    train::check_fits_in_memory(
+    os::check_fits_in_memory(
         static_cast<double>(kBytesPerScore * queries * (has_heads ? q : inputs.at("k")).size(-2)),
         "showing every score", "");
     read_tensor_options(q.dim() == 2);
@@ -86,28 +84,35 @@ class AttendCommand {
     check_output(out_, "safetensors", files_read_);
 
     const auto steps_for = [&](const StateDict& given) {
-      return has_heads ? AttentionSteps::of_heads(given, options_, seed_)
-                       : AttentionSteps(given, options_, seed_);
+      return has_heads ? experiments::multi_head_steps(given, options_, seed_)
+                       : experiments::attention_steps(given, options_, seed_);
     };
-    const AttentionSteps before = steps_for(inputs);
-    std::optional<AttentionSteps> after;
-    if (!changes_.empty()) {
-      after = steps_for(varied(inputs));
-    }
+    const experiments::AttentionSteps before = steps_for(inputs);
+    const auto after = changes_.empty() ? experiments::AttentionSteps() : steps_for(varied(inputs));
     if (!out_.empty()) {
-      StateDict tensors = before.tensors();
-      for (const auto& [name, tensor] : after ? after->tensors() : StateDict()) {
-        tensors["after." + name] = tensor;
+      StateDict tensors;
+      for (const auto& [prefix, steps] : {std::pair{"", &before}, {"after.", &after}}) {
+        for (const auto& step : *steps) {
+          tensors[prefix + step.key] = step.values;
+        }
       }
       save_safetensors(out_, tensors);
     }
-    if (!json_) {
-      before.print(after, labels_, static_cast<int>(decimals_));
-      return;
+    json_ ? print_json(before, after)
+          : print_steps(before, after, labels_, static_cast<int>(decimals_));
+  }
+
+ private:
+  using Names = std::vector<std::string>;
+
+  void print_json(const experiments::AttentionSteps& before,
+                  const experiments::AttentionSteps& after) const {
+    io::Json json;
+    for (const auto& step : before) {
+      json[step.key] = nested_lists(step.values);
     }
-    io::Json json = before.json();
-    if (after) {
-      json["after"] = after->json();
+    for (const auto& step : after) {
+      json["after"][step.key] = nested_lists(step.values);
     }
     for (const auto& [name, list] :
          {std::pair{"query_labels", &labels_.queries}, {"key_labels", &labels_.keys}}) {
@@ -117,9 +122,6 @@ class AttendCommand {
     }
     std::cout << io::printable_json(json) << '\n';
   }
-
- private:
-  using Labels = std::vector<std::string>;
 
   void declare_table_flags(CLI::App& parser) {
     table_flags_ = {
@@ -135,9 +137,9 @@ class AttendCommand {
   StateDict read_queries_keys_and_values() {
     StateDict inputs{{"q", at::atleast_2d(array("q", &labels_.queries))}};
     const bool has_keys = arguments_.contains("k");
-    labels_.keys = has_keys ? Labels() : labels_.queries;
+    labels_.keys = has_keys ? Names() : labels_.queries;
     inputs["k"] = has_keys ? at::atleast_2d(array("k", &labels_.keys)) : inputs["q"];
-    Labels of_values;
+    Names of_values;
     inputs["v"] = arguments_.contains("v") ? at::atleast_2d(array("v", &of_values)) : inputs["k"];
     labels_.keys = labels_.keys.empty() ? of_values : labels_.keys;
     return inputs;
@@ -170,7 +172,7 @@ class AttendCommand {
   }
 
   /// Undefined if the flag was not given.
-  at::Tensor array(const std::string& flag, Labels* labels = nullptr) {
+  at::Tensor array(const std::string& flag, Names* labels = nullptr) {
     const auto argument = arguments_.find(flag);
     if (argument == arguments_.end()) {
       return {};
@@ -240,7 +242,7 @@ class AttendCommand {
   std::vector<CLI::Option*> table_flags_;
   bool has_read_a_table_ = false;
   std::vector<std::string> files_read_;
-  AttentionSteps::Labels labels_;
+  Labels labels_;
   std::int64_t heads_ = 0;
   AttentionOptions options_;
   std::string backend_ = "auto";

@@ -3,15 +3,14 @@
 
 #include <iostream>
 
+#include "bench/attention_bench.h"
 #include "charts/chart.h"
 #include "io/files.h"
 #include "io/json.h"
-#include "program/bench/attention_bench.h"
 #include "program/commands.h"
 #include "program/flags.h"
-#include "program/outputs.h"
+#include "program/printing.h"
 #include "program/progress.h"
-#include "program/table.h"
 
 namespace headwise::program {
 namespace {
@@ -57,7 +56,7 @@ void print_bench_table(const std::vector<AttentionResult>& results) {
 io::Json bench_json(const AttentionResult& result) {
   io::Json row{{"name", result.problem.name},
                {"shape", result.problem.description()},
-               {"dtype", type_name(result.problem.type)},
+               {"dtype", train::type_name(result.problem.type)},
                {"backend", backend_name(result.forward.backend)}};
   if (result.error_ratio) {
     row["error_ratio"] = *result.error_ratio;
@@ -123,11 +122,11 @@ class BenchCommand {
       flag->excludes(rows);
     }
     machine_.declare(parser);
-    parser.add_option("--dtype", type_, "The type of every row")
-        ->check(CLI::IsMember(type_names()));
+    add_type(parser, type_, "The type of every row");
     add_backend(parser, settings_.backend);
     add_amount(parser, "--seconds", settings_.seconds, "How long to time each pass");
-    parser.add_flag("--no-peer", no_peer_, "Skips LibTorch and the float64 check, for huge shapes");
+    parser.add_flag("!--no-peer", settings_.peer,
+                    "Skips LibTorch and the float64 check, for huge shapes");
     parser.add_flag("--json", json_, "Prints JSON instead of a table");
     parser.add_option("--svg", svg_, "Also draws the ratios")
         ->type_name("FILE")
@@ -137,7 +136,6 @@ class BenchCommand {
   void run() {
     check_output(svg_, "svg");
     settings_.device = machine_.apply();
-    settings_.peer = !no_peer_;
     const std::string machine = describe(settings_.device);
     if (!json_) {
       std::cout << machine << ", LibTorch " << TORCH_VERSION << (type_.empty() ? "" : ", " + type_)
@@ -149,7 +147,7 @@ class BenchCommand {
     const auto progress = occasional_progress("of the rows timed");
     for (bench::AttentionCase& problem : cases) {
       progress(static_cast<double>(results.size()) / static_cast<double>(cases.size()));
-      problem.type = type_.empty() ? problem.type : parse_type(type_);
+      problem.type = type_.empty() ? problem.type : train::kTypes.at(type_);
       results.push_back(bench::bench_attention(problem, settings_));
     }
     json_ ? print_json(results) : print_bench_table(results);
@@ -187,7 +185,6 @@ class BenchCommand {
   MachineFlags machine_;
   std::string type_;
   bench::BenchSettings settings_;
-  bool no_peer_ = false;
   bool json_ = false;
   std::string svg_;
 };

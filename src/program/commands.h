@@ -2,6 +2,7 @@
 #pragma once
 
 #include <CLI/CLI.hpp>
+#include <c10/core/Device.h>
 
 namespace headwise::program {
 
@@ -15,5 +16,9 @@ void add_inspect_command(CLI::App& app);
 void add_compare_command(CLI::App& app);
 void add_bench_command(CLI::App& app);
 void add_tune_command(CLI::App& app);
+
+/// Tunes a GPU that could run the kernel and has no profile. It prints what goes wrong, and goes
+/// on.
+void tune_if_new(c10::Device device);
 
 }  // namespace headwise::program

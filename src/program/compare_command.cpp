@@ -1,14 +1,213 @@
 #include <iostream>
+#include <set>
 
+#include "bench/comparison.h"
+#include "charts/chart.h"
 #include "io/files.h"
+#include "io/json.h"
 #include "program/commands.h"
-#include "program/comparison_report.h"
 #include "program/flags.h"
-#include "program/outputs.h"
+#include "program/printing.h"
 #include "program/progress.h"
 
 namespace headwise::program {
 namespace {
+
+struct ComparisonReport {
+  struct Point {
+    bench::ModuleCase problem;
+    std::vector<bench::ContenderResult> results;
+  };
+
+  std::string sweep;  // "heads", "length", or empty for a single point
+  std::vector<Point> points;
+  std::vector<std::vector<double>> losses;  // for each contender, if they were trained
+  double tolerance = 0;
+
+  /// The contenders that differ from float64 by more than the tolerance, at any point.
+  std::set<std::string> disagreeing() const;
+
+  void print_tables() const;
+  std::string json() const;
+  std::string svg() const;
+};
+
+using bench::ContenderResult;
+using Point = ComparisonReport::Point;
+using Rows = std::vector<std::vector<std::string>>;
+
+std::int64_t swept_size(const std::string& sweep, const Point& point) {
+  return sweep == "heads" ? point.problem.heads : point.problem.length;
+}
+
+std::string shape_of(const bench::ModuleCase& c, const std::string& sweep) {
+  return c10::str(c.causal ? "Causal self" : "Self", "-attention",
+                  c.layer ? c10::str(" layer, MLP ", c.feedforward, ", dropout ", c.dropout) : "",
+                  ", batch ", c.batch, sweep == "length" ? "" : c10::str(", length ", c.length),
+                  ", width ", c.width, sweep == "heads" ? "" : c10::str(", ", c.heads, " heads"),
+                  ", ", train::type_name(c.type));
+}
+
+void print_point(const Point& point) {
+  const std::vector<ContenderResult>& results = point.results;
+  const auto with_spread = [](const bench::Timing& timing) {
+    return rounded(timing.median) + " ±" + fixed(100 * timing.spread / timing.median, 0) + "%";
+  };
+  const auto time_of = [&](const std::string& form, bool reference) {
+    return std::ranges::find_if(results,
+                                [&](const ContenderResult& result) {
+                                  return result.name.starts_with(form) &&
+                                         result.name.ends_with("reference") == reference;
+                                })
+        ->milliseconds();
+  };
+  const double fused_fast = time_of("fused", /*reference=*/false);
+  const auto ratio = [](double slow, double fast) { return fixed(slow / fast, 2) + "x"; };
+  Rows rows{{"", "parameters", "output diff", "gradient diff", "forward ms", "backward ms",
+             "time ratio", "peak MB"}};
+  for (const ContenderResult& result : results) {
+    rows.push_back({result.name, std::to_string(result.parameters),
+                    scientific(result.output_difference), scientific(result.gradient_difference),
+                    with_spread(result.forward), with_spread(result.backward),
+                    ratio(result.milliseconds(), fused_fast), fixed(result.peak_bytes / 1e6, 1)});
+  }
+  print_table(std::cout, rows);
+  std::cout << '\n';
+  if (point.problem.layer) {
+    return;
+  }
+  const double fused_reference = time_of("fused", /*reference=*/true);
+  std::cout << "Fusing gains " << ratio(time_of("per-head", true), fused_reference)
+            << " on the reference backend and " << ratio(time_of("per-head", false), fused_fast)
+            << " on the fast one; the fast backend gains " << ratio(fused_reference, fused_fast)
+            << " when fused.\n";
+}
+
+/// A row for each contender, and a column for each heading.
+void print_by_contender(const std::vector<ContenderResult>& contenders,
+                        const std::vector<std::string>& headings,
+                        const std::function<std::string(std::size_t, std::size_t)>& cell) {
+  Rows rows{headings};
+  for (std::size_t i = 0; i < contenders.size(); ++i) {
+    rows.push_back({contenders[i].name});
+    for (std::size_t column = 0; column + 1 < headings.size(); ++column) {
+      rows.back().push_back(cell(i, column));
+    }
+  }
+  print_table(std::cout, rows);
+}
+
+std::set<std::string> ComparisonReport::disagreeing() const {
+  std::set<std::string> names;
+  for (const Point& point : points) {
+    for (const ContenderResult& result : point.results) {
+      if (!result.agrees(tolerance)) {
+        names.insert(result.name);
+      }
+    }
+  }
+  return names;
+}
+
+void ComparisonReport::print_tables() const {
+  const Point& first = points.front();
+  std::cout << shape_of(first.problem, sweep) << ", on " << describe(first.problem.device)
+            << "\n\n";
+  if (sweep.empty()) {
+    print_point(first);
+  } else {
+    std::vector<std::string> headings{"forward + backward ms, by " + sweep};
+    for (const Point& point : points) {
+      headings.push_back(std::to_string(swept_size(sweep, point)));
+    }
+    print_by_contender(first.results, headings, [&](std::size_t i, std::size_t column) {
+      return rounded(points[column].results[i].milliseconds());
+    });
+    std::cout << '\n';
+    headings.front() = "peak MB, by " + sweep;
+    print_by_contender(first.results, headings, [&](std::size_t i, std::size_t column) {
+      return fixed(points[column].results[i].peak_bytes / 1e6, 1);
+    });
+  }
+  if (!losses.empty()) {
+    const std::size_t steps = losses.front().size();
+    const std::size_t columns = std::min<std::size_t>(steps, 6);
+    const auto step_in = [&](std::size_t column) {
+      return columns == 1 ? 0 : column * (steps - 1) / (columns - 1);
+    };
+    std::vector<std::string> headings{"loss at step"};
+    for (std::size_t column = 0; column < columns; ++column) {
+      headings.push_back(std::to_string(step_in(column) + 1));
+    }
+    std::cout << '\n';
+    print_by_contender(first.results, headings, [&](std::size_t i, std::size_t column) {
+      return fixed(losses[i][step_in(column)], 7);
+    });
+  }
+  if (disagreeing().empty()) {
+    std::cout << "All agree with float64, in outputs and gradients, to " << scientific(tolerance)
+              << " of the largest value.\n";
+  }
+}
+
+std::string ComparisonReport::json() const {
+  const bench::ModuleCase& first = points.front().problem;
+  io::Json json{{"device", first.device.str()},
+                {"dtype", train::type_name(first.type)},
+                {"causal", first.causal},
+                {"tolerance", tolerance},
+                {"agree", disagreeing().empty()}};
+  if (first.layer) {
+    json["layer"] = {{"feedforward", first.feedforward}, {"dropout", first.dropout}};
+  }
+  for (const auto& [problem, results] : points) {
+    io::Json point{{"batch", problem.batch},
+                   {"length", problem.length},
+                   {"width", problem.width},
+                   {"heads", problem.heads}};
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      const ContenderResult& result = results[i];
+      point["contenders"].push_back({{"name", result.name},
+                                     {"parameters", result.parameters},
+                                     {"output_difference", result.output_difference},
+                                     {"gradient_difference", result.gradient_difference},
+                                     {"forward_ms", result.forward.median},
+                                     {"forward_spread_ms", result.forward.spread},
+                                     {"backward_ms", result.backward.median},
+                                     {"backward_spread_ms", result.backward.spread},
+                                     {"peak_mb", result.peak_bytes / 1e6}});
+      if (!losses.empty()) {
+        point["contenders"].back()["losses"] = losses[i];
+      }
+    }
+    json["shapes"].push_back(point);
+  }
+  return json.dump(2);
+}
+
+std::string ComparisonReport::svg() const {
+  const Point& first = points.front();
+  const std::string title = shape_of(first.problem, sweep);
+  if (sweep.empty() && losses.empty()) {
+    charts::BarChart chart{title, "milliseconds", {"forward", "backward"}};
+    for (const ContenderResult& result : first.results) {
+      chart.rows.push_back({result.name, {result.forward.median, result.backward.median}});
+    }
+    return charts::to_svg(chart);
+  }
+  charts::LineChart chart =
+      sweep.empty() ? charts::LineChart{title, "step", "loss"}
+                    : charts::LineChart{title, sweep, "forward + backward, ms", {}, true, true};
+  for (std::size_t i = 0; i < first.results.size(); ++i) {
+    charts::Series& series = chart.series.emplace_back(charts::Series{first.results[i].name});
+    for (std::size_t j = 0; j < (sweep.empty() ? losses[i].size() : points.size()); ++j) {
+      sweep.empty() ? series.points.emplace_back(j + 1, losses[i][j])
+                    : series.points.emplace_back(swept_size(sweep, points[j]),
+                                                 points[j].results[i].milliseconds());
+    }
+  }
+  return charts::to_svg(chart);
+}
 
 class CompareCommand {
  public:
@@ -19,9 +218,7 @@ class CompareCommand {
     heads_flag_ = add_count(parser, "--heads", problem_.heads, "Heads, which divide the width");
     parser.add_flag("--causal,!--no-causal", problem_.causal, "Hides later keys; on by default");
     machine_.declare(parser);
-    parser.add_option("--dtype", type_, "The type of weights and inputs")
-        ->check(CLI::IsMember(type_names()))
-        ->capture_default_str();
+    add_type(parser, type_, "The type of weights and inputs")->capture_default_str();
     parser
         .add_option("--sweep", report_.sweep,
                     "Doubles the heads up to --heads or 32, or the length up to --length or 512")
@@ -44,7 +241,7 @@ class CompareCommand {
     check_output(svg_, "svg");
     problem_.device = machine_.apply();
     TORCH_CHECK(problem_.dropout < 1, "--dropout must be below 1, but is ", problem_.dropout);
-    problem_.type = parse_type(type_);
+    problem_.type = train::kTypes.at(type_);
     report_.tolerance = tolerance_ >= 0 ? tolerance_ : bench::rounding_tolerance(problem_.type);
     const std::vector<bench::ModuleCase> all = problems();
     const auto progress = occasional_progress("of the shapes timed");

@@ -3,7 +3,7 @@
 #include "headwise/train/language_model.h"
 #include "program/commands.h"
 #include "program/flags.h"
-#include "program/table.h"
+#include "program/printing.h"
 
 namespace headwise::program {
 namespace {

@@ -2,19 +2,20 @@
 
 #include <ATen/Parallel.h>
 
-#include <array>
 #include <cfloat>
 #include <charconv>
 
+#include "data/table/records.h"
+#include "experiments/training.h"
 #include "gpu/runtime.h"
 #include "headwise/train/device.h"
+#include "io/files.h"
 #include "kernel/cpu/machine.h"
-#include "model/stack.h"
+#include "program/printing.h"
+#include "text/pattern.h"
 
 namespace headwise::program {
 namespace {
-
-constexpr std::array kTypes{c10::kFloat, c10::kDouble, c10::kBFloat16, c10::kHalf};
 
 /// CLI11's own reader would take 010 for an octal number. `rule` completes "must be ...".
 template <class Number>
@@ -51,16 +52,73 @@ void add_backend(CLI::App& parser, Backend& backend) {
       ->default_str("auto");
 }
 
-Backend use_backend(Transformer model, Backend backend, c10::ScalarType type, std::int64_t length,
-                    bool padded) {
-  model->set_backend(backend);
-  const TransformerOptions& options = model->options;
-  const at::Tensor like = model->parameters().front();
-  const at::Tensor x =
-      like.new_empty({1, options.heads, length, options.width_of_a_head()}, type).requires_grad_();
-  AttentionOptions call = model::self_attention_call(options, x.device());
-  call.key_mask(padded ? like.new_ones({1, length}, at::kBool) : at::Tensor());
-  return choose_backend(x, x, x, call.dropout(options.dropout).backend(backend)).backend;
+void ModelFlags::declare(CLI::App& parser) {
+  parser.add_option("model_dir", directory, "A directory from train, or from Hugging Face")
+      ->required();
+  machine.declare(parser);
+  add_backend(parser, backend);
+}
+
+LanguageModel ModelFlags::open() const {
+  const at::Device device = machine.apply();
+  LanguageModel model = load_language_model(directory);
+  model.transformer->to(device);
+  experiments::use_backend(model, backend);
+  return model;
+}
+
+void add_data_flags(CLI::App& parser, experiments::DataFiles& files) {
+  TableOptions& options = files.options;
+  parser.add_option("--text", files.texts, "Text: files, folders, or - for standard input")
+      ->type_name("PATH");
+  parser.add_option("--encoding", options.encoding,
+                    "The encoding of files with no byte order mark");
+  CLI::Option* table = parser.add_option("--data", files.table,
+                                         "A table in CSV, TSV or JSON, or - for standard input");
+  table->type_name("FILE")->excludes("--text");
+  const auto set_alike = [&options](const std::string& word) {
+    options.alike_labels = word == "merge" ? AlikeLabels::Merged : AlikeLabels::Kept;
+  };
+  for (CLI::Option* flag :
+       {parser
+            .add_option("--columns", options.columns,
+                        "The input's and the answer's, by heading or from 1")
+            ->type_name("A,B")
+            ->delimiter(',')
+            ->expected(2),
+        add_separator(parser, options.separator, ",;\t"),
+        add_switch(parser, "headings", options.has_headings,
+                   "Whether the first row names the columns"),
+        add_count(parser, "--skip", options.skip, "Lines to leave out above the table", 0),
+        parser
+            .add_option_function<std::string>("--alike-labels", set_alike,
+                                              "For labels such as far and Far, or 1 and 1.0")
+            ->check(CLI::IsMember({"merge", "keep"}))}) {
+    flag->needs(table);
+  }
+}
+
+CLI::Option* add_separator(CLI::App& parser, char& separator, std::string_view separators) {
+  std::map<std::string, char> by_name;
+  for (const char each : separators) {
+    by_name[data::name_of_separator(each)] = each;
+  }
+  const auto set = [by_name, &separator](const std::string& name) { separator = by_name.at(name); };
+  return parser.add_option_function<std::string>("--separator", set, "Between a table's cells")
+      ->check(CLI::IsMember(by_name));
+}
+
+CLI::Option* add_type(CLI::App& parser, std::string& name, const std::string& help) {
+  return parser.add_option("--dtype", name, help)->check(CLI::IsMember(train::kTypes));
+}
+
+CLI::Option* add_switch(CLI::App& parser, const std::string& name, std::optional<bool>& value,
+                        const std::string& help) {
+  const auto set = [name, &value](std::int64_t count) {
+    TORCH_CHECK(count != 0, "give --", name, " or --no-", name, ", not both");
+    value = count > 0;
+  };
+  return parser.add_flag_function(c10::str("--", name, ",!--no-", name), set, help);
 }
 
 CLI::Option* add_count(CLI::App& parser, const std::string& name, std::int64_t& value,
@@ -74,15 +132,30 @@ CLI::Option* add_amount(CLI::App& parser, const std::string& name, double& value
   return add_decimal(parser, name, value, help, 0.0, DBL_MAX, "a number, 0 or more");
 }
 
-std::vector<std::string> type_names() { return {"float32", "float64", "bfloat16", "float16"}; }
-
-c10::ScalarType parse_type(const std::string& name) {
-  const std::vector<std::string> names = type_names();
-  return kTypes.at(std::ranges::find(names, name) - names.begin());
+void check_output(const std::filesystem::path& path, const std::string& format,
+                  const std::vector<std::string>& inputs) {
+  if (path.empty()) {
+    return;
+  }
+  for (const std::string& input : inputs) {
+    TORCH_CHECK(!io::is_same_file(path, input), "cannot write ", path.string(),
+                ": it is an input of this command");
+  }
+  const text::Pattern known(
+      "(?i)\\.(?:csv|tsv|txt|md|jsonl?|xlsx?|np[yz]|pth?|ckpt|bin|pkl|onnx|gguf|h5|mat|zip|gz|"
+      "safetensors|html?|svg|png|jpe?g|gif|webp|bmp|tiff?|eps|pdf)");
+  const text::Pattern wanted("(?i)\\." + (format == "html" ? "html?" : format));
+  std::error_code reported_below;
+  for (const auto& name : {path, std::filesystem::weakly_canonical(path, reported_below)}) {
+    const std::string extension = name.extension().string();
+    TORCH_CHECK(wanted.matches(extension) || !known.matches(extension), "cannot write ",
+                name.string(), ": the output is ", format, ", so give it the extension .", format);
+  }
+  io::check_writable(path);
 }
 
-std::string type_name(c10::ScalarType type) {
-  return type_names().at(std::ranges::find(kTypes, type) - kTypes.begin());
+experiments::Say say_on(std::ostream& stream) {
+  return [&stream](const std::string& line) { stream << printable(line) << '\n'; };
 }
 
 std::string describe(c10::Device device) {

@@ -2,14 +2,9 @@
 #pragma once
 
 #include <CLI/CLI.hpp>
-#include <c10/core/Device.h>
-#include <c10/core/ScalarType.h>
 
-#include <memory>
-#include <string>
-#include <vector>
-
-#include "headwise/model/transformer.h"
+#include "experiments/data_source.h"
+#include "train/precision.h"
 
 namespace headwise::program {
 
@@ -38,10 +33,28 @@ class MachineFlags {
 /// `--backend`.
 void add_backend(CLI::App& parser, Backend& backend);
 
-/// Gives the model, already on its device, the backend. Returns the one that will train it in
-/// `type` on sequences of `length` tokens, perhaps `padded`, and throws if it cannot.
-Backend use_backend(Transformer model, Backend backend, c10::ScalarType type = c10::kFloat,
-                    std::int64_t length = 1, bool padded = false);
+/// The folder of a model, with `--device`, `--threads` and `--backend`.
+struct ModelFlags {
+  void declare(CLI::App& parser);
+  LanguageModel open() const;
+
+  std::string directory;
+  MachineFlags machine;
+  Backend backend = Backend::Auto;
+};
+
+/// `--text`, `--data`, and the flags that say how to read them.
+void add_data_flags(CLI::App& parser, experiments::DataFiles& files);
+
+/// `--separator`, which names one of the `separators`.
+CLI::Option* add_separator(CLI::App& parser, char& separator, std::string_view separators);
+
+/// `--dtype`.
+CLI::Option* add_type(CLI::App& parser, std::string& name, const std::string& help);
+
+/// `--NAME` and `--no-NAME`.
+CLI::Option* add_switch(CLI::App& parser, const std::string& name, std::optional<bool>& value,
+                        const std::string& help);
 
 /// A flag for a decimal whole number from `least` up. A default in that range is shown.
 CLI::Option* add_count(CLI::App& parser, const std::string& name, std::int64_t& value,
@@ -52,10 +65,13 @@ CLI::Option* add_count(CLI::App& parser, const std::string& name, std::int64_t& 
 CLI::Option* add_amount(CLI::App& parser, const std::string& name, double& value,
                         const std::string& help);
 
-/// "float32", "float64", "bfloat16" and "float16".
-std::vector<std::string> type_names();
-c10::ScalarType parse_type(const std::string& name);
-std::string type_name(c10::ScalarType type);
+/// Throws if `path` is one of the `inputs`, cannot be written, or has the extension of a format
+/// other than `format`, such as "svg". An empty path is no output.
+void check_output(const std::filesystem::path& path, const std::string& format,
+                  const std::vector<std::string>& inputs = {});
+
+/// Prints each line with no control code left to act on the terminal.
+experiments::Say say_on(std::ostream& stream);
 
 /// Such as "cpu (AVX-512, 2 threads)" or "cuda:0 (NVIDIA H100 PCIe)".
 std::string describe(c10::Device device);

@@ -1,16 +1,12 @@
 #include <iostream>
 
-#include "inspect/inspection.h"
+#include "experiments/prompts.h"
 #include "io/files.h"
 #include "program/commands.h"
 #include "program/flags.h"
-#include "program/heat_map.h"
-#include "program/nested_lists.h"
-#include "program/outputs.h"
+#include "program/matrices.h"
+#include "program/printing.h"
 #include "program/progress.h"
-#include "program/table.h"
-#include "program/tables/read_table.h"
-#include "tasks/unseen.h"
 
 namespace headwise::program {
 namespace {
@@ -18,8 +14,7 @@ namespace {
 class InspectCommand {
  public:
   void declare(CLI::App& parser) {
-    parser.add_option("model_dir", directory_, "A directory from train, or from Hugging Face")
-        ->required();
+    model_.declare(parser);
     parser.add_option("--prompt", prompt_,
                       "The text; for a task or a table, an example by default");
     parser.add_option("--out", page_, "Writes a page instead of drawing in the terminal")
@@ -29,22 +24,25 @@ class InspectCommand {
         ->excludes("--out");
     parser.add_flag("--json", json_, "Prints the tokens, and each head's figures and weights")
         ->excludes("--out", "--layer", "--head");
-    machine_.declare(parser);
-    add_backend(parser, backend_);
   }
 
   void run() {
     check_output(page_, "html");
-    const at::Device device = machine_.apply();
-    const std::vector<page::Heads> parts =
-        tasks::holds_row_model(directory_) ? of_rows(device) : of_language(device);
+    const LanguageModel model = model_.open();
+    const TransformerOptions& options = model.recipe.model;
+    TORCH_CHECK(layer_ < options.layers && head_ < options.heads, "the model has layers 0 to ",
+                options.layers - 1, " and heads 0 to ", options.heads - 1);
+    const Batch example = experiments::example_for(model, prompt_, model_.directory,
+                                                   say_on(json_ ? std::cerr : std::cout));
+    const auto parts =
+        experiments::inspect(model, example, occasional_progress("of the heads measured"));
     if (json_) {
       print_json(parts);
     } else if (page_.empty()) {
       std::cout << "The loss with every head on is " << fixed(parts[0].loss, 4) << ".\n";
       std::ranges::for_each(parts, [&](const page::Heads& heads) { draw(heads); });
     } else {
-      const std::string name = std::filesystem::canonical(directory_).filename().string();
+      const std::string name = std::filesystem::canonical(model_.directory).filename().string();
       io::write_atomically(page_, page::to_page(parts, "Attention in " + name));
       std::cout << "Wrote " << printable(page_) << ": " << parts[0].queries.size() << " tokens, "
                 << std::ssize(parts) * parts[0].loss_changes.numel() << " heads\n";
@@ -52,48 +50,6 @@ class InspectCommand {
   }
 
  private:
-  void check_choice(const TransformerOptions& options) const {
-    TORCH_CHECK(layer_ < options.layers && head_ < options.heads, "the model has layers 0 to ",
-                options.layers - 1, " and heads 0 to ", options.heads - 1);
-  }
-
-  std::vector<page::Heads> of_language(at::Device device) const {
-    const LanguageModel model = load_language_model(directory_);
-    check_choice(model.recipe.model);
-    model.transformer.ptr()->to(device);
-    use_backend(model.transformer, backend_);
-    Unseen unseen;
-    const std::string prompt = tasks::seen_part_of(prompt_, *model.tokenizer, unseen);
-    say_unseen(unseen);
-    return {inspect::inspect_prompt(model, prompt, progress_)};
-  }
-
-  std::vector<page::Heads> of_rows(at::Device device) const {
-    const tasks::RowModel model = tasks::load_row_model(directory_);
-    check_choice(model.recipe.model);
-    model.network->to(device);
-    model.network->set_backend(backend_);
-    const tasks::Answer answer =
-        tasks::answer_to(model, prompt_.empty() ? example_for(model) : prompt_, INT64_MAX);
-    say_unseen(answer.unseen);
-    (json_ ? std::cerr : std::cout) << "Its answer is " << printable(answer.text) << '\n';
-    return inspect::inspect_prompt(model, answer, progress_);
-  }
-
-  /// The first held-out input of which the model saw anything, if its run is at hand.
-  std::string example_for(const tasks::RowModel& model) const {
-    const std::filesystem::path file = run_of(directory_) / tasks::kHeldOutFile;
-    if (std::filesystem::exists(file)) {
-      const tasks::Table held_out = tables::read_table(file, {}).table;
-      for (const tasks::Row row : held_out.rows()) {
-        if (Unseen unseen; !model.inputs.encode(row.input, unseen).empty()) {
-          return std::string(row.input);
-        }
-      }
-    }
-    return "";
-  }
-
   static std::vector<io::Json> figures_of(const page::Heads& heads) {
     const at::Tensor entropies = heads.entropies();
     const at::Tensor distances = heads.mean_distances();
@@ -154,15 +110,12 @@ class InspectCommand {
                    shown.queries, shown.keys.empty() ? shown.queries : shown.keys);
   }
 
-  std::string directory_;
+  ModelFlags model_;
   std::string prompt_;
   std::string page_;
   bool json_ = false;
   std::int64_t layer_ = -1;
   std::int64_t head_ = -1;
-  MachineFlags machine_;
-  Backend backend_ = Backend::Auto;
-  inspect::OnProgress progress_ = occasional_progress("of the heads measured");
 };
 
 }  // namespace

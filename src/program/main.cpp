@@ -5,7 +5,7 @@
 #include <sstream>
 
 #include "program/commands.h"
-#include "program/table.h"
+#include "program/printing.h"
 
 namespace {
 

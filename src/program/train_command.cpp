@@ -1,14 +1,39 @@
 #include <cstdio>
 #include <iostream>
 
+#include "experiments/prompts.h"
+#include "os/process.h"
 #include "program/commands.h"
-#include "program/run_training.h"
-#include "program/table.h"
+#include "program/printing.h"
+#include "program/progress.h"
+#include "program/training_flags.h"
 #include "train/ranks/launch.h"
-#include "train/stop_signals.h"
 
 namespace headwise::program {
 namespace {
+
+/// Its scores, how far the four matrices moved, and something of what it has learned.
+void print_summary(const experiments::Training& training, const StepReport& last,
+                   const std::vector<at::Tensor>& before) {
+  std::cout << "\nTrained " << last.step << " steps in " << fixed(last.seconds, 1) << " s.\n";
+  if (const auto& evaluation = last.evaluation) {
+    std::cout << "Held-out loss: " << fixed(evaluation->loss, 4) << '\n';
+    if (evaluation->accuracy) {
+      std::cout << "Held-out accuracy: " << fixed(100 * *evaluation->accuracy, 2) << "% of "
+                << training.data->held_out_sequences << " answers exactly right\n";
+    }
+  }
+  const auto after = experiments::attention_matrices(training.model.transformer);
+  std::vector<std::vector<std::string>> rows{{}, {"", "norm at start", "norm now", "moved by"}};
+  const auto norm = [](const at::Tensor& x) { return fixed(x.norm().item<double>(), 3); };
+  for (std::size_t i = 0; i < after.size(); ++i) {
+    rows.push_back(
+        {c10::str("W_", "QKVO"[i]), norm(before[i]), norm(after[i]), norm(after[i] - before[i])});
+  }
+  print_table(std::cout, rows);
+  experiments::use_backend(training.model, Backend::Auto);  // the examples are in float32
+  std::cout << '\n' << printable_lines(experiments::examples_of(training.model, *training.data));
+}
 
 class TrainCommand {
  public:
@@ -19,17 +44,13 @@ class TrainCommand {
     if (rank > 0) {
       leave_printing_to_rank_0();
     }
-    const Training training = prepared(flags_);
-    train::catch_stop_signals();
-    Trainer trainer(training.objective, training.recipe.train, training.run);
-    print_start(trainer, training);
-    if (!flags_.base_directory().empty()) {
-      std::cout << "The architecture, tokenizer and first weights are those of "
-                << printable(flags_.base_directory()) << '\n';
-    }
-    run_training(trainer, training, "Add --resume to continue.");
+    const experiments::Training training = prepared();
+    const auto initial = experiments::attention_matrices(training.model.transformer);
+    os::catch_stop_signals();
+    Trainer trainer(training.objective, training.model.recipe.train, training.run);
+    train_with_progress(trainer, training, "Add --resume to continue.");
     if (rank == 0 && !trainer.history().empty()) {
-      training.print_summary(trainer.history().back());
+      print_summary(training, trainer.history().back(), initial);
     }
     std::cout << "\nThe model, metrics.jsonl and loss.svg are in " << printable(flags_.directory())
               << '\n';
@@ -45,10 +66,10 @@ class TrainCommand {
     TORCH_CHECK(std::freopen("/dev/null", "w", stdout) != nullptr, "cannot open /dev/null");
   }
 
-  /// The flags are a copy, so that what they load, such as a base model, is freed on return.
-  static Training prepared(TrainingFlags flags) {
-    flags.begin();
-    return flags.prepare(flags.recipe());
+  /// What the plan loads, such as a base model, is freed on return.
+  experiments::Training prepared() const {
+    experiments::TrainingPlan plan(flags_.request());
+    return plan.prepare(plan.recipe());
   }
 
   TrainingFlags flags_;

@@ -5,7 +5,7 @@
 #include <queue>
 
 #include "io/json.h"
-#include "text/decoder.h"
+#include "text/encoding.h"
 #include "text/unicode.h"
 
 namespace headwise {
@@ -69,16 +69,16 @@ const std::pair<const std::string, std::int64_t>* added_at(const BpeTables& tabl
 BpeTokenizer::BpeTokenizer(std::string json, const std::string& source)
     : json_(std::move(json)), tables_(read_bpe_tables(json_, source)) {}
 
-std::vector<std::int64_t> BpeTokenizer::encode(std::string_view text) const {
+std::vector<std::int64_t> BpeTokenizer::encode(std::string_view text, Unseen* /*unseen*/) const {
   from_utf8(text, "the text");  // throws if it is not
   std::vector<std::int64_t> tokens;
-  encode(text, [&](std::span<const std::int64_t> more) {
+  encode_words(text, [&](std::span<const std::int64_t> more) {
     tokens.insert(tokens.end(), more.begin(), more.end());
   });
   return tokens;
 }
 
-void BpeTokenizer::encode(std::string_view text, const OnTokens& on_tokens) const {
+void BpeTokenizer::encode_words(std::string_view text, const OnTokens& on_tokens) const {
   on_tokens(tables_.prefix);
   std::size_t done = 0;
   for (std::size_t i = 0; i < text.size(); i = std::max(i + 1, done)) {

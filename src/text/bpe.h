@@ -49,9 +49,9 @@ class BpeTokenizer : public Tokenizer {
   BpeTokenizer(std::string json, const std::string& source);
 
   std::int64_t size() const override { return std::ssize(tables_.bytes_of); }
-  std::vector<std::int64_t> encode(std::string_view text) const override;
+  std::vector<std::int64_t> encode(std::string_view text, Unseen* unseen = nullptr) const override;
   /// The same a word at a time, for a text that is known to be valid.
-  void encode(std::string_view text, const OnTokens& on_tokens) const;
+  void encode_words(std::string_view text, const OnTokens& on_tokens) const;
   std::string decode(std::int64_t token) const override;
 
   bool is_added(std::int64_t token) const {

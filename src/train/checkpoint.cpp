@@ -1,13 +1,12 @@
 #include "train/checkpoint.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
 
-#include <cerrno>
 #include <ranges>
 
 #include "headwise/io/safetensors.h"
 #include "io/checksum.h"
+#include "os/process.h"
 #include "train/metrics.h"
 
 namespace headwise::train {
@@ -68,31 +67,16 @@ io::Json read_header(const std::string& checkpoint) {
   const auto metadata = load_safetensors_metadata(checkpoint);
   TORCH_CHECK(metadata.contains(kHeaderKey), checkpoint, " is not a headwise checkpoint");
   io::Json header = io::parse_json(metadata.at(kHeaderKey), "the header of " + checkpoint);
-  check_format_version(header, checkpoint);
+  formats::check_format_version(header, checkpoint);
   return header;
 }
 
 }  // namespace
 
-void check_format_version(const io::Json& json, const std::string& source) {
-  TORCH_CHECK(json.contains("format_version") && json["format_version"].is_number_unsigned() &&
-                  json["format_version"] != 0,
-              source, " is not from headwise: it has no format_version");
-  TORCH_CHECK(json["format_version"].get<std::uint64_t>() <= kNewestFormat, source,
-              " has format version ", json["format_version"].dump(),
-              ", which is newer than this headwise reads (", kNewestFormat,
-              "); upgrade headwise to open it");
-}
-
 RunDirectory::RunDirectory(const std::filesystem::path& path, bool resume,
                            const std::vector<std::string>& exported_files)
     : lock_(made_directory(path), O_RDONLY | O_DIRECTORY) {
-  if (::flock(lock_.descriptor(), LOCK_EX | LOCK_NB) != 0) {
-    const int reason = errno;
-    TORCH_CHECK(reason != EWOULDBLOCK, "another run is using ", path.string());
-    TORCH_CHECK(false, "cannot lock ", path.string(), ": ",
-                std::generic_category().message(reason));
-  }
+  TORCH_CHECK(os::try_to_lock(lock_.descriptor(), path), "another run is using ", path.string());
   const auto holds = [&](const std::string& name) { return std::filesystem::exists(path / name); };
   // The checkpoint is written first, so a model without one is not from an unfinished save.
   TORCH_CHECK(holds(kCheckpointFile) || !(holds(kWeightsFile) || holds(kModelFile)), path.string(),
@@ -114,7 +98,7 @@ RunDirectory::RunDirectory(const std::filesystem::path& path, bool resume,
 
 void RunDirectory::save(const StateDict& state, const Progress& progress, const Identity& identity,
                         const Identity& notes) const {
-  const io::Json header{{"format_version", kFormatWithChecksums},
+  const io::Json header{{"format_version", formats::kFormatVersion},
                         {"step", progress.step},
                         {"planned_steps", progress.planned_steps},
                         {"seconds", progress.seconds},

@@ -2,39 +2,29 @@
 #pragma once
 
 #include <filesystem>
-#include <map>
 #include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
-#include "headwise/nn/projections.h"
+#include "formats/files.h"
 #include "headwise/train/trainer.h"
 #include "io/files.h"
-#include "io/json.h"
-#include "train/loss_scale.h"
+#include "train/precision.h"
 
 namespace headwise::train {
 
+using formats::kModelFile;
+using formats::kWeightsFile;
 constexpr const char* kCheckpointFile = "checkpoint.safetensors";
-constexpr const char* kWeightsFile = "model.safetensors";
-constexpr const char* kModelFile = "model.json";
 constexpr const char* kMetricsFile = "metrics.jsonl";
 constexpr const char* kChartFile = "loss.svg";
+constexpr const char* kHeldOutFile = "held_out.jsonl";
 constexpr const char* kBestFolder = "best";
+constexpr const char* kBestRecord = "best.json";
 
 /// A key of a run's identity that only some who resume it can know.
 constexpr const char* kBaseModelKey = "the base model";
-
-/// The versions of `model.json` and of the checkpoint's header. A file has the lowest that holds
-/// it.
-constexpr std::int64_t kFirstFormat = 1;
-constexpr std::int64_t kFormatWithTables = 2;  // models of pairs and labels, and `head_width`
-constexpr std::int64_t kFormatWithChecksums = 2;
-constexpr std::int64_t kNewestFormat = kFormatWithTables;
-
-/// Throws unless `json` has a `format_version` that this release reads.
-void check_format_version(const io::Json& json, const std::string& source);
 
 struct Progress {
   std::int64_t step = 0;

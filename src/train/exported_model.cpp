@@ -1,11 +1,13 @@
 #include "train/exported_model.h"
 
 #include <c10/util/ScopeExit.h>
+#include <fcntl.h>
 
 #include <fstream>
 #include <regex>
 
 #include "headwise/io/safetensors.h"
+#include "headwise/nn/module_weights.h"
 #include "io/checksum.h"
 #include "nn/weights/parts.h"
 #include "train/checkpoint.h"
@@ -16,11 +18,13 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Gates are the caller's to set, and are not in a checkpoint.
-std::string checksum_of_weights(const fs::path& file) {
-  StateDict weights = load_safetensors(file);
+constexpr std::uint64_t kLargestRecord = 1 << 16;
+
+/// Without any gates, which are the caller's to set and are not in a checkpoint.
+StateDict exported_weights(const fs::path& directory) {
+  StateDict weights = load_safetensors(directory / kWeightsFile);
   std::erase_if(weights, [](const auto& entry) { return entry.first.ends_with(nn::kGateName); });
-  return io::checksum_of(weights);
+  return weights;
 }
 
 /// A checkpoint that does not name the model before it can only go by the time.
@@ -78,17 +82,79 @@ void check_not_edited(const fs::path& run, const Objective& objective) {
   };
   require(!both_have(kModelFile) || describes_the_same(run / kModelFile, trial / kModelFile),
           kModelFile);
+  const auto rows_in = [](const fs::path& folder) {
+    return io::File(folder / kHeldOutFile, O_RDONLY).read_all(UINT32_MAX);
+  };
+  require(!both_have(kHeldOutFile) || rows_in(run) == rows_in(trial), kHeldOutFile);
   if (both_have(kWeightsFile)) {
-    const std::string fresh = checksum_of_weights(trial / kWeightsFile);
+    const std::string fresh = io::checksum_of(exported_weights(trial));
     bool is_the_runs = false;
     try {
       is_the_runs =
-          checksum_of_weights(run / kWeightsFile) == fresh || is_from_before_the_checkpoint(run);
+          io::checksum_of(exported_weights(run)) == fresh || is_from_before_the_checkpoint(run);
     } catch (const c10::Error&) {
       is_the_runs = false;  // it does not match its own checksum
     }
     require(is_the_runs, kWeightsFile);
   }
+}
+
+BestModel::BestModel(const fs::path& run_directory, bool resumes)
+    : folder_(run_directory / kBestFolder) {
+  if (!fs::exists(folder_)) {
+    return;
+  }
+  const fs::path record = folder_ / kBestRecord;
+  if (fs::is_directory(folder_)) {
+    io::remove_unfinished_writes(folder_);
+  }
+  if (!resumes || !fs::exists(record)) {
+    TORCH_CHECK(fs::is_directory(folder_) && fs::is_empty(folder_), folder_.string(),
+                " is where a run keeps its best model; move what is there");
+    return;
+  }
+  if (const auto weights = folder_ / kWeightsFile; fs::exists(weights)) {
+    TORCH_CHECK(!io::stored_checksum(weights).empty(), weights.string(),
+                " was edited after the run ", "wrote it, and resuming could overwrite it; move ",
+                folder_.string(), " away first");
+    load_safetensors(weights);  // which throws unless it has that checksum
+  }
+  const io::Json json =
+      io::parse_json(io::File(record, O_RDONLY).read_all(kLargestRecord), record.string());
+  io::reading(record, [&] {
+    step_ = json.value("step", step_);
+    lowest_ = json.value("val_loss", lowest_);
+  });
+}
+
+bool BestModel::load_into(torch::nn::Module& model) const {
+  try {
+    load_module(model, exported_weights(folder_));
+    return step_ > 0;
+  } catch (const c10::Error&) {
+    return false;
+  }
+}
+
+void BestModel::set_loss(double loss) {
+  io::write_atomically(folder_ / kBestRecord,
+                       io::Json{{"step", step_}, {"val_loss", loss}}.dump() + '\n');
+  lowest_ = loss;
+}
+
+void BestModel::consider(const Objective& objective, std::int64_t step, double loss) {
+  if (loss >= lowest_) {
+    return;
+  }
+  // The record comes first, to claim the folder, and gets its figures last, when they are true.
+  if (const fs::path record = folder_ / kBestRecord; !fs::exists(record)) {
+    std::error_code reported_by_the_write;
+    fs::create_directory(folder_, reported_by_the_write);
+    io::write_atomically(record, "{}\n");
+  }
+  objective.export_model(folder_);
+  step_ = step;
+  set_loss(loss);
 }
 
 }  // namespace headwise::train

@@ -5,7 +5,6 @@
 #include <cmath>
 #include <fstream>
 
-#include "charts/chart.h"
 #include "io/json.h"
 
 namespace headwise::train {
@@ -99,23 +98,30 @@ void Metrics::rewrite() {
   file_ = std::make_unique<io::File>(path_, O_WRONLY | O_APPEND);
 }
 
-std::string Metrics::chart() const {
-  constexpr std::size_t kMostPoints = 500;
-  const std::size_t run = history_.size() / kMostPoints + 1;  // steps averaged into one point
-  charts::Series training{"training"};
-  charts::Series held_out{"held out"};
-  double sum = 0;
-  for (std::size_t i = 0; i < history_.size(); ++i) {
-    const StepReport& report = history_[i];
-    sum += report.loss;
-    if ((i + 1) % run == 0) {
-      training.points.emplace_back(report.step, std::exchange(sum, 0) / static_cast<double>(run));
-    }
-    if (report.evaluation) {
-      held_out.points.emplace_back(report.step, report.evaluation->loss);
+charts::Series loss_curve(const std::string& name, const std::vector<StepReport>& reports,
+                          bool held_out, std::int64_t most_points) {
+  const std::int64_t last = reports.empty() ? 0 : reports.back().step;
+  const std::int64_t stretch = held_out ? 1 : last / most_points + 1;  // steps in one point
+  std::map<std::int64_t, std::pair<double, double>> sums_and_counts;
+  for (const StepReport& report : reports) {
+    if (!held_out || report.evaluation) {
+      auto& [sum, count] =
+          sums_and_counts[std::min(last, (report.step + stretch - 1) / stretch * stretch)];
+      sum += held_out && report.evaluation ? report.evaluation->loss : report.loss;
+      ++count;
     }
   }
-  return charts::to_svg(charts::LineChart{"Loss", "step", "loss", {training, held_out}});
+  charts::Series curve{name};
+  for (const auto& [step, total] : sums_and_counts) {
+    curve.points.emplace_back(step, total.first / total.second);
+  }
+  return curve;
+}
+
+std::string Metrics::chart() const {
+  const std::vector curves{loss_curve("training", history_, false, 500),
+                           loss_curve("held out", history_, true, 500)};
+  return charts::to_svg(charts::LineChart{"Loss", "step", "loss", curves});
 }
 
 }  // namespace headwise::train

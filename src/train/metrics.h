@@ -1,9 +1,6 @@
 #pragma once
 
-#include <filesystem>
-#include <memory>
-#include <vector>
-
+#include "charts/chart.h"
 #include "headwise/train/trainer.h"
 #include "io/files.h"
 
@@ -11,6 +8,10 @@ namespace headwise::train {
 
 /// The whole lines of a `metrics.jsonl`, if there is one. Throws if it is another tool's.
 std::vector<StepReport> read_metrics(const std::filesystem::path& path);
+
+/// The mean held-out or training loss at each step, over `reports` of one run or of several.
+charts::Series loss_curve(const std::string& name, const std::vector<StepReport>& reports,
+                          bool held_out, std::int64_t most_points);
 
 /// `metrics.jsonl`: one line for each step, once and in order.
 class Metrics {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "headwise/nn/projections.h"
-#include "headwise/train/train_options.h"
+#include "headwise/recipe/train_options.h"
 
 namespace headwise::train {
 

@@ -2,8 +2,8 @@
 
 #include <ATen/ATen.h>
 
+#include "ops/seeds.h"
 #include "train/ranks/ranks.h"
-#include "train/seeds.h"
 
 namespace headwise {
 
@@ -37,10 +37,10 @@ at::Tensor ProcessGroup::with_own_seed(std::int64_t batch, at::Device device,
   if (count() == 1) {
     return work();
   }
-  const auto put_back = train::restoring_generators(device);
+  const auto put_back = ops::restoring_generators(device);
   const auto seed =
       static_cast<std::int64_t>(at::globalContext().defaultGenerator(device).current_seed());
-  train::seed_generators(device, {seed, seed >> 32, batch, rank()});
+  ops::seed_generators(device, {seed, seed >> 32, batch, rank()});
   return work();
 }
 

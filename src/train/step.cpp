@@ -4,8 +4,8 @@
 #include <c10/util/ScopeExit.h>
 
 #include "ops/autocast.h"
-#include "train/seeds.h"
-#include "train/stop_signals.h"
+#include "ops/seeds.h"
+#include "os/process.h"
 
 namespace headwise::train {
 
@@ -19,19 +19,10 @@ StateDict tensors_of(const torch::nn::Module& model) {
   return tensors;
 }
 
-std::optional<at::ScalarType> autocast_type(const RunOptions& run) {
-  TORCH_CHECK(!run.bfloat16 || !run.float16,
-              "headwise::Trainer: set bfloat16 or float16, not both");
-  if (!run.bfloat16 && !run.float16) {
-    return std::nullopt;
-  }
-  return run.bfloat16 ? at::kBFloat16 : at::kHalf;
-}
-
 Step::Step(const Objective& objective, const TrainOptions& options, const RunOptions& run)
     : objective_(objective),
       options_(options),
-      autocast_type_(autocast_type(run)),
+      autocast_type_(type_of(run) == at::kFloat ? std::nullopt : std::optional(type_of(run))),
       optimizer_(*objective.model, objective.hidden_matrices, options),
       loss_(at::zeros({}, objective.model->parameters().front().options().dtype(at::kFloat))),
       stops_on_signals_(run.stop_on_signals) {
@@ -55,7 +46,7 @@ at::Tensor Step::run(std::int64_t steps_done) {
   if (!objective_.shares_batches && ranks_->rank() > 0) {
     seeds.push_back(ranks_->rank());
   }
-  seed_generators(device(), seeds);
+  ops::seed_generators(device(), seeds);
   optimizer_.set_schedule(options_.schedule(steps_done));
   const std::int64_t shape = objective_.begin_step ? objective_.begin_step(steps_done) : 0;
   if (!graphs_) {
@@ -101,8 +92,8 @@ std::int64_t Step::number_of(std::int64_t batch) const {
 }
 
 at::Tensor Step::loss_of(std::int64_t batch) const {
-  if (stops_on_signals_) {
-    stop_if_signalled();
+  if (stops_on_signals_ && os::stop_signal() != 0) {
+    throw StopTraining();
   }
   const ops::AutocastScope autocast(device().type(), autocast_type_);
   at::Tensor loss = objective_.loss(number_of(batch));
@@ -176,8 +167,8 @@ std::vector<bool> Step::switches() const {
 /// the host is as in other steps. This leaves the model and the generators as they were.
 bool Step::loss_depends_on_the_host(std::int64_t steps_done) const {
   const auto loss_as_in = [&](std::int64_t step) {
-    const auto same_numbers = restoring_generators(device());
-    seed_generators(at::kCPU, {step});
+    const auto same_numbers = ops::restoring_generators(device());
+    ops::seed_generators(at::kCPU, {step});
     std::vector<std::pair<at::Tensor, at::Tensor>> buffers;
     for (const at::Tensor& buffer : objective_.model->buffers()) {
       buffers.emplace_back(buffer.detach(), buffer.detach().clone());

@@ -5,11 +5,16 @@
 
 #include "headwise/train/trainer.h"
 #include "train/cuda_graph.h"
-#include "train/loss_scale.h"
 #include "train/optimizer.h"
+#include "train/precision.h"
 #include "train/ranks/ranks.h"
 
 namespace headwise::train {
+
+/// What the trainer throws when the loss or a weight stops being finite.
+struct Divergence : c10::Error {
+  using c10::Error::Error;
+};
 
 /// One training step: forward, backward, the mean over ranks, clipping and update. It reads nothing
 /// on the host and keeps its results in fixed tensors, so what the CPU runs is what a CUDA graph
@@ -68,7 +73,6 @@ class Step {
 };
 
 /// What `loss` and `evaluate` compute in, if not in the weights' own type.
-std::optional<at::ScalarType> autocast_type(const RunOptions& run);
 
 /// A module's parameters and buffers by name. They are not copies.
 StateDict tensors_of(const torch::nn::Module& model);

@@ -10,14 +10,12 @@
 #include <ranges>
 
 #include "nn/evaluation_mode.h"
-#include "train/best_model.h"
+#include "os/process.h"
+#include "recipe/fields.h"
 #include "train/checkpoint.h"
-#include "train/divergence.h"
 #include "train/exported_model.h"
-#include "train/fields.h"
 #include "train/metrics.h"
 #include "train/step.h"
-#include "train/stop_signals.h"
 
 namespace headwise {
 namespace {
@@ -26,18 +24,14 @@ namespace {
 constexpr std::int64_t kGpuStepsPerRead = 20;
 
 /// `objective`, checked, with its default export and the options in its identity.
-Objective completed(Objective objective, TrainOptions options, const RunOptions& run) {
+Objective completed(Objective objective, const TrainOptions& options, const RunOptions& run) {
   TORCH_CHECK(objective.model && objective.loss,
               "headwise::Trainer: the objective needs a model and a loss");
   TORCH_CHECK(run.save_every >= 0, "save_every must be 0 or more, but is ", run.save_every);
   TORCH_CHECK(objective.evaluate || !run.keep_best,
               "headwise::Trainer: keep_best needs the objective's evaluate");
   options.check();
-  train::for_each_field(options, [&](const char* name, auto value, const auto&... words) {
-    io::Json json = value;
-    ((json = words.at(static_cast<std::size_t>(value))), ...);
-    objective.identity.emplace(c10::str("train.", name), json.dump());
-  });
+  objective.identity.merge(recipe::fields_of({.train = options}, "train."));
   for (const char* may_change : {"train.steps", "train.eval_every", "train.eval_sequences"}) {
     objective.identity.erase(may_change);
   }
@@ -53,13 +47,10 @@ Objective completed(Objective objective, TrainOptions options, const RunOptions&
 Identity facts_of(const Objective& objective, const TrainOptions& options, const RunOptions& run,
                   at::Device device) {
   Identity facts = objective.identity;
-  facts.insert({{"train.steps", c10::str(options.steps)},
-                {"train.eval_every", c10::str(options.eval_every)},
-                {"train.eval_sequences", c10::str(options.eval_sequences)},
-                {"evaluating", objective.evaluate ? "on" : "off"},
+  facts.merge(recipe::fields_of({.train = options}, "train."));
+  facts.insert({{"evaluating", objective.evaluate ? "on" : "off"},
                 {"keep_best", run.keep_best ? "on" : "off"},
-                {"bfloat16", run.bfloat16 ? "on" : "off"},
-                {"float16", run.float16 ? "on" : "off"},
+                {"the type", train::type_name(train::type_of(run))},
                 {"the device", c10::str(device.type())}});
   return facts;
 }
@@ -112,7 +103,7 @@ class Trainer::Loop {
     const c10::DeviceGuard on_device(step_.device());
     const at::AutoGradMode grad_mode(true);
     const auto release_signals = c10::make_scope_exit(
-        run_.stop_on_signals ? train::catch_stop_signals() : std::function<void()>([] {}));
+        run_.stop_on_signals ? os::catch_stop_signals() : std::function<void()>([] {}));
     leave_evaluation_mode(*objective_.model);
     step_.state();  // which throws if a parameter was replaced
     try {
@@ -164,7 +155,7 @@ class Trainer::Loop {
                 directory.path().string(), ": it has done ", saved_.step,
                 " steps, but train.steps is now ", options_.steps);
     if (saved_.step > 0) {
-      train::check_finite(*objective_.model, directory.path() / train::kCheckpointFile);
+      formats::check_finite(*objective_.model, directory.path() / train::kCheckpointFile);
     }
     if (stored) {
       train::check_not_edited(directory.path(), objective_);
@@ -227,7 +218,7 @@ class Trainer::Loop {
     while (go_on && !is_cut_short_ && !finished()) {
       run_steps(steps_until_a_pause());
       record_all();
-      go_on = go_on && (!run_.stop_on_signals || train::stop_signal() == 0);
+      go_on = go_on && (!run_.stop_on_signals || os::stop_signal() == 0);
       if (go_on && !is_cut_short_ && !finished() && is_due(run_.save_every)) {
         save();
       }

@@ -34,7 +34,7 @@ double rms_of(const std::vector<double>& values, const std::vector<double>& less
 
 DeviceCase::DeviceCase(Case& drawn, Element type, std::int64_t token_step)
     : drawn_(drawn), type_(type), token_step_(token_step) {
-  const Problem& host = drawn.p;
+  const Problem host = drawn.problem();
   if (token_step > 0) {
     unused_gap_ = memory_.unfilled<std::uint16_t>(host.batch * std::max(host.queries, host.keys) *
                                                   token_step);

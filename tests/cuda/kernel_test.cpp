@@ -3,6 +3,7 @@
 
 #include "cuda/device_case.h"
 #include "kernel/range.h"
+#include "support/sample.h"
 
 namespace headwise::kernel::test {
 namespace {
@@ -39,7 +40,10 @@ TEST_F(CudaKernel, MatchesFloat64OnBothSidesOfEveryTileEdge) {
   for (const std::int64_t queries : lengths) {
     for (const std::int64_t keys : lengths) {
       SCOPED_TRACE(testing::Message() << queries << " queries, " << keys << " keys");
-      Case c(++turn);
+      if (!is_sampled(++turn)) {
+        continue;
+      }
+      Case c(turn);
       c.p = {.queries = queries, .keys = keys, .key_width = widths[turn % widths.size()]};
       c.p.value_width = c.p.key_width;
       c.draw_inputs();
@@ -86,7 +90,10 @@ TEST_F(CudaKernel, MatchesFloat64WhereLongRunsOfTokensEndOrHaveAHole) {
     }
     for (const bool is_padded : {false, true}) {
       SCOPED_TRACE(testing::Message() << "from " << odd_ones.begin << ", padded " << is_padded);
-      Case c(++turn);
+      if (!is_sampled(++turn)) {
+        continue;
+      }
+      Case c(turn);
       const std::int64_t width = turn % 3 == 0 ? 32 : 64;
       c.p = {.queries = kLength, .keys = kLength, .key_width = width, .value_width = width};
       c.draw_inputs();
@@ -107,7 +114,7 @@ TEST_F(CudaKernel, MatchesFloat64WithRowsFarApart) {
 }
 
 TEST_F(CudaKernel, MatchesFloat64ForRandomMixesOfOptions) {
-  for (unsigned seed = 0; seed < 200; ++seed) {
+  for (const unsigned seed : sampled_seeds(200)) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     Case c(seed);
     draw_everything(c);

@@ -9,10 +9,12 @@ find_package(ICU REQUIRED COMPONENTS i18n uc)
 headwise_locate_libtorch(torch_root)
 headwise_import_libtorch(${torch_root})
 
-file(GLOB parsers ${root}/src/program/arrays/*.cpp ${root}/src/program/tables/*.cpp
-     ${root}/src/io/*.cpp ${root}/src/text/*.cpp)
-add_executable(parsers_fuzzer parsers_fuzzer.cpp ${parsers} ${root}/src/tasks/recipe.cpp
-               ${root}/src/tasks/rows/table.cpp ${root}/src/tasks/rows/vocabulary.cpp)
+set(parsers arrays data/table io recipe text)
+list(TRANSFORM parsers REPLACE ".+" "${root}/src/\\0/*.cpp")
+file(GLOB parsers ${parsers})
+list(FILTER parsers EXCLUDE REGEX "table_dataset")
+add_executable(parsers_fuzzer parsers_fuzzer.cpp ${parsers} ${root}/src/data/text/corpus.cpp
+               ${root}/src/data/token_buffer.cpp)
 set_target_properties(parsers_fuzzer PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 11)
 target_include_directories(parsers_fuzzer PRIVATE ${root}/include ${root}/src)
 target_link_libraries(parsers_fuzzer PRIVATE headwise::libtorch ICU::i18n ICU::uc csv)

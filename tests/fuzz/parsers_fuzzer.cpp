@@ -8,12 +8,12 @@
 #include <functional>
 #include <map>
 
+#include "arrays/read_array.h"
+#include "headwise/data/corpus.h"
+#include "headwise/data/table.h"
 #include "headwise/io/safetensors.h"
-#include "headwise/text/corpus.h"
-#include "headwise/train/recipe.h"
+#include "headwise/recipe/recipe.h"
 #include "io/pickled_tensors.h"
-#include "program/arrays/read_array.h"
-#include "program/tables/read_table.h"
 #include "text/unicode.h"
 
 namespace {
@@ -60,7 +60,7 @@ const std::map<std::string, std::function<void(std::string_view)>> kParsers{
     {"pickle", read_pickle},
     {"npy", [](auto bytes) { headwise::arrays::parse_npy(bytes, ""); }},
     {"table", [](auto bytes) { headwise::arrays::read_array(as_file(bytes), "q"); }},
-    {"rows", [](auto bytes) { headwise::tables::read_table(as_file(bytes), {}); }},
+    {"rows", [](auto bytes) { headwise::read_table(as_file(bytes), headwise::Task::Labels); }},
     {"recipe", [](auto bytes) { headwise::read_recipe(as_file(bytes)); }},
     {"tokenizer",
      [](auto bytes) { headwise::load_tokenizer(as_file(bytes))->encode("ab 12 abab<s>"); }},

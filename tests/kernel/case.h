@@ -38,6 +38,26 @@ class Case {
   Sizes v_sizes() const { return {p.batch, p.kv_heads, p.keys, p.value_width}; }
   Sizes out_sizes() const { return {p.batch, p.heads, p.queries, p.value_width}; }
 
+  /// With just the features that it uses, so that it can take a fast path.
+  Problem problem() const {
+    using enum Feature;
+    Problem exact = p;
+    exact.features = {};
+    for (const auto& [feature, is_used] : {std::pair{Mask, bool(p.mask)},
+                                           {KeyMask, p.key_mask != nullptr},
+                                           {Segments, p.segments != nullptr},
+                                           {Bias, bool(p.bias)},
+                                           {Alibi, p.alibi != nullptr},
+                                           {Softcap, p.softcap != 0},
+                                           {Sinks, p.sinks != nullptr},
+                                           {Dropout, bool(p.dropout)}}) {
+      if (is_used) {
+        exact.features.add(feature);
+      }
+    }
+    return exact;
+  }
+
   std::int64_t draw(std::int64_t least, std::int64_t most) {
     return std::uniform_int_distribution<std::int64_t>(least, most)(random_);
   }

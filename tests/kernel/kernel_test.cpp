@@ -12,6 +12,7 @@
 #include "kernel/cpu/attention/tasks.h"
 #include "kernel/oracle.h"
 #include "kernel/targets.h"
+#include "support/sample.h"
 
 namespace headwise::kernel::test {
 namespace {
@@ -21,9 +22,9 @@ class CpuCase : public Case {
   using Case::Case;
 
   void check(std::int64_t workers) {
-    check([&](const ForwardResult& result) { forward(p, result, threads(workers)); },
+    check([&](const ForwardResult& result) { forward(problem(), result, threads(workers)); },
           [&](const BackwardInputs& inputs, const Gradients& gradients) {
-            backward(p, inputs, gradients, threads(workers));
+            backward(problem(), inputs, gradients, threads(workers));
           });
   }
 
@@ -123,7 +124,7 @@ TEST_P(Kernel, MatchesFloat64OnBothSidesOfEveryWidthEdge) {
 }
 
 TEST_P(Kernel, MatchesFloat64ForRandomMixesOfOptions) {
-  for (unsigned seed = 0; seed < 120; ++seed) {
+  for (const unsigned seed : sampled_seeds(120)) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     CpuCase c(seed);
     c.p.batch = c.draw(1, 2);
@@ -140,7 +141,7 @@ TEST_P(Kernel, MatchesFloat64ForRandomMixesOfOptions) {
 }
 
 TEST_P(Kernel, MatchesFloat64ForManySmallHeads) {
-  for (unsigned seed = 0; seed < 80; ++seed) {
+  for (const unsigned seed : sampled_seeds(80)) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     CpuCase c(seed);
     c.p.batch = c.draw(1, 9);

@@ -10,6 +10,7 @@
 #include "kernel/cpu/norm/norm.h"
 #include "kernel/cpu/product/product.h"
 #include "kernel/targets.h"
+#include "support/sample.h"
 
 namespace headwise::kernel::test {
 namespace {
@@ -36,7 +37,7 @@ MatrixProduct product_of_any_shape(Case& c, unsigned seed) {
 }
 
 TEST_P(Kernel, MultipliesMatricesOfAnySizeAndOrder) {
-  for (unsigned seed = 0; seed < 100; ++seed) {
+  for (const unsigned seed : sampled_seeds(100)) {
     Case c(seed);
     MatrixProduct product = product_of_any_shape(c, seed);
     const std::int64_t columns = product.columns;

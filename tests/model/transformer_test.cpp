@@ -90,7 +90,7 @@ TEST_P(Transformers, DecodeThroughTheCacheAsInOnePass) {
     TransformerImpl::Cache cache = model->make_cache(2);
     for (const at::Tensor& chunk : tokens.split_with_sizes({5, 1, 1, 4, 1}, 1)) {
       const at::Tensor logits = model->next_logits(chunk, cache);
-      EXPECT_TRUE(close(logits, expected.select(1, cache[0].length() - 1)));
+      EXPECT_TRUE(close(logits, expected.select(1, cache.length() - 1)));
     }
     EXPECT_TRUE(refuses([&] { model->next_logits(tokens, cache); }, {"context is 12"}));
   }
@@ -113,6 +113,59 @@ TEST_P(Transformers, GenerateGreedilyPastTheContextInEitherForm) {
   EXPECT_EQ(generated(model, {.seed = 1}), generated(model, {.seed = 1}));
   EXPECT_NE(generated(model, {.seed = 1}), generated(model, {.seed = 2}));
   EXPECT_EQ(generated(model, {.top_k = 1}), generated(model, {.temperature = 0}));
+}
+
+TEST_P(Transformers, WithADecoderOrLabelsIgnorePaddingCountTheirParametersAndClone) {
+  const torch::NoGradGuard no_grad;
+  const at::Tensor tokens = at::randint(11, {2, 9}, at::kLong).to(device());
+  const at::Tensor key_mask = (at::arange(9) < at::tensor({5, 9}).unsqueeze(1)).to(device());
+  for (TransformerOptions architecture : architectures()) {
+    for (const Head head : {Head::Decoder, Head::Label}) {
+      architecture.head = head;
+      architecture.answer_vocab_size = 7;
+      architecture.causal = false;
+      architecture.tied = architecture.tied || head == Head::Label;
+      Transformer model(architecture);
+      model->to(device());
+      EXPECT_EQ(at::flatten_dense_tensors(model->parameters()).numel(),
+                architecture.parameter_count());
+      const at::Tensor answer =
+          head == Head::Decoder ? at::randint(7, {2, 4}, at::kLong).to(device()) : at::Tensor();
+      const at::Tensor logits = model(tokens, key_mask, answer);
+      EXPECT_TRUE(
+          model->clone()->as<Transformer>()->forward(tokens, key_mask, answer).equal(logits));
+      const at::Tensor alone = tokens.slice(0, 0, 1).slice(1, 0, 5);
+      EXPECT_TRUE(
+          close(model->forward(alone, {}, answer.defined() ? answer.slice(0, 0, 1) : answer)[0],
+                logits[0]));
+      if (head == Head::Decoder) {
+        TransformerImpl::Cache cache = model->cache_for_answer(tokens, key_mask);
+        for (std::int64_t i = 0; i < 4; ++i) {
+          EXPECT_TRUE(
+              close(model->next_logits(answer.slice(1, i, i + 1), cache), logits.select(1, i)));
+        }
+        EXPECT_TRUE(refuses([&] { model(tokens); }, {"needs the answer"}));
+      }
+    }
+  }
+}
+
+TEST(Transformer, GetsTheSameWeightsFromASeedInEitherForm) {
+  for (const Head head : {Head::NextToken, Head::Decoder, Head::Label}) {
+    const auto weights_in = [&](AttentionForm form) {
+      torch::manual_seed(5);
+      return Transformer(TransformerOptions{.vocab_size = 11,
+                                            .answer_vocab_size = 3,
+                                            .head = head,
+                                            .width = 8,
+                                            .attention = form})
+          ->state_dict();
+    };
+    const StateDict per_head = weights_in(AttentionForm::PerHead);
+    for (const auto& [name, tensor] : weights_in(AttentionForm::Fused)) {
+      EXPECT_TRUE(tensor.equal(per_head.at(name))) << name;
+    }
+  }
 }
 
 TEST(Transformer, GeneratesInACacheOfTheSamplesSize) {

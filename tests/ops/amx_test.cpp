@@ -1,6 +1,5 @@
 // The bfloat16 calls that `Auto` leaves to LibTorch on a CPU with AMX.
-#include "ops/attention/backends/amx.h"
-
+#include "ops/attention/backends/torch_plan.h"
 #include "ops/random_case.h"
 
 namespace headwise::test {

@@ -1,7 +1,7 @@
 // The choice of backend, the errors for bad arguments, and rotary positions.
 #include <cmath>
 
-#include "headwise/ops/rotary.h"
+#include "headwise/ops/layers/rotary.h"
 #include "support/testing.h"
 
 namespace headwise::test {

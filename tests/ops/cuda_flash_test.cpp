@@ -2,6 +2,7 @@
 #include "headwise/headwise.h"
 #include "ops/autocast.h"
 #include "ops/random_case.h"
+#include "support/sample.h"
 
 namespace headwise::test {
 namespace {
@@ -13,7 +14,7 @@ class CudaFlash : public OnDevice {
 HEADWISE_ON_THE_CUDA_KERNEL(CudaFlash);
 
 TEST_P(CudaFlash, MatchesFloat64ForRandomShapesStridesAndOptions) {
-  for (unsigned seed = 0; seed < 120; ++seed) {
+  for (const unsigned seed : sampled_seeds(120)) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     RandomCase c(seed, device(), seed % 10 == 0 ? 200 : 70,
                  seed % 2 == 0 ? at::kHalf : at::kBFloat16);
@@ -50,6 +51,9 @@ TEST_P(CudaFlash, TakesScoresThatAreHugeAndOffsetsThatAreFar) {
 }
 
 TEST_P(CudaFlash, TakesMoreSequencesThanAGridsShortSides) {
+  if (!is_sampled(0)) {
+    GTEST_SKIP() << "slow on the emulator, and not in this sample";
+  }
   const at::Tensor v = halves({70'000, 1, 8});
   EXPECT_TRUE(close(attention(v, v, v, options()), v, 0));
 }

@@ -1,9 +1,8 @@
 // What the kernel does for the layers around attention, against LibTorch in float64.
 #include <torch/csrc/autograd/autograd.h>
 
-#include "headwise/ops/rotary.h"
+#include "headwise/ops/layers/rotary.h"
 #include "ops/layers/dropout.h"
-#include "ops/layers/gelu.h"
 #include "ops/layers/linear.h"
 #include "ops/layers/mlp.h"
 #include "ops/layers/norm.h"

@@ -1,7 +1,8 @@
 // Every backend against the float64 reference, and the reference against finite differences.
+#include "ops/attention/compiled_passes.h"
 #include "ops/attention/passes.h"
-#include "ops/attention/standalone.h"
 #include "ops/random_case.h"
+#include "support/sample.h"
 
 namespace headwise::test {
 namespace {
@@ -29,7 +30,7 @@ TEST_P(Properties, MatchFloat64OnBothSidesOfTileAndBlockEdges) {
 }
 
 TEST_P(Properties, MatchFloat64ForRandomShapesStridesTypesAndOptions) {
-  for (unsigned seed = 0; seed < 300; ++seed) {
+  for (const unsigned seed : sampled_seeds(300)) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     const std::array types{at::kFloat, at::kFloat, at::kBFloat16, at::kHalf};
     RandomCase c(seed, device(), seed % 5 == 0 ? 600 : 90, types[seed % 4]);
@@ -42,7 +43,7 @@ TEST_P(Properties, MatchFloat64ForRandomShapesStridesTypesAndOptions) {
 }
 
 TEST_P(Properties, GiveTangentsThatMatchFloat64) {
-  for (unsigned seed = 0; seed < 60; ++seed) {
+  for (const unsigned seed : sampled_seeds(60)) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     RandomCase c(seed, device(), seed % 20 == 0 ? 1200 : 60,
                  seed % 4 == 3 ? at::kHalf : at::kFloat);
@@ -59,13 +60,13 @@ TEST_P(Properties, HoldWhenThePassesRunApart) {
     whole.seed = at::full({}, 7, q.options().dtype(at::kLong));
     const Backend backend = with.backend();
     const ops::Passes passes{
-        [=](const ops::Call& call) { return ops::standalone_forward(call, backend); },
+        [=](const ops::Call& call) { return ops::compiled_forward(call, backend); },
         [=](const ops::Call& call, const auto&... rest) {
-          return ops::standalone_backward(call, backend, rest...);
+          return ops::compiled_backward(call, backend, rest...);
         }};
     return ops::recorded_forward(passes, whole)[0];
   };
-  for (unsigned seed = 0; seed < 60; ++seed) {
+  for (const unsigned seed : sampled_seeds(60)) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     RandomCase c(seed, device(), 60, seed % 2 == 0 ? at::kHalf : at::kFloat);
     c.options.backend(GetParam().backend);
@@ -75,7 +76,7 @@ TEST_P(Properties, HoldWhenThePassesRunApart) {
 
 TEST(Reference, MatchesFiniteDifferences) {
   constexpr double kStep = 1e-6;
-  for (unsigned seed = 0; seed < 100; ++seed) {
+  for (const unsigned seed : sampled_seeds(100)) {
     const RandomCase c(seed, at::kCPU, 7, at::kDouble);
     const std::vector<at::Tensor> inputs = c.trainables();
     const auto results = with_gradients(c.run(attention), c.grad_out, inputs);

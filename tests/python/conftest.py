@@ -4,9 +4,9 @@ import datetime
 import json
 import os
 import random
-import subprocess
 from pathlib import Path
 
+import forked
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -15,14 +15,21 @@ PROGRAM = BUILD / "bin" / "headwise"
 STAND_IN = BUILD / "tests" / "headwise-stand-in"
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """CI has everything that a test could lack."""
+    report = yield
+    if report.skipped and os.environ.get("HEADWISE_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", report.longrepr[-1]
+    return report
+
+
+pytest_make_collect_report = pytest_runtest_makereport
+
+
 def run(program, *arguments, ok=True, **options):
-    result = subprocess.run(
-        [program, *map(str, arguments)],
-        capture_output=True,
-        encoding="utf-8",
-        timeout=600,
-        **options,
-    )
+    result = forked.run([program, *map(str, arguments)], **options)
+    result.stdout, result.stderr = result.stdout.decode(), result.stderr.decode()
     if ok:
         assert result.returncode == 0, result.stderr
     else:
@@ -44,7 +51,7 @@ def refusal(*arguments, **options):
 
 def said(*arguments, **options):
     """What the program prints, and what it says beside that on standard error."""
-    result = subprocess.run([PROGRAM, *map(str, arguments)], capture_output=True, **options)
+    result = forked.run([PROGRAM, *map(str, arguments)], **options)
     assert result.returncode == 0, result.stderr
     return result.stdout.decode(), result.stderr.decode()
 

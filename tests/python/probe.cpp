@@ -24,11 +24,11 @@
 
 #include <iostream>
 
+#include "headwise/data/table.h"
 #include "headwise/headwise.h"
 #include "headwise/train/language_model.h"
 #include "headwise/train/process_group.h"
 #include "io/json.h"
-#include "program/tables/read_table.h"
 
 namespace {
 
@@ -115,7 +115,7 @@ void probe_loading(const Paths& paths) {
 
 void probe_training(const Paths& paths) {
   const headwise::Recipe recipe = headwise::read_recipe(paths[0]);
-  const auto data = headwise::generated_dataset(recipe.data, recipe.model, at::kCPU);
+  const auto data = headwise::generated_dataset(recipe, at::kCPU);
   headwise::LanguageModel model = headwise::new_language_model(recipe, *data, at::kCPU);
   const headwise::StateDict first_weights = model.transformer->state_dict();
 
@@ -128,7 +128,7 @@ void probe_training(const Paths& paths) {
   objective.loss = [&, loss = objective.loss](std::int64_t number) {
     at::Generator generator = at::globalContext().defaultGenerator(at::kCPU);
     const at::Tensor state = generator.get_state();
-    const headwise::Batch batch = data->draw(recipe.train.batch);
+    const headwise::Batch batch = data->draw(recipe.train.batch, 0);
     generator.set_state(state);
     record[c10::str("inputs.", number)] = batch.inputs;
     record[c10::str("targets.", number)] = batch.targets;
@@ -153,9 +153,8 @@ void probe_training(const Paths& paths) {
 /// Its rows are all alike, so only dropout can make the ranks' losses differ.
 at::Tensor loss_with_dropout() {
   const headwise::Recipe recipe{.model = {.context = 8, .dropout = 0.5}, .train = {.batch = 6}};
-  const auto tokens = std::make_shared<headwise::CharacterTokenizer>("ab");
-  const auto data = headwise::text_dataset({at::zeros(100, at::kByte), tokens}, recipe.data,
-                                           recipe.model, at::kCPU);
+  const auto tokens = std::make_shared<headwise::PieceTokenizer>("ab");
+  const auto data = headwise::text_dataset({at::zeros(100, at::kByte), tokens}, recipe, at::kCPU);
   return headwise::language_objective(headwise::new_language_model(recipe, *data, at::kCPU), data)
       .loss(0);
 }
@@ -231,8 +230,8 @@ void probe_rows(const Paths& paths) {
   for (const std::filesystem::path& path : paths) {
     headwise::io::Json result;
     try {
-      const headwise::tasks::Table table = headwise::tables::read_table(path, {}).table;
-      for (const headwise::tasks::Row row : table.rows()) {
+      const headwise::Table table = headwise::read_table(path, headwise::Task::Pairs);
+      for (const headwise::Table::Row row : table.rows()) {
         result.push_back(std::array{row.input, row.answer});
       }
     } catch (const c10::Error& error) {

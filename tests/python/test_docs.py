@@ -1,12 +1,13 @@
 """The docs' code comes from examples that CI runs, and their commands and links work."""
 
 import re
-import shlex
+import subprocess
 
 import pytest
 from conftest import ROOT, headwise, write_dates
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"]
+PAGES += [*sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -31,31 +32,37 @@ def test_links_lead_somewhere(page):
             assert f"# {anchor}\n" in re.sub(r"(?<!#) ", "-", path.read_text().lower())
 
 
+def run_as_typed(pages, folder):
+    """Every line but those that install or download, through a shell, and for only a moment."""
+    quickly = {"train": ["--steps", 2], "bench": ["--seconds", 0, "--row", "toy"]}
+    quickly |= {"sweep": quickly["train"], "compare": ["--seconds", 0]}
+    lines = [line for page in pages for block in blocks(page, "sh") for line in block.splitlines()]
+    count = 0
+    for line in lines:
+        if line.startswith("seq "):
+            subprocess.run(line, shell=True, check=True, cwd=folder)
+        elif re.match(r"\S*headwise ", line):
+            words = subprocess.check_output(f"printf '%s\\0' {line}", shell=True, cwd=folder)
+            command = words.decode().split("\0")[1:-1]
+            if command[0] == "compare" and "--batch" in command:
+                command[command.index("--batch") + 1] = 1
+            assert headwise(*command, *quickly.get(command[0], []), cwd=folder)
+            count += 1
+    return count
+
+
+def test_the_readmes_commands_need_only_the_checkout(story_model, tmp_path):
+    (tmp_path / "docs").symlink_to(ROOT / "docs")
+    (tmp_path / "distilgpt2").symlink_to(story_model)  # it stands in for the download
+    assert run_as_typed(PAGES[:1], tmp_path) > 5
+
+
 def test_commands_run(tmp_path):
-    lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
-    commands = [
-        shlex.split(line, comments=True)[1:] for line in lines if re.match(r"\S*headwise ", line)
-    ]
     (tmp_path / "book.txt").write_text("The cat sat on the mat because it was tired.\n" * 99)
     write_dates(tmp_path / "dates.csv", 50)
-    quickly = {"train": ["--steps", 2], "bench": ["--seconds", 0], "compare": ["--seconds", 0]}
-    quickly["sweep"] = quickly["train"]
-    # A small model stands in for the download.
-    headwise(
-        "train",
-        "char-small",
-        "--text",
-        "book.txt",
-        "--out",
-        "distilgpt2",
-        "--steps",
-        1,
-        cwd=tmp_path,
-    )
-    assert len(commands) > 10
-    for command in commands:
-        one_row = ["--row", "toy"] if command[0] == "bench" else []
-        assert headwise(*command, *quickly.get(command[0], []), *one_row, cwd=tmp_path)
+    flags = ["--text", "book.txt", "--out", "distilgpt2", "--steps", 1, "--set", "layers=1"]
+    headwise("train", "char-small", *flags, cwd=tmp_path)
+    assert run_as_typed(PAGES[1:], tmp_path) > 10
 
 
 @pytest.mark.parametrize(

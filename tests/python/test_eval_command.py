@@ -44,7 +44,7 @@ def test_what_is_unseen_is_left_out_and_named_unless_it_is_everything(command, s
         return [*command, story_model, *flags]
 
     assert '"犬"' in "".join(said(*given("sat 犬 on"), input="sat 犬 on".encode()))
-    assert 'never saw any of this input: ["犬"]' in refusal(*given("犬犬"), input="犬犬")
+    assert 'never saw any of this input: "犬"' in refusal(*given("犬犬"), input="犬犬")
 
 
 def test_a_resumed_run_compares_its_best_model_on_the_new_sample(tmp_path):
@@ -54,7 +54,7 @@ def test_a_resumed_run_compares_its_best_model_on_the_new_sample(tmp_path):
     train += ["--resume", "--set", "layers=1", "width=16", "context=8", "eval_every=10"]
     headwise(*train, "eval_sequences=1", "--steps", 20)
     easy = json.loads((tmp_path / "run/best/best.json").read_text())["val_loss"]
-    headwise(*train, "--steps", 21)
+    headwise(*train, "eval_sequences=256", "--steps", 21)
     record = json.loads((tmp_path / "run/best/best.json").read_text())
     best = evaluate(tmp_path / "run/best", "--text", tmp_path / "t.txt")["held_out_loss"]
     assert easy < record["val_loss"] == pytest.approx(best)

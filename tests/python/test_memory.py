@@ -1,8 +1,8 @@
 """Memory stays near what the job needs, and a limit is checked before it is spent."""
 
 import json
-import os
 import subprocess
+import sys
 
 import pytest
 from conftest import PROGRAM, write_dates
@@ -11,12 +11,13 @@ from test_tables import start
 
 def peak(*arguments):
     """The megabytes that the program held at the most, its status, and all that it said."""
-    command = [PROGRAM, *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
-        text = process.stdout.read().decode()
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-    return usage.ru_maxrss / 1e3, process.returncode, text
+    # A process inherits its parent's peak, so a small one stands between.
+    code = "import os, sys; _, status, used = os.wait4(os.spawnv(1, sys.argv[1], sys.argv[1:]), 0)"
+    code += "; print(used.ru_maxrss, os.waitstatus_to_exitcode(status))"
+    command = [sys.executable, "-S", "-c", code, PROGRAM, *map(str, arguments)]
+    text = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
+    kilobytes, status = map(int, text.split()[-2:])
+    return kilobytes / 1e3, status, text
 
 
 @pytest.fixture(scope="module")

@@ -70,16 +70,16 @@ def test_a_version_2_run_keeps_the_rows_that_it_guessed(tmp_path):
     assert (folder / "run/held_out.jsonl").read_text() == held_out
 
 
-@pytest.mark.parametrize("first", [ROOT / "models/earlier/char-fast/1.json", "char-fast"])
-def test_a_run_keeps_the_edition_of_a_recipe_that_it_began_with(first, story, tmp_path):
-    flags = ["--text", story, "--set", "layers=1", "bias=false", "--device", "cpu", "--out"]
-    for name, second in {"by-name": "char-fast", "by-file": first}.items():
-        headwise("train", first, *flags, tmp_path / name, "--steps", 4)
-        headwise("train", second, *flags, tmp_path / name, "--steps", 8, "--resume")
-    for file in ("model.json", "model.safetensors"):
-        assert (tmp_path / "by-name" / file).read_bytes() == (
-            tmp_path / "by-file" / file
-        ).read_bytes()
+@pytest.mark.parametrize("name", [["reverse"], []])
+def test_a_run_goes_on_with_the_recipe_that_it_stored(name, tmp_path):
+    """As a run of a shipped recipe does once that has changed."""
+    run = shutil.copytree(VERSION_1, tmp_path / "run")
+    flags = ["--out", run, "--resume", "--device", "cpu"]
+    output = headwise("train", *name, *flags, "--steps", 124)
+    assert ("the recipe that it stored" in output) == bool(name)
+    assert losses(run)[120:] == pytest.approx([0.03857, 0.06871, 0.10449, 0.02266], abs=2e-5)
+    assert "Resuming after step 124" in headwise("train", *name, *flags) and len(losses(run)) == 124
+    assert "data.task was" in refusal("train", "sort", *flags)
 
 
 @pytest.mark.parametrize(
@@ -100,3 +100,11 @@ def test_a_version_2_model_of_a_table_answers_and_resumes(
     train = ["train", "recipe.json", "--data", "table.csv", "--out", "run", "--device", "cpu"]
     headwise(*train, "--resume", "--steps", steps + 3, cwd=folder)
     assert losses(folder / "run")[steps:] == pytest.approx(next_losses, abs=2e-5)
+
+
+def test_the_first_stored_model_of_pairs_still_answers_and_resumes(tmp_path):
+    model = shutil.copytree(ROOT / "tests/train/version-2", tmp_path / "run")
+    assert headwise("generate", model, "--prompt", "cab") == "b a c\n"
+    flags = ["--data", model / "table.csv", "--out", model, "--resume", "--device", "cpu"]
+    headwise("train", model / "recipe.json", *flags, "--steps", 62)
+    assert losses(model)[60:] == pytest.approx([0.19511, 0.16575], abs=2e-5)

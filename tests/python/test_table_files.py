@@ -11,7 +11,7 @@ import pytest
 from conftest import ROOT, headwise, probe, refusal
 from test_tables import held_out, start
 
-CASES = json.loads((ROOT / "tests/program/training_tables.json").read_text())["cases"]
+CASES = json.loads((ROOT / "tests/data/training_tables.json").read_text())["cases"]
 FLAGS = ("--columns", "--headings", "--encoding", "--separator", "--alike-labels")
 
 

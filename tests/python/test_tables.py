@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import random
-import shutil
 import signal
 import subprocess
 
@@ -95,7 +94,7 @@ def test_labels_are_learned_and_unseen_words_are_counted(tmp_path):
     )
     found = evaluate(model, "--data", tmp_path / "new.csv")
     assert found["unseen"] == {"very": 2, "sideways": 1} and found["accuracy"] == 0.5
-    assert 'never saw any of this input: ["nice","very"]' in refusal(
+    assert 'never saw any of this input: "nice", "very"' in refusal(
         "generate", model, "--prompt", "very nice"
     )
     assert "one label" in refusal("generate", model, "--prompt", "a", "--temperature", 1)
@@ -237,12 +236,23 @@ def test_a_stopped_run_resumes_bit_for_bit(tmp_path):
     assert "the table was" in refusal(*stopped)
 
 
-def test_the_first_stored_model_of_pairs_still_answers_and_resumes(tmp_path):
-    """tests/train/version-2 was written by format version 2. Never regenerate it."""
-    model = shutil.copytree(ROOT / "tests/train/version-2", tmp_path / "run")
-    assert headwise("generate", model, "--prompt", "cab") == "b a c\n"
-    flags = ["--data", model / "table.csv", "--out", model, "--resume", "--device", "cpu"]
-    headwise("train", model / "recipe.json", *flags, "--steps", 62)
-    assert [line["loss"] for line in metrics(model)[60:]] == pytest.approx(
-        [0.19511, 0.16575], abs=2e-5
+def test_a_model_of_pairs_goes_on_with_new_characters(dates_model, tmp_path):
+    rows = [(f"März {day}, 20{day + 10}", f"20{day + 10}/03/{day:02}") for day in range(1, 31)]
+    (tmp_path / "t.csv").write_text(headed(rows))
+    flags = ["train", "--init", dates_model, "--out", tmp_path / "run", "--steps", 25]
+    assert 'new tokens for "/", "z", "ä"' in headwise(*flags, "--data", tmp_path / "t.csv")
+    assert headwise("generate", tmp_path / "run", "--prompt", "März 7, 2017") == "2017/03/07\n"
+    assert "Resuming" in headwise(*flags, "--data", tmp_path / "t.csv", "--resume")
+    assert 'is for "pairs"' in refusal(*flags, "--data", tmp_path / "t.csv", "labels")
+
+
+def test_a_model_of_labels_keeps_what_it_knew_and_gains_a_label(tmp_path):
+    base = ROOT / "tests/train/version-2-labels"
+    (tmp_path / "t.csv").write_text((base / "table.csv").read_text() + "dull,none\nslow,none\n" * 3)
+    flags = ["train", "--init", base / "run", "--data", tmp_path / "t.csv", "--out"]
+    output = headwise(*flags, tmp_path / "still", "--steps", 1, "--set", "learning_rate=0")
+    assert "words to 4 labels" in output
+    assert headwise("generate", tmp_path / "still", "--prompt", "a bad film").startswith("down\t")
+    assert "those of the base" in refusal(
+        *flags, tmp_path / "x", "--set", "input_tokens=characters"
     )

@@ -302,11 +302,12 @@ def test_a_module_gives_per_sample_gradients_and_tangents(form, rotary):
 
 def test_a_long_tangent_needs_no_matrix_of_scores():
     code = """if True:
-        import resource, headwise, torch
-        peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+        import headwise, torch
+        peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) >> 10
         x, t = torch.randn(2, 1, 1, 8192, 8)
         f = lambda x: headwise.attention(x, x, x)
         torch.func.jvp(f, (x[:, :, :9],), (t[:, :, :9],))
+        torch.func.grad(lambda x: f(x).sum())(x[:, :, :9])
         before = peak()
         torch.func.jvp(f, (x.requires_grad_(),), (t,))  # as in a model that is being trained
         torch.func.grad(lambda x: f(x).sum())(x)

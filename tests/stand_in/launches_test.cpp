@@ -4,7 +4,6 @@
 #include "ops/autocast.h"
 #include "stand_in/stand_in.h"
 #include "support/testing.h"
-#include "tasks/rows/row_model.h"
 #include "train/step.h"
 
 namespace headwise::test {
@@ -17,7 +16,7 @@ class StandInLaunches : public testing::Test {
                            at::Device device = {at::kCUDA, 0}) const {
     const Recipe recipe = read_recipe(HEADWISE_MODELS "/" + name + ".json");
     const Corpus corpus = read_corpus({folder_.write("text.txt", c10::str(at::arange(300)))});
-    const std::shared_ptr<Dataset> data = text_dataset(corpus, recipe.data, recipe.model, device);
+    const std::shared_ptr<Dataset> data = text_dataset(corpus, recipe, device);
     const Objective objective = language_objective(new_language_model(recipe, *data, device), data);
     train::Step step(objective, recipe.train, run);
     step.run(0);
@@ -59,14 +58,15 @@ TEST_F(StandInLaunches, BeforeAmpereMuonUsesNoBFloat16AndLossScalingNeverWaits) 
 }
 
 TEST_F(StandInLaunches, OneLongCellLengthensOnlyTheBatchesThatHoldIt) {
-  tasks::Table table({"rows"});
+  Table table({"rows"});
   for (int row = 0; row < 40; ++row) {
     table.add({row < 4 ? c10::str(std::string(299, 'a'), row) : c10::str(row), "b"});
   }
   Recipe recipe = read_recipe(HEADWISE_MODELS "/pairs.json");
   recipe.train.batch = 4;
-  tasks::RowPlan plan = tasks::plan_for(recipe, table, at::kCUDA);
-  const Objective objective = tasks::row_objective(plan, {at::kCUDA, 0}, "");
+  const at::Device device(at::kCUDA, 0);
+  const std::shared_ptr<Dataset> data = table_dataset(table, recipe, device);
+  const Objective objective = language_objective(new_language_model(recipe, *data, device), data);
   train::Step step(objective, recipe.train, {.bfloat16 = true});
   std::set<std::int64_t> lengths;
   for (std::int64_t done = 0; done < 12; ++done) {

@@ -1,6 +1,6 @@
 // How `Auto` follows a GPU's profile. The times here are made up.
+#include "bench/tuning.h"
 #include "io/json.h"
-#include "program/bench/profile_row.h"
 #include "stand_in/stand_in.h"
 #include "support/testing.h"
 

@@ -1,7 +1,7 @@
 // The emulator's times mean nothing, so the program on the stand-in gets its own from the tests.
 #include <c10/util/env.h>
 
-#include "program/bench/profile_row.h"
+#include "bench/tuning.h"
 
 /// The kernel wins the kinds of call that HEADWISE_STAND_IN_KERNEL_WINS lists, and no others.
 headwise::ops::ProfileRow headwise::bench::time_row(const ops::ProfileCell& cell,

@@ -30,7 +30,7 @@ class Training : public OnDevice {
     Trainer trainer;
 
     Session(const Recipe& recipe, const RunOptions& run, at::Device where = device())
-        : data(generated_dataset(recipe.data, recipe.model, where)),
+        : data(generated_dataset(recipe, where)),
           model(new_language_model(recipe, *data, where)),
           trainer(language_objective(model, data), recipe.train, run) {}
 
@@ -193,7 +193,7 @@ TEST_P(Training, InFloat16SkipsAStepThatOverflowsAndStoresItsScale) {
     const ScratchFolder run;
     // Step 7 overflows in its gradients, and step 8 in its loss. On a GPU both are replayed.
     const auto train_to = [&](std::int64_t steps) {
-      const auto data = generated_dataset(recipe.data, recipe.model, device());
+      const auto data = generated_dataset(recipe, device());
       Objective objective = language_objective(new_language_model(recipe, *data, device()), data);
       const at::Tensor plants = at::empty({2}, device());
       objective.begin_step = [=](std::int64_t done) {
@@ -207,8 +207,8 @@ TEST_P(Training, InFloat16SkipsAStepThatOverflowsAndStoresItsScale) {
       Trainer trainer(objective, recipe.train,
                       {.directory = run.path(),
                        .resume = true,
-                       .cuda_graph = device().is_cuda(),
-                       .float16 = true});
+                       .float16 = true,
+                       .cuda_graph = device().is_cuda()});
       trainer.run();
       EXPECT_EQ(std::ssize(trainer.history()), steps);
       return load_safetensors(run / "checkpoint.safetensors");

@@ -25,8 +25,9 @@ at::Tensor sampling_probabilities(const at::Tensor& logits, const SamplingOption
 
 /// Continues `prompt` by `count` tokens through a key/value cache, calling `on_token` with each
 /// until it returns false. The model sees as much of the prompt's end as its context holds, and
-/// whenever that is full, its later half becomes the prompt.
-/// Throws c10::Error for an empty prompt or a model that is not causal.
+/// whenever that is full, its later half becomes the prompt. A decoder answers the prompt instead,
+/// within its context, and a label is one token. Throws c10::Error for an empty prompt or a
+/// bidirectional model of next tokens.
 void generate(Transformer model, std::vector<std::int64_t> prompt, std::int64_t count,
               const SamplingOptions& options, const std::function<bool(std::int64_t)>& on_token);
 

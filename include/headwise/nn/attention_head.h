@@ -8,7 +8,7 @@
 #include "headwise/nn/overloaded_forward.h"
 #include "headwise/nn/projections.h"
 #include "headwise/ops/attention.h"
-#include "headwise/ops/rotary.h"
+#include "headwise/ops/layers/rotary.h"
 
 namespace headwise {
 

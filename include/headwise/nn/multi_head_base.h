@@ -5,7 +5,7 @@
 #include <torch/serialize/archive.h>
 
 #include "headwise/nn/projections.h"
-#include "headwise/ops/rotary.h"
+#include "headwise/ops/layers/rotary.h"
 
 namespace headwise {
 
@@ -27,14 +27,14 @@ struct MultiHeadAttentionOptions {
   TORCH_ARG(std::optional<std::int64_t>, vdim);
   /// Whether the projections have biases.
   TORCH_ARG(bool, bias) = true;
+  /// Whether W_O has a bias. If this is set, `bias` is for the other three alone.
+  TORCH_ARG(std::optional<bool>, output_bias);
   /// Dropout on the weights in training mode, for calls that set none of their own.
   TORCH_ARG(double, dropout) = 0;
   /// Rotary positions for queries and keys. They skip padding and restart in each segment.
   TORCH_ARG(std::optional<RotaryOptions>, rotary);
   /// Divides each head's queries and keys by their root mean square, before any rotation.
   TORCH_ARG(bool, qk_norm) = false;
-  /// Whether W_O has a bias. If this is set, `bias` is for the other three alone.
-  TORCH_ARG(std::optional<bool>, output_bias);
 
  public:
   bool operator==(const MultiHeadAttentionOptions&) const = default;

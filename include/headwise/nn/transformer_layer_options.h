@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "headwise/nn/layer_choices.h"
-#include "headwise/ops/rotary.h"
+#include "headwise/ops/layers/rotary.h"
 
 namespace headwise {
 

@@ -13,7 +13,7 @@
 #include <string>
 #include <vector>
 
-#include "headwise/train/train_options.h"
+#include "headwise/recipe/train_options.h"
 
 namespace headwise {
 
@@ -32,32 +32,32 @@ struct Objective {
   /// The scalar loss of the run's `batch`-th batch. A run resumes exactly if this depends only
   /// on the model, that number and LibTorch's default generator, which is seeded for each step.
   std::function<at::Tensor(std::int64_t batch)> loss;
+  /// How many targets `loss` has just averaged over, as a scalar on the model's device. Accumulated
+  /// batches and ranks then count by their targets, and so act as one large batch. Without it they
+  /// count equally.
+  std::function<at::Tensor(std::int64_t batch)> targets;
+  /// Runs before each step, even when that is a CUDA graph, so it can copy the step's data into
+  /// tensors that `loss` reads. It returns a number for the step's tensor sizes, and each number
+  /// gets its own graph.
+  std::function<std::int64_t(std::int64_t steps_done)> begin_step;
+  /// Under torchrun the ranks' losses and gradients are averaged. By default each rank has its own
+  /// seed and its own numbers for `batch`. With this they all have those of one process, and `loss`
+  /// takes its rank's share of the batch through a `ProcessGroup`.
+  bool shares_batches = false;
   /// Scores a sample of the held-out data, or the whole of it. Runs in evaluation mode.
   std::function<Evaluation(bool whole)> evaluate;
   /// The parameters that Muon updates, if it is chosen. AdamW takes the rest.
   std::vector<at::Tensor> hidden_matrices;
   /// Facts that must not have changed when the run is resumed.
   Identity identity;
+  /// Gets a stored run's identity before that is compared with its `own`, and so can follow it.
+  std::function<void(const Identity& stored, Identity& own)> on_resume;
   /// Writes the model for its users, at each checkpoint. The default writes its parameters and
   /// buffers to `model.safetensors`. A run that resumes calls it once more, to see whether the
   /// stored model was edited.
   std::function<void(const std::filesystem::path& directory)> export_model;
   /// The names of other files that `export_model` writes. A new run will not replace them.
   std::vector<std::string> exported_files;
-  /// Under torchrun the ranks' losses and gradients are averaged. By default each rank has its own
-  /// seed and its own numbers for `batch`. With this they all have those of one process, and `loss`
-  /// takes its rank's share of the batch through a `ProcessGroup`.
-  bool shares_batches = false;
-  /// Runs before each step, even when that is a CUDA graph, so it can copy the step's data into
-  /// tensors that `loss` reads. It returns a number for the step's tensor sizes, and each number
-  /// gets its own graph.
-  std::function<std::int64_t(std::int64_t steps_done)> begin_step;
-  /// How many targets `loss` has just averaged over, as a scalar on the model's device. Accumulated
-  /// batches and ranks then count by their targets, and so act as one large batch. Without it they
-  /// count equally.
-  std::function<at::Tensor(std::int64_t batch)> targets;
-  /// Gets a stored run's identity before that is compared with its `own`, and so can follow it.
-  std::function<void(const Identity& stored, Identity& own)> on_resume;
 };
 
 /// An objective's `loss` or `evaluate` may throw this, to stop a run sooner than `on_step` can. The
@@ -73,17 +73,17 @@ struct RunOptions {
   std::int64_t save_every = 500;
   /// Runs `loss` and `evaluate` under bfloat16 autocast. The weights keep their type.
   bool bfloat16 = false;
+  /// Like `bfloat16`, but in float16 and with loss scaling: a step that overflows is skipped.
+  bool float16 = false;
   /// Captures the step as a CUDA graph. `loss` then runs only for the first few steps, so it must
   /// draw its batch on the GPU or get it from `begin_step`. The run throws if it finds that the
   /// loss changes with the step's number or the CPU's generator, but it cannot find every case.
   bool cuda_graph = false;
-  /// Also exports the model to `directory`/best whenever the held-out sample has its lowest loss.
-  bool keep_best = false;
-  /// Like `bfloat16`, but in float16 and with loss scaling: a step that overflows is skipped.
-  bool float16 = false;
   /// With `cuda_graph`, goes on without a graph where the run would otherwise throw for lack of
   /// one.
   bool graph_is_optional = false;
+  /// Also exports the model to `directory`/best whenever the held-out sample has its lowest loss.
+  bool keep_best = false;
   /// Facts to store in the checkpoint. Unlike the objective's `identity`, they may change.
   Identity notes;
   /// While it runs, Ctrl-C, SIGTERM, a hang-up or a closed pipe saves the last whole step and

@@ -1,6 +1,6 @@
 #include "kernel/cpu/machine.h"
 
-#include <unistd.h>
+#include "os/cache.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernel/cpu/machine.cpp"
@@ -51,11 +51,7 @@ HWY_EXPORT(lanes);
 HWY_EXPORT(multiply_add_rounds);
 
 std::int64_t l2_floats() {
-#ifdef _SC_LEVEL2_CACHE_SIZE
-  static const std::int64_t kBytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
-#else
-  static const std::int64_t kBytes = 0;
-#endif
+  static const std::int64_t kBytes = os::l2_cache_bytes();
   return (kBytes > 0 ? kBytes : std::int64_t{512} * 1024) / std::int64_t{sizeof(float)};
 }
 

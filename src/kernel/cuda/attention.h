@@ -12,6 +12,22 @@ constexpr std::int64_t kWidestHead = 128;
 /// whole number of chunks, with adjacent columns, at an address that is a multiple of 16.
 constexpr int kChunk = 8;
 
+/// The options that a variant takes.
+enum class Options : std::uint8_t {
+  Plain,    // a positive scale, `causal`, `window`, `key_mask` and `segments`
+  Dropout,  // those, and always dropout
+  All,
+};
+
+/// Only `Options::All` scales scores before their maximum, so the others need an ordinary scale.
+inline Options options_of(const Problem& p) {
+  if (p.scale < 0x1p-64F || p.scale > 0x1p64F ||
+      !p.features.are_within({Feature::KeyMask, Feature::Segments, Feature::Dropout})) {
+    return Options::All;
+  }
+  return p.dropout ? Options::Dropout : Options::Plain;
+}
+
 /// An array that the kernel writes, in the type of the queries.
 struct Rows {
   void* data = nullptr;

@@ -113,22 +113,11 @@ AttentionOptions AttentionSublayer::with_dropout(AttentionOptions call) const {
   return dropout_ && !call.has_dropout() ? call.dropout(*dropout_) : call;
 }
 
-MultiHeadAttentionBase& AttentionSublayer::either_form() const {
-  if (fused_) {
-    return *fused_;
-  }
-  return *per_head_;
-}
-
 const MultiHeadAttentionImpl& AttentionSublayer::fused() const {
   TORCH_CHECK(fused_,
               "headwise: a key/value cache needs fused attention; load the state_dict into a "
               "model of that form");
   return *fused_;
-}
-
-const torch::nn::Linear& AttentionSublayer::linear_o() const {
-  return fused_ ? fused_->linear_o : per_head_->linear_o;
 }
 
 MlpSublayer::MlpSublayer(const Children& children, Activation activation)

@@ -22,10 +22,14 @@ class AttentionSublayer {
   at::Tensor weights(const at::Tensor& x, const at::Tensor& memory,
                      const AttentionOptions& call) const;
   AttentionOptions with_dropout(AttentionOptions call) const;
-  MultiHeadAttentionBase& either_form() const;
+  MultiHeadAttentionBase& either_form() const {
+    return fused_ ? static_cast<MultiHeadAttentionBase&>(*fused_) : *per_head_;
+  }
   /// For decoding. Throws for the per-head form.
   const MultiHeadAttentionImpl& fused() const;
-  const torch::nn::Linear& linear_o() const;
+  const torch::nn::Linear& linear_o() const {
+    return fused_ ? fused_->linear_o : per_head_->linear_o;
+  }
 
   const Normalization& norm;
 

@@ -1,10 +1,9 @@
-#include "nn/weights/matching.h"
-
 #include <c10/util/StringUtil.h>
 
 #include <algorithm>
 
 #include "headwise/nn/transformer_layers.h"
+#include "nn/weights/parts.h"
 
 namespace headwise::nn {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "headwise/io/safetensors.h"
 #include "headwise/io/tensors.h"
-#include "nn/weights/matching.h"
+#include "nn/weights/parts.h"
 
 namespace headwise {
 namespace {

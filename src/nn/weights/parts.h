@@ -49,6 +49,16 @@ WeightLayout likeliest_layout(const StateDict& state, const std::string& prefix 
 /// `Separate` layout.
 NamedParts parts_of(const torch::nn::Module& module);
 
+/// Whether any name starts with `prefix`.
+bool has_names_below(const StateDict& given, const std::string& prefix);
+
+/// `prefix` as `given` spells it, with a final dot and with any wrappers' names in between.
+std::string prefix_in(const StateDict& given, const std::string& prefix);
+
+/// Every parameter and buffer of `module`, under the name that `given` has or lacks for it.
+NamedParts parts_named_as_in(const StateDict& given, const torch::nn::Module& module,
+                             const std::string& outer_prefix, Gates& gates);
+
 std::vector<std::int64_t> stacked_sizes(const Parts& parts);
 StateDict copies_of(const NamedParts& weights);
 

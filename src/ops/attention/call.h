@@ -13,11 +13,14 @@
 
 namespace headwise::ops {
 
+using kernel::Feature;
+using kernel::Features;
 using kernel::kUnlimited;
 using kernel::Range;
 
 /// The part of a call that is not tensors.
 struct Settings {
+  Features features;
   double scale = 1;
   double softcap = 0;  // 0: none
   double dropout = 0;
@@ -31,8 +34,8 @@ struct Settings {
   std::int64_t first_query = 0;
   std::int64_t first_key = 0;
   std::int64_t all_queries = 0;
-  /// Whether its passes run apart from one another, as in standalone.h.
-  bool standalone = false;
+  /// Whether its passes run apart from one another, as in compiled_passes.h.
+  bool is_compiled = false;
 };
 
 /// The inputs that can have a gradient, or those gradients: q, k, v, bias, sinks.
@@ -77,10 +80,10 @@ struct Call : Settings, CallTensors {
   bool hides_ahead() const { return query_offset + reach_ahead < keys() - 1; }
   bool hides_behind() const { return query_offset + queries() - 1 - reach_back > 0; }
   bool may_hide_a_whole_row() const {
+    using enum Feature;
     const bool band_misses_the_keys =
         query_offset + reach_ahead < 0 || query_offset + queries() - 1 - reach_back >= keys();
-    return band_misses_the_keys || mask.defined() || key_mask.defined() || key_segments.defined() ||
-           bias.defined();
+    return band_misses_the_keys || !features.are_within({Alibi, Softcap, Sinks, Dropout});
   }
 
   Call with(const Trainables& inputs) const;

@@ -68,6 +68,14 @@ class Checker {
     return true;
   }
 
+  /// An option's tensor gives the call its feature.
+  bool uses(Feature feature, const char* name, const at::Tensor& tensor) {
+    if (tensor.defined()) {
+      call_.features.add(feature);
+    }
+    return given(name, tensor);
+  }
+
   void check_inputs() {
     require(given("q", q_), "q must be a defined tensor");
     require(given("k", k_), "k must be a defined tensor");
@@ -109,6 +117,12 @@ class Checker {
     call_.dropout = options.dropout();
     require(call_.dropout >= 0 && call_.dropout < 1, "dropout must be in [0, 1), but is ",
             call_.dropout);
+    if (call_.softcap != 0) {
+      call_.features.add(Feature::Softcap);
+    }
+    if (call_.dropout > 0) {
+      call_.features.add(Feature::Dropout);
+    }
     call_.query_offset = options.query_offset().value_or(call_.keys() - call_.queries());
     require(call_.query_offset >= -kLargestOffset && call_.query_offset <= kLargestOffset,
             "query_offset must be within 2^48 of 0, but is ", call_.query_offset);
@@ -138,19 +152,21 @@ class Checker {
   }
 
   void check_masks(const AttentionOptions& options) {
-    if (const at::Tensor& mask = options.mask(); given("mask", mask)) {
+    if (const at::Tensor& mask = options.mask(); uses(Feature::Mask, "mask", mask)) {
       require(mask.scalar_type() == at::kBool, "mask must be bool (true = may attend), but is ",
               mask.scalar_type(), kAdviceForFlags,
               mask.is_floating_point() ? "; if it holds 0 and -inf, give it as bias" : "");
       call_.mask = shaped_like_scores("mask", mask);
     }
-    if (const at::Tensor& key_mask = options.key_mask(); given("key_mask", key_mask)) {
+    if (const at::Tensor& key_mask = options.key_mask();
+        uses(Feature::KeyMask, "key_mask", key_mask)) {
       require(key_mask.scalar_type() == at::kBool,
               "key_mask must be bool (true = a real token), but is ", key_mask.scalar_type(),
               kAdviceForFlags);
       call_.key_mask = one_for_each_key("key_mask", key_mask);
     }
-    if (const at::Tensor& segments = options.segments(); given("segments", segments)) {
+    if (const at::Tensor& segments = options.segments();
+        uses(Feature::Segments, "segments", segments)) {
       require(at::isIntegralType(segments.scalar_type(), /*includeBool=*/false),
               "segments must be integers, but is ", segments.scalar_type());
       require_of_shapes(q_.sym_size(-2) == k_.sym_size(-2),
@@ -161,20 +177,20 @@ class Checker {
   }
 
   void check_score_terms(const AttentionOptions& options) {
-    if (const at::Tensor& bias = options.bias(); given("bias", bias)) {
+    if (const at::Tensor& bias = options.bias(); uses(Feature::Bias, "bias", bias)) {
       require(is_supported_float(bias.scalar_type()), "bias must be a float tensor, but is ",
               bias.scalar_type(), "; to hide keys, give a bool tensor as mask");
       require(bias.scalar_type() != at::kDouble || q_.scalar_type() == at::kDouble,
               "a float64 bias needs float64 inputs, but q is ", q_.scalar_type());
       call_.bias = shaped_like_scores("bias", bias);
     }
-    if (const at::Tensor& alibi = options.alibi(); given("alibi", alibi)) {
+    if (const at::Tensor& alibi = options.alibi(); uses(Feature::Alibi, "alibi", alibi)) {
       require(!alibi.requires_grad(),
               "alibi slopes are constants, but these require a gradient; detach them, or train "
               "them through bias");
       call_.alibi = one_for_each_head("alibi", alibi);
     }
-    if (given("sinks", options.sinks())) {
+    if (uses(Feature::Sinks, "sinks", options.sinks())) {
       call_.sinks = one_for_each_head("sinks", options.sinks());
     }
   }

@@ -6,8 +6,8 @@
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros_like.h>
 
+#include "ops/attention/options_as_tensors.h"
 #include "ops/attention/reference.h"
-#include "ops/attention/terms.h"
 #include "ops/autocast.h"
 
 namespace headwise::ops {

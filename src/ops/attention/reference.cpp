@@ -3,7 +3,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
 
-#include "ops/attention/terms.h"
+#include "ops/attention/options_as_tensors.h"
 #include "ops/node.h"
 
 namespace headwise::ops {

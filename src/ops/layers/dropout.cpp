@@ -6,10 +6,16 @@
 #include <ATen/ops/ones.h>
 
 #include "kernel/cpu/dropout/dropout.h"
-#include "ops/cpu.h"
-#include "ops/node.h"
+#include "ops/layers/fused.h"
 
 namespace headwise::ops {
+namespace {
+
+at::Tensor by_formula(const at::Tensor& x, const kernel::Dropout& pattern) {
+  return x * with_pattern(at::ones(x.sizes(), at::kFloat), pattern);
+}
+
+}  // namespace
 
 kernel::Dropout draw_pattern(double rate) {
   const auto seed = rate == 0 ? 0 : at::empty({}, at::kLong).random_().item<std::int64_t>();
@@ -22,19 +28,17 @@ at::Tensor with_pattern(const at::Tensor& x, const kernel::Dropout& pattern) {
     return x;
   }
   if (!suits_kernel(x)) {
-    return x * with_pattern(at::ones(x.sizes(), at::kFloat), pattern);
+    return by_formula(x, pattern);
   }
   at::Tensor out = on_huge_pages(at::empty(x.sizes(), x.options()));
   kernel::drop_elements(x.detach().contiguous().const_data_ptr<float>(), out.data_ptr<float>(),
                         x.numel(), pattern, torch_workers());
-  if (!records_gradients(x)) {
-    return out;
-  }
-  const auto rule = [pattern](const Tensors& /*saved*/, const Tensors& grads,
-                              const std::vector<bool>& /*needed*/) {
+  const auto formula = [=](const Tensors& t) { return Tensors{by_formula(t[0], pattern)}; };
+  const auto backward = [=](const Tensors& /*saved*/, const Tensors& grads,
+                            const std::vector<bool>& /*needed*/) {
     return Tensors{with_pattern(grads[0], pattern)};
   };
-  return attach_node("DropoutBackward", {x}, {out}, {}, rule)[0];
+  return attach_layer({"DropoutBackward", {x}, formula, backward, {}, {true}}, {out})[0];
 }
 
 at::Tensor dropout(const at::Tensor& x, double rate) {

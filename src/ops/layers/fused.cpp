@@ -1,5 +1,6 @@
 #include "ops/layers/fused.h"
 
+#include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include <algorithm>
@@ -10,10 +11,10 @@ namespace headwise::ops {
 namespace {
 
 Tensors formula_gradients(const Formula& formula, Tensors inputs, const Tensors& grads,
-                          const std::vector<bool>& needed) {
+                          const std::vector<bool>& needed, at::DeviceType device) {
   const bool is_recorded = at::GradMode::is_enabled();
   const at::AutoGradMode grad_mode(true);
-  const AutocastScope types_are_settled(at::kCPU, std::nullopt);
+  const AutocastScope types_are_settled(device, std::nullopt);
   Tensors targets;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (needed[i]) {  // a node of its own, since one input may come from another
@@ -52,21 +53,33 @@ at::Tensor dense(const at::Tensor& x) {
   return !x.defined() || x.is_contiguous() ? x : x.detach().contiguous();
 }
 
-Tensors attach_layer(const char* name, const Tensors& inputs, Tensors outputs, const Tensors& kept,
-                     BackwardRule kernels, Formula formula) {
-  if (!records_gradients(inputs)) {
+Tensors attach_layer(Layer layer, Tensors outputs) {
+  if (!records_gradients(layer.inputs)) {
     return outputs;
   }
-  Tensors saved = inputs;
-  saved.insert(saved.end(), kept.begin(), kept.end());
-  auto rule = [kernels = std::move(kernels), formula = std::move(formula)](
-                  const Tensors& saved, Tensors grads, const std::vector<bool>& needed) {
-    if (at::GradMode::is_enabled() || !suit_kernels(grads)) {
-      return formula_gradients(formula, {saved.begin(), saved.begin() + std::ssize(needed)}, grads,
-                               needed);
+  const Tensors inputs = std::move(layer.inputs);
+  Tensors saved = std::move(layer.kept);
+  saved.insert(saved.begin(), inputs.begin(), inputs.end());
+  std::vector<std::pair<std::size_t, at::DimVector>> unread;
+  for (std::size_t i = 0; i < layer.unread.size(); ++i) {
+    if (layer.unread[i]) {
+      unread.emplace_back(i, std::exchange(saved[i], {}).sizes());
     }
-    std::ranges::transform(grads, grads.begin(), dense);
-    Tensors gradients = kernels(saved, grads, needed);
+  }
+  const char* name = layer.name;
+  auto rule = [layer = std::move(layer), unread, like = outputs[0].options()](
+                  const Tensors& saved, const Tensors& grads, const std::vector<bool>& needed) {
+    const auto is_fit = [](const at::Tensor& x) { return !x.defined() || is_plain(x); };
+    const at::DeviceType device = like.device().type();
+    if (at::GradMode::is_enabled() || autocast_is_on(device) ||
+        !std::ranges::all_of(grads, is_fit)) {
+      Tensors values(saved.begin(), saved.begin() + std::ssize(needed));
+      for (const auto& [i, sizes] : unread) {
+        values[i] = at::zeros(sizes, like).requires_grad_();
+      }
+      return formula_gradients(layer.formula, values, grads, needed, device);
+    }
+    Tensors gradients = layer.backward(saved, grads, needed);
     for (std::size_t i = 0; i < needed.size(); ++i) {
       gradients[i] = needed[i] ? gradients[i] : at::Tensor();
     }

@@ -1,12 +1,12 @@
-// Ties a layer's kernels into autograd. They give only first derivatives of plain float32 tensors,
-// so each layer also has a formula in LibTorch's operators, which gives all others.
+// Ties a layer's kernels into autograd. They give only first derivatives of plain tensors, so each
+// layer also has a formula in LibTorch's operators, which gives all others.
 #pragma once
 
 #include "ops/cpu.h"
 
 namespace headwise::ops {
 
-/// Whether the kernels can take all of `inputs` that are defined.
+/// Whether the CPU's kernels can take all of `inputs` that are defined.
 bool suit_kernels(at::TensorList inputs);
 
 /// `x` in dense memory, unseen by autograd; or undefined.
@@ -17,9 +17,19 @@ inline float* floats_of(const at::Tensor& x) { return x.defined() ? x.data_ptr<f
 
 using Formula = std::function<Tensors(const Tensors& inputs)>;
 
-/// As `attach_node`. `kernels` gets `inputs` and then `kept` as its saved tensors, and dense
-/// gradients. Where it cannot serve, `formula` is computed again and differentiated.
-Tensors attach_layer(const char* name, const Tensors& inputs, Tensors outputs, const Tensors& kept,
-                     BackwardRule kernels, Formula formula);
+struct Layer {
+  const char* name;
+  Tensors inputs;
+  /// Computed again and differentiated, wherever `backward` cannot serve.
+  Formula formula;
+  /// Its saved tensors are `inputs`, and then `kept`.
+  BackwardRule backward;
+  Tensors kept;
+  /// The inputs whose values no gradient depends on. They are not saved.
+  std::vector<bool> unread;
+};
+
+/// Returns `outputs`, which a kernel computed, as the results of `layer`.
+Tensors attach_layer(Layer layer, Tensors outputs);
 
 }  // namespace headwise::ops

@@ -40,27 +40,28 @@ NormedSum norm_in_kernel(const at::Tensor& x, const at::Tensor& addend, const No
                           floats_of(sum), floats_of(normed)},
       torch_workers());
 
-  const auto kernels = [centers = norm.centers](const Tensors& saved, const Tensors& grads,
-                                                const std::vector<bool>& /*needed*/) {
+  const auto backward = [centers = norm.centers](const Tensors& saved, const Tensors& grads,
+                                                 const std::vector<bool>& /*needed*/) {
     if (!grads[1].defined()) {
       return Tensors{grads[0], grads[0], {}, {}};
     }
     const at::Tensor weight = dense(saved[2]);
     const at::Tensor of_sum = empty_floats(grads[1].sizes());
     Tensors gradients{of_sum, of_sum, empty_floats(weight.sizes()), empty_floats(weight.sizes())};
-    kernel::normalize(
-        row_norm(centers, 0, weight, dense(saved[5])),
-        kernel::NormBackward{floats_of(dense(saved[4])), floats_of(grads[1]), floats_of(grads[0]),
-                             floats_of(of_sum), floats_of(gradients[2]), floats_of(gradients[3])},
-        torch_workers());
+    kernel::normalize(row_norm(centers, 0, weight, dense(saved[5])),
+                      kernel::NormBackward{floats_of(dense(saved[4])), floats_of(dense(grads[1])),
+                                           floats_of(dense(grads[0])), floats_of(of_sum),
+                                           floats_of(gradients[2]), floats_of(gradients[3])},
+                      torch_workers());
     return gradients;
   };
   const auto formula = [centers = norm.centers, epsilon = norm.epsilon](const Tensors& t) {
     const NormedSum results = norm_formula(t[0], t[1], {t[2], t[3], centers, epsilon});
     return Tensors{results.sum, results.normed};
   };
-  const Tensors results = attach_layer("NormBackward", {x, addend, norm.weight, norm.bias},
-                                       {sum.detach(), normed}, {sum, moments}, kernels, formula);
+  const Tensors results = attach_layer(
+      {"NormBackward", {x, addend, norm.weight, norm.bias}, formula, backward, {sum, moments}},
+      {sum.detach(), normed});
   return {results[0], results[1]};
 }
 

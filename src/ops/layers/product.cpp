@@ -20,7 +20,7 @@ struct Operand {
     if (x.is_contiguous()) {
       return;
     }
-    memory = as_rows(x.detach());
+    memory = x.detach().reshape({-1, x.size(-1)});
     if (memory.stride(1) != 1 && memory.stride(0) != 1) {
       memory = memory.clone(at::MemoryFormat::Contiguous);
     }

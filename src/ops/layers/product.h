@@ -26,6 +26,4 @@ at::Tensor matrix_product(const at::Tensor& a, const at::Tensor& b, const Finish
 at::Tensor weight_gradient(const at::Tensor& grad, const at::Tensor& x);
 at::Tensor bias_gradient(const at::Tensor& grad);
 
-inline at::Tensor as_rows(const at::Tensor& x) { return x.reshape({-1, x.size(-1)}); }
-
 }  // namespace headwise::ops

@@ -12,7 +12,6 @@
 #include <ATen/ops/view_as_complex.h>
 #include <ATen/ops/view_as_real.h>
 #include <c10/core/InferenceMode.h>
-#include <torch/csrc/autograd/custom_function.h>
 
 #include <algorithm>
 #include <bit>
@@ -26,29 +25,8 @@
 namespace headwise::ops {
 namespace {
 
-/// The most numbers in one table of rotations.
-constexpr std::int64_t kLargestTable = std::int64_t{1} << 22;
-
-/// A pair (a, b) is the complex number a + bi, and one multiplication rotates it. The backward
-/// pass is written out because LibTorch's refuses a gradient that starts at an odd offset.
-struct RotateAdjacent : torch::autograd::Function<RotateAdjacent> {
-  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& x,
-                            const at::Tensor& rotations) {
-    context->saved_data["rotations"] = rotations;
-    at::Tensor pairs = x.unflatten(-1, {x.size(-1) / 2, 2});
-    const auto is_even = [](std::int64_t n) { return n % 2 == 0; };
-    if (pairs.stride(-1) != 1 || !is_even(pairs.storage_offset()) ||
-        !std::all_of(pairs.strides().begin(), pairs.strides().end() - 1, is_even)) {
-      pairs = pairs.clone(at::MemoryFormat::Contiguous);
-    }
-    return at::view_as_real(at::view_as_complex(pairs) * rotations).flatten(-2).detach();
-  }
-
-  static std::vector<at::Tensor> backward(torch::autograd::AutogradContext* context,
-                                          const std::vector<at::Tensor>& grads) {
-    return {rotated(grads[0], context->saved_data["rotations"].toTensor().conj_physical()), {}};
-  }
-};
+/// The most numbers in one cached tensor of rotations.
+constexpr std::int64_t kMostCached = std::int64_t{1} << 22;
 
 at::ScalarType rotation_type(const at::Tensor& x) {
   return at::promote_types(x.scalar_type(), at::kFloat);
@@ -78,11 +56,11 @@ at::Tensor rotated_in_real_numbers(const at::Tensor& x, const at::Tensor& cos,
       .to(x.scalar_type());
 }
 
-at::Tensor rotated_by_formula(const at::Tensor& x, const at::Tensor& rows, float direction = 1) {
+at::Tensor rotated_by_formula(const at::Tensor& x, const at::Tensor& rows) {
   const bool adjacent = rows.is_complex();
   const Tensors parts =
       adjacent ? Tensors{at::real(rows), at::imag(rows)} : rows.tensor_split(2, -1);
-  return rotated_in_real_numbers(x, parts[0], direction < 0 ? -parts[1] : parts[1],
+  return rotated_in_real_numbers(x, parts[0], parts[1],
                                  adjacent ? RotaryPairing::Adjacent : RotaryPairing::SplitHalves);
 }
 
@@ -95,7 +73,7 @@ kernel::Output as_array(const at::Tensor& x) {
           {x.dim() > 2 ? along(0) : 0, x.dim() > 3 ? along(1) : 0, along(-2)}};
 }
 
-/// In one pass, for float32 on a CPU. A `direction` of -1 turns back, which is the backward pass.
+/// For float32 on a CPU. A `direction` of -1 turns back, which is the backward pass.
 at::Tensor rotated_in_one_pass(const at::Tensor& x, const at::Tensor& rows, float direction) {
   const at::Tensor from = x.stride(-1) == 1 ? x : x.detach().contiguous();
   at::Tensor out = at::empty_like(from);
@@ -110,19 +88,28 @@ at::Tensor rotated_in_one_pass(const at::Tensor& x, const at::Tensor& rows, floa
                   .angles = as_array(rows),
                   .out = as_array(out)},
                  torch_workers());
-  if (!records_gradients(x)) {
-    return out;
+  return out;
+}
+
+/// A pair (a, b) is the complex number a + bi, and one multiplication rotates it.
+at::Tensor rotated_as_complex(const at::Tensor& x, const at::Tensor& rows, float direction) {
+  const at::NoGradGuard no_gradients;
+  at::Tensor pairs = x.to(rotation_type(x)).unflatten(-1, {x.size(-1) / 2, 2});
+  const auto is_even = [](std::int64_t n) { return n % 2 == 0; };
+  if (pairs.stride(-1) != 1 || !is_even(pairs.storage_offset()) ||
+      !std::all_of(pairs.strides().begin(), pairs.strides().end() - 1, is_even)) {
+    pairs = pairs.clone(at::MemoryFormat::Contiguous);
   }
-  const auto rule = [rows, direction](const Tensors& /*saved*/, const Tensors& grads,
-                                      const std::vector<bool>& /*needed*/) {
-    return Tensors{suits_kernel(grads[0]) ? rotated_in_one_pass(grads[0], rows, -direction)
-                                          : rotated_by_formula(grads[0], rows, -direction)};
-  };
-  return attach_node("RotaryBackward", {x}, {out}, {}, rule)[0];
+  const at::Tensor turn = direction < 0 ? rows.conj_physical() : rows;
+  return at::view_as_real(at::view_as_complex(pairs) * turn)
+      .flatten(-2)
+      .to(x.scalar_type())
+      .detach();
 }
 
 /// Built on the host, and so complete before any stream or CUDA graph can read it.
-at::Tensor new_table(const at::Tensor& x, std::int64_t count, const RotaryOptions& options) {
+at::Tensor rotations_to_cache(const at::Tensor& x, std::int64_t count,
+                              const RotaryOptions& options) {
   const c10::InferenceMode usable_in_any_mode(false);
   const c10::impl::ForceDispatchKeyGuard outside_any_transform(c10::default_included_set,
                                                                c10::default_excluded_set);
@@ -141,32 +128,37 @@ at::Tensor rotations_at(const at::Tensor& x, const at::Tensor& positions,
 
 at::Tensor first_rotations(const at::Tensor& x, std::int64_t count, const RotaryOptions& options) {
   const auto rows = static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(count)));
-  if (rows * x.size(-1) > kLargestTable) {
+  if (rows * x.size(-1) > kMostCached) {
     return {};
   }
-  // No table is ever freed: a CUDA graph may point into it, and CUDA may be gone at exit.
+  // None is ever freed: a CUDA graph may point into it, and CUDA may be gone at exit.
   using Key = std::tuple<at::DeviceType, at::DeviceIndex, at::ScalarType, std::int64_t,
                          std::int64_t, RotaryPairing, double>;
-  static auto& tables = *new std::map<Key, at::Tensor>;
+  static auto& cache = *new std::map<Key, at::Tensor>;
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
-  at::Tensor& table = tables[{x.device().type(), x.device().index(), rotation_type(x), rows,
+  at::Tensor& cached = cache[{x.device().type(), x.device().index(), rotation_type(x), rows,
                               x.size(-1), options.pairing(), options.base()}];
-  if (!table.defined()) {
-    table = new_table(x, rows, options);
+  if (!cached.defined()) {
+    cached = rotations_to_cache(x, rows, options);
   }
-  return table.narrow(0, 0, count);
+  return cached.narrow(0, 0, count);
 }
 
 at::Tensor rotated(const at::Tensor& x, const at::Tensor& rotations) {
   const at::Tensor rows = by_head(x, rotations);
-  if (suits_kernel(x) && rows.has_storage() && rows.stride(-1) == 1 && !has_tangent(rows)) {
-    return rotated_in_one_pass(x, rows, 1);
-  }
-  if (!rows.is_complex() || has_tangent(x) || !x.has_storage()) {  // forward mode, or from vmap
+  const bool in_one_pass = suits_kernel(x) && rows.stride(-1) == 1;
+  if (!is_plain(x) || !is_plain(rows) || !(in_one_pass || rows.is_complex())) {
     return rotated_by_formula(x, rows);
   }
-  return RotateAdjacent::apply(x.to(rotation_type(x)), rows).to(x.scalar_type());
+  const auto turn = in_one_pass ? rotated_in_one_pass : rotated_as_complex;
+  const auto formula = [=](const Tensors& t) { return Tensors{rotated_by_formula(t[0], rows)}; };
+  const auto backward = [=](const Tensors& /*saved*/, const Tensors& grads,
+                            const std::vector<bool>& /*needed*/) {
+    return Tensors{turn(grads[0], rows, -1)};
+  };
+  return attach_layer({"RotaryBackward", {x}, formula, backward, {}, {true}},
+                      {turn(x, rows, 1)})[0];
 }
 
 at::Tensor rotated_for_tracing(const at::Tensor& x, const at::Tensor& positions,

@@ -1,7 +1,7 @@
 // Rotary positions in two steps, so that queries and keys, layers and calls can share the first.
 #pragma once
 
-#include "headwise/ops/rotary.h"
+#include "headwise/ops/layers/rotary.h"
 
 namespace headwise::ops {
 
@@ -9,14 +9,14 @@ namespace headwise::ops {
 at::Tensor rotations_at(const at::Tensor& x, const at::Tensor& positions,
                         const RotaryOptions& options);
 
-/// The same for the positions 0 to `count` - 1, from a table that is built once and kept. It is
-/// undefined where that table would be too large.
+/// The same for the positions 0 to `count` - 1, which are computed once and cached. It is
+/// undefined where they would take too much memory.
 at::Tensor first_rotations(const at::Tensor& x, std::int64_t count, const RotaryOptions& options);
 
 /// `x` rotated by one row of `rotations` for each of its tokens.
 at::Tensor rotated(const at::Tensor& x, const at::Tensor& rotations);
 
-/// Both steps, with no table and no complex number, so that any transform can follow them.
+/// Both steps, with no cache and no complex number, so that any transform can follow them.
 at::Tensor rotated_for_tracing(const at::Tensor& x, const at::Tensor& positions,
                                const RotaryOptions& options);
 

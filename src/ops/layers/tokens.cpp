@@ -53,10 +53,11 @@ at::Tensor summed_into(const at::Tensor& like, const at::Tensor& grad, const Pla
 Tensors embedding_backward(const Tensors& saved, const Tensors& grads,
                            const std::vector<bool>& needed) {
   const at::Tensor tokens = dense(saved[1]);
+  const at::Tensor grad = dense(grads[0]);
   const auto token = [all = indices_in(tokens)](std::int64_t i) { return all[i]; };
   const auto position = [length = tokens.size(-1)](std::int64_t i) { return i % length; };
-  return {needed[0] ? summed_into(saved[0], grads[0], token) : at::Tensor(), at::Tensor(),
-          needed[2] ? summed_into(saved[2], grads[0], position) : at::Tensor()};
+  return {needed[0] ? summed_into(saved[0], grad, token) : at::Tensor(), at::Tensor(),
+          needed[2] ? summed_into(saved[2], grad, position) : at::Tensor()};
 }
 
 /// Both are dense.
@@ -87,8 +88,8 @@ at::Tensor embedding(const at::Tensor& table, const at::Tensor& tokens,
   const auto formula = [](const Tensors& t) {
     return Tensors{embedding_formula(t[0], t[1], t[2])};
   };
-  return attach_layer("EmbeddingBackward", {table, tokens, positions}, {rows}, {},
-                      embedding_backward, formula)[0];
+  return attach_layer(
+      {"EmbeddingBackward", {table, tokens, positions}, formula, embedding_backward}, {rows})[0];
 }
 
 at::Tensor summed_cross_entropy(const at::Tensor& logits, const at::Tensor& targets,
@@ -108,9 +109,9 @@ at::Tensor summed_cross_entropy(const at::Tensor& logits, const at::Tensor& targ
   }
   const double loss =
       kernel::summed_loss(cross_entropy_of(dense(logits), dense_targets), torch_workers());
-  return attach_layer("CrossEntropyBackward", {logits, dense_targets},
-                      {at::scalar_tensor(loss, at::kFloat)}, {}, cross_entropy_backward,
-                      formula)[0];
+  return attach_layer(
+      {"CrossEntropyBackward", {logits, dense_targets}, formula, cross_entropy_backward},
+      {at::scalar_tensor(loss, at::kFloat)})[0];
 }
 
 }  // namespace headwise::ops

@@ -18,6 +18,7 @@
 #include <future>
 #include <thread>
 
+#include "os/process.h"
 #include "train/ranks/transport.h"
 
 namespace headwise::train {
@@ -124,10 +125,8 @@ StorePointer store_of_this_attempt(const Launch& launch) {
 
 /// It needs a thread of its own, whose scheduling it changes.
 c10::intrusive_ptr<c10d::Backend> new_gloo(const Launch& launch, const StorePointer& store) {
-  // Gloo's threads inherit this policy, under which waking one does not displace another. Its
-  // socket thread would otherwise spin on a lock whose holder it has just displaced.
-  const sched_param no_priority{};
-  sched_setscheduler(0, SCHED_BATCH, &no_priority);
+  // Gloo's socket thread would otherwise spin on a lock whose holder it has just displaced.
+  os::schedule_as_batch_work();
 
   using Gloo = c10d::ProcessGroupGloo;
   const auto options = Gloo::Options::create(launch.timeout);

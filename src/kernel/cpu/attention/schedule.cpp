@@ -98,9 +98,6 @@ class SplitResults {
 /// Whether to put a head in each vector lane. That gains more the smaller the heads are, about as
 /// the square root, until they fill the L2 cache; and it loses by the lanes that are left idle.
 bool has_small_heads(const Problem& problem, const Workers& workers) {
-  const bool needs_tiles = problem.mask || problem.bias || problem.segments != nullptr ||
-                           problem.alibi != nullptr || problem.sinks != nullptr ||
-                           problem.softcap != 0;
   const std::int64_t lanes = vector_lanes();
   const std::int64_t rows = problem.group_rows();
   const bool decodes = rows <= kFewQueryRows && problem.keys > rows * lanes;
@@ -110,7 +107,7 @@ bool has_small_heads(const Problem& problem, const Workers& workers) {
   const double floats_of_a_head = static_cast<double>(rows + problem.keys) *
                                       static_cast<double>(problem.key_width + problem.value_width) +
                                   2 * static_cast<double>(rows) * static_cast<double>(problem.keys);
-  return !needs_tiles && !decodes &&
+  return problem.features.are_within({Feature::KeyMask, Feature::Dropout}) && !decodes &&
          floats_of_a_head * static_cast<double>(lanes) * idle_factor * idle_factor <=
              static_cast<double>(l2_floats());
 }

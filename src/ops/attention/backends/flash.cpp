@@ -4,10 +4,10 @@
 #include "gpu/runtime.h"
 #include "kernel/cpu/attention/attention.h"
 #include "kernel/cuda/attention.h"
-#include "ops/attention/backends/amx.h"
 #include "ops/attention/backends/backends.h"
 #include "ops/attention/backends/kernel_inputs.h"
 #include "ops/attention/backends/profile.h"
+#include "ops/attention/backends/torch_plan.h"
 #include "ops/attention/heads.h"
 #include "ops/cpu.h"
 
@@ -35,8 +35,8 @@ Tensors cpu_kernel_forward(const Call& call) {
 /// The gradients are float32; autograd casts each to its input's type.
 Trainables cpu_kernel_backward(const Call& call, const Tensors& results, const at::Tensor& grad_out,
                                const Wanted& wanted) {
-  const auto [q, k, v] = empty_gradients({call.q, call.k, call.v}, at::kFloat, call.standalone);
-  const TermGradients terms(call, wanted);
+  const auto [q, k, v] = empty_gradients({call.q, call.k, call.v}, at::kFloat, call.is_compiled);
+  const BiasGradients terms(call, wanted);
   KernelInputs inputs;
   kernel::backward(
       cpu_problem(inputs, call),
@@ -93,8 +93,8 @@ Trainables cuda_kernel_backward(const Call& given, const Tensors& saved, const a
   const Call call = in_chunks(given);
   const Tensors results{in_chunks(saved[0]), saved[1]};
   const auto [q, k, v] =
-      empty_gradients({call.q, call.k, call.v}, call.q.scalar_type(), call.standalone);
-  const TermGradients terms(call, wanted);
+      empty_gradients({call.q, call.k, call.v}, call.q.scalar_type(), call.is_compiled);
+  const BiasGradients terms(call, wanted);
   const at::Tensor scratch = results[1].new_empty(
       {call.batch(), call.heads(), call.queries(), sizeof(cuda::QueryTerms) / sizeof(float)});
   KernelInputs inputs;
@@ -138,6 +138,9 @@ Refusal why_flash_cannot_run_on(at::Device gpu) {
 }
 
 Refusal why_flash_declines(const Call& call, bool named) {
+  if (!call.features.are_within(kernel::kKernelFeatures)) {
+    return "does not take all the options of this call";
+  }
   if (call.q.scalar_type() == at::kDouble) {
     return "sums in float32, so it does not take float64";
   }

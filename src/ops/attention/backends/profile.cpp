@@ -35,16 +35,20 @@ std::shared_ptr<const Profile> find_profile(at::Device device) {
 std::mutex profiles_mutex;
 std::map<c10::DeviceIndex, std::shared_ptr<const Profile>> profiles_by_device;
 
+/// The first kind that covers the call; `kCallKinds.size()` if none does.
 CallKind kind_of(const Call& call) {
-  const std::array<bool, kCallKinds.size()> has{
-      true,
-      call.hides_behind(),
-      call.dropout > 0,
-      call.key_mask.defined(),
-      call.key_segments.defined(),
-      call.bias.defined() || call.mask.defined() || call.alibi.defined(),
-      call.softcap != 0 || call.sinks.defined()};
-  return static_cast<CallKind>(has.rend() - std::find(has.rbegin(), has.rend(), true) - 1);
+  using enum Feature;
+  constexpr std::array<Features, kCallKinds.size()> kCovered{
+      {{},
+       {},
+       {Dropout},
+       {Dropout, KeyMask},
+       {Dropout, KeyMask, Segments},
+       {Dropout, KeyMask, Segments, Mask, Bias, Alibi},
+       {Dropout, KeyMask, Segments, Mask, Bias, Alibi, Softcap, Sinks}}};
+  const auto* kind = std::find_if(kCovered.begin() + (call.hides_behind() ? 1 : 0), kCovered.end(),
+                                  [&](Features each) { return call.features.are_within(each); });
+  return static_cast<CallKind>(kind - kCovered.begin());
 }
 
 /// Of the width that the kernel computes in, and of the nearest length by ratio.
@@ -60,7 +64,7 @@ ProfileCell cell_of(const Call& call) {
 /// A forward pass that is computed again for its gradients must run on the same backend, or it
 /// would drop other weights and save other results.
 bool may_need_gradients(const Call& call) {
-  return call.standalone || call.dropout > 0 || records_gradients(call.trainables());
+  return call.is_compiled || call.dropout > 0 || records_gradients(call.trainables());
 }
 
 }  // namespace

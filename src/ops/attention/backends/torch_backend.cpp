@@ -3,10 +3,9 @@
 #include <ATen/ops/zeros.h>
 
 #include "ops/attention/backends/backends.h"
-#include "ops/attention/backends/torch_blocks.h"
 #include "ops/attention/backends/torch_kernels.h"
 #include "ops/attention/heads.h"
-#include "ops/attention/terms.h"
+#include "ops/attention/options_as_tensors.h"
 
 namespace headwise::ops {
 namespace {
@@ -80,8 +79,10 @@ Call lowered(const Call& call, const Plan& plan, const KernelMask& mask) {
   Call plain{static_cast<const Settings&>(call),
              {padded_to(plan.key_width, call.q), keys_or_values(call.k, plan.key_width),
               keys_or_values(call.v, plan.value_width)}};
+  plain.features = {Feature::Dropout};
   plain.dropout = plan.dropout;
   if (mask.additive.defined()) {
+    plain.features.add(Feature::Bias);
     plain.bias = mask.additive.narrow(3, 0, call.keys())
                      .expand({call.batch(), call.heads(), call.queries(), call.keys()});
   }
@@ -101,6 +102,44 @@ at::Tensor run_whole(const Call& call, const Plan& plan) {
     out = out.narrow(3, 0, call.v.size(3));
   }
   return mask.blind.defined() ? out.masked_fill(mask.blind, 0) : out;
+}
+
+/// Runs `attend` on `block_queries` queries at a time, over just the keys that they can see.
+/// The backward pass computes each block again, so memory is linear in the length.
+at::Tensor attention_in_blocks(const Call& call, std::int64_t block_queries,
+                               const std::function<at::Tensor(const Call&)>& attend) {
+  const std::vector<Block> blocks = blocks_of(call, block_queries);
+
+  const auto forward = [=](const Call& whole) {
+    const at::Tensor out = at::zeros(
+        {whole.batch(), whole.heads(), whole.queries(), whole.v.size(3)}, whole.q.options());
+    for (const auto& [queries, keys] : blocks) {
+      rows_of(out, queries).copy_(attend(whole.block(queries, keys)));
+    }
+    return std::vector{out};
+  };
+
+  const auto backward = [=](const Call& whole, const std::vector<at::Tensor>& /*results*/,
+                            const at::Tensor& grad_out, const Wanted& wanted) {
+    Trainables sums = whole.trainables();
+    for (std::size_t i = 0; i < sums.size(); ++i) {
+      sums[i] = wanted[i] ? at::zeros(sums[i].sizes(), whole.q.options().dtype(whole.sum_type()))
+                          : at::Tensor();
+    }
+    for (const auto& [queries, keys] : blocks) {
+      const Trainables grads =
+          differentiate(attend, whole.block(queries, keys), rows_of(grad_out, queries), wanted);
+      const Trainables targets = whole.with(sums).block(queries, keys).trainables();
+      for (std::size_t i = 0; i < sums.size(); ++i) {
+        if (wanted[i]) {
+          targets[i].add_(grads[i]);
+        }
+      }
+    }
+    return sums;
+  };
+
+  return recorded_forward({forward, backward}, call)[0];
 }
 
 }  // namespace

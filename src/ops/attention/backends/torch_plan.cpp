@@ -2,6 +2,7 @@
 #include "ops/attention/backends/torch_plan.h"
 
 #include <ATen/SDPBackend.h>
+#include <ATen/native/CPUBlas.h>
 #include <ATen/ops/_fused_sdp_choice.h>
 
 #include <algorithm>
@@ -24,13 +25,10 @@ constexpr std::int64_t kWidestCudnnHead = 128;
 /// cuDNN plans for each new shape, which only a call of this many multiplications can repay.
 constexpr double kLeastCudnnWork = 0x1p30;
 
-bool has_score_terms(const Call& call) {
-  return call.mask.defined() || call.bias.defined() || call.alibi.defined();
-}
+using enum Feature;
 
-bool has_token_masks(const Call& call) {
-  return call.key_mask.defined() || call.key_segments.defined();
-}
+/// What LibTorch's kernels take: dropout, and whatever can be put into an additive mask.
+constexpr Features kOfFusedKernels{Mask, KeyMask, Segments, Bias, Alibi, Dropout};
 
 bool has_band(const Call& call) { return call.hides_ahead() || call.hides_behind(); }
 
@@ -56,7 +54,7 @@ bool flash_takes(const Call& call) {
                             0.02 * std::min(call.dropout, 1 - call.dropout);
   return gpu::has_bfloat16(call.q.device()) && call.q.element_size() == 2 &&
          call.k.size(3) == call.v.size(3) && call.k.size(3) <= kWidestFlashHead && rate_is_near &&
-         !has_score_terms(call) && !has_token_masks(call) && flash_window_suffices(call);
+         call.features.are_within({Dropout}) && flash_window_suffices(call);
 }
 
 /// For a call that FlashAttention takes. LibTorch knows on which GPUs cuDNN is the faster.
@@ -76,7 +74,7 @@ bool cudnn_is_better(const Call& call) {
 }
 
 Masked masked_for_efficient_kernel(const Call& call) {
-  if (has_score_terms(call) || !causal_flag_suffices(call)) {
+  if (!call.features.are_within({KeyMask, Segments, Dropout}) || !causal_flag_suffices(call)) {
     return Masked::Everything;
   }
   if (!call.key_segments.defined()) {
@@ -107,7 +105,7 @@ Plan gpu_plan(const Call& call) {
 }
 
 Plan cpu_plan(const Call& call) {
-  const bool masked = has_score_terms(call) || has_token_masks(call) || !causal_flag_suffices(call);
+  const bool masked = !call.features.are_within({Dropout}) || !causal_flag_suffices(call);
   // The kernel turns a NaN query into zeros when an unmasked row is shorter than a vector.
   const bool loses_nan = !masked && call.keys() < 16;
   if (call.dropout > 0 || records_gradients(call.bias) || loses_nan) {
@@ -120,25 +118,59 @@ Plan cpu_plan(const Call& call) {
           .value_width = width};
 }
 
+/// The least sizes at which LibTorch's products with AMX repay its packing and its slower softmax.
+struct BreakEven {
+  std::int64_t width;
+  std::int64_t queries;
+  // The elements of one head's keys. headwise skips more of what `causal` hides.
+  std::int64_t plain_elements;
+  std::int64_t causal_elements;
+};
+
+constexpr BreakEven kForward{32, 128, 1 << 13, 1 << 15};
+constexpr BreakEven kWithBackward{80, 768, 1 << 16, 1 << 17};
+
+bool is_large_enough(const Call& call) {
+  const bool has_backward = records_gradients(call.trainables());
+  const BreakEven& least = has_backward ? kWithBackward : kForward;
+  const std::int64_t width = call.k.size(3);
+  // LibTorch multiplies a lone query by the keys as they are, where headwise first widens them.
+  const bool is_lone_query =
+      !has_backward && call.queries() == 1 && call.heads() == call.kv_heads();
+  return width >= least.width && (call.queries() >= least.queries || is_lone_query) &&
+         call.keys() * width >= (call.hides_ahead() ? least.causal_elements : least.plain_elements);
+}
+
 }  // namespace
 
 Plan make_plan(const Call& call) {
   const std::int64_t block = call.q.is_cuda() ? kGpuBlockQueries : kCpuBlockQueries;
   const Plan formula{.block_queries = call.queries() > block ? block : 0};
-  if (call.softcap != 0 || call.sinks.defined() || !(call.q.is_cuda() || call.q.is_cpu())) {
+  if (!call.features.are_within(kOfFusedKernels) || !(call.q.is_cuda() || call.q.is_cpu())) {
     return formula;
   }
   Plan plan = call.q.is_cuda() ? gpu_plan(call) : cpu_plan(call);
-  const bool varies_by_query =
-      has_score_terms(call) || call.key_segments.defined() || has_band(call);
+  const bool varies_by_query = !call.features.are_within({KeyMask, Dropout}) || has_band(call);
   if (plan.masked == Masked::Everything && varies_by_query) {
     plan.block_queries = formula.block_queries;
   }
   // A kernel's own dropout cannot be repeated for a tangent, or when a pass is computed again.
   const bool unrepeatable =
-      call.dropout > 0 && (plan.block_queries > 0 || call.standalone ||
+      call.dropout > 0 && (plan.block_queries > 0 || call.is_compiled ||
                            std::ranges::any_of(call.trainables(), has_tangent));
   return plan.kernel == FusedKernel::None || unrepeatable ? formula : plan;
 }
+
+bool suits_amx(const Call& call) {
+  // Apart from autograd, the torch backend would compute the forward pass twice.
+  if (call.q.scalar_type() != at::kBFloat16 || call.is_compiled || !call.v.defined() ||
+      call.v.size(3) != call.k.size(3) || !is_large_enough(call)) {
+    return false;
+  }
+  const Plan plan = make_plan(call);
+  return plan.kernel == FusedKernel::Cpu && plan.masked == Masked::Nothing;
+}
+
+bool has_amx() { return at::native::cpublas::could_pack(at::kBFloat16); }
 
 }  // namespace headwise::ops

@@ -39,4 +39,9 @@ struct Plan {
 
 Plan make_plan(const Call& call);
 
+/// Whether the plan is faster than headwise's kernel on a CPU with AMX, Intel's matrix instructions
+/// for bfloat16. This depends on neither the machine nor the batch.
+bool suits_amx(const Call& call);
+bool has_amx();
+
 }  // namespace headwise::ops

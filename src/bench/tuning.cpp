@@ -1,0 +1,106 @@
+#include "bench/tuning.h"
+
+#include <ATen/ATen.h>
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/utils.h>
+
+#include "bench/measure.h"
+
+namespace headwise::bench {
+namespace {
+
+/// A call on the CPU, with the options that `name` lists. Two heads share their keys, and it is
+/// long enough for a second block, for tiles that need no mask, and for a last one that is not
+/// full.
+ops::Call call_to_check(at::ScalarType type, std::int64_t width, std::string_view name) {
+  constexpr std::int64_t kLength = 170;
+  const auto random = [&](at::IntArrayRef sizes) { return at::randn(sizes).to(type); };
+  const auto has = [&](const char* word) { return name.find(word) != std::string::npos; };
+  const at::Tensor places = at::arange(kLength).unsqueeze(0);
+  AttentionOptions options;
+  options.causal(has("causal")).dropout(has("dropout") ? 0.2 : 0);
+  if (has("padding")) {
+    options.key_mask((places < 160) & (places != 140)).segments((places > 150).to(at::kLong));
+    options.window(140);
+  }
+  if (has("bias")) {
+    options.bias(at::randn({kLength, kLength})).mask(at::rand({kLength, kLength}) > 0.1);
+    options.alibi(at::rand({2}) / 50).softcap(5).sinks(at::randn({2}) + 3);
+  }
+  const at::Tensor q = random({1, 2, kLength, width});
+  const at::Tensor k = random({1, 1, kLength, width});
+  ops::Call call = ops::checked_call("tune", q, k, random(k.sizes()), options);
+  call.seed = at::randint(INT64_MAX, {}, at::kLong);
+  return call;
+}
+
+/// The output, and then a gradient for each of the trainables that the call has.
+std::vector<at::Tensor> results_on(Backend backend, at::Device device, ops::Call call,
+                                   const at::Tensor& grad_out) {
+  for (at::Tensor* x : {&call.mask, &call.key_mask, &call.query_segments, &call.key_segments,
+                        &call.alibi, &call.seed}) {
+    *x = x->defined() ? x->to(device) : *x;
+  }
+  std::vector<at::Tensor> inputs;
+  for (at::Tensor* x : {&call.q, &call.k, &call.v, &call.bias, &call.sinks}) {
+    if (x->defined()) {
+      *x = inputs.emplace_back(
+          x->to(device, device.is_cpu() ? at::kDouble : x->scalar_type()).requires_grad_());
+    }
+  }
+  const at::Tensor out = ops::entry_of(backend).run(call);
+  std::vector<at::Tensor> results = torch::autograd::grad({out}, inputs, {grad_out.to(out)});
+  results.insert(results.begin(), out.detach());
+  return results;
+}
+
+void check_call(const ops::Call& call, at::Device device) {
+  constexpr std::array kResults{"the output",        "the gradient of q",   "the gradient of k",
+                                "the gradient of v", "the bias's gradient", "the sinks' gradient"};
+  const at::Tensor grad_out = at::randn_like(call.q);
+  const auto exact = results_on(Backend::Reference, at::kCPU, call, grad_out);
+  const auto found = results_on(Backend::Flash, device, call, grad_out);
+  // One wrong element shows in the largest error, and a slight error in all of them in the RMS.
+  const double tolerance = rounding_tolerance(call.q.scalar_type());
+  for (std::size_t i = 0; i < exact.size(); ++i) {
+    const Difference error = difference(found[i].cpu(), exact[i]);
+    const double rms = error.rms / exact[i].square().mean().sqrt().item<double>();
+    TORCH_CHECK(error.largest <= tolerance && rms <= tolerance / 4, kResults.at(i),
+                " is wrong: its largest error is ", error.largest, " and its RMS error ", rms,
+                ", where rounding explains ", tolerance, " and ", tolerance / 4);
+  }
+}
+
+}  // namespace
+
+void check_cuda_kernel(c10::Device device, const std::function<void(const std::string&)>& begin) {
+  torch::manual_seed(0);
+  for (const at::ScalarType type : {at::kBFloat16, at::kHalf}) {
+    for (const std::int64_t width : ops::kProfiledWidths) {
+      for (const char* options : {"causal", "padding, segments and a window", "causal, dropout",
+                                  "dropout, padding, bias and all other options"}) {
+        begin(c10::str(type, " at width ", width, " (", options, ")"));
+        check_call(call_to_check(type, width, options), device);
+      }
+    }
+  }
+}
+
+std::vector<ops::ProfileRow> time_grid(at::Device device,
+                                       const std::function<void(const std::string&)>& begin) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(45);
+  std::vector<ops::ProfileRow> rows;
+  for (const std::int64_t length : ops::kProfiledLengths) {
+    for (const std::int64_t width : ops::kProfiledWidths) {
+      for (std::size_t kind = 0;
+           kind < ops::kCallKinds.size() && std::chrono::steady_clock::now() < deadline; ++kind) {
+        const ops::ProfileCell cell{static_cast<ops::CallKind>(kind), width, length};
+        begin(c10::str(cell.kind_name(), " calls of length ", length, " and width ", width));
+        rows.push_back(time_row(cell, device));
+      }
+    }
+  }
+  return rows;
+}
+
+}  // namespace headwise::bench
