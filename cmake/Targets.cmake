@@ -18,7 +18,11 @@ function(headwise_configure_with_torch target)
   # The arithmetic is in LibTorch and the kernel; more optimization here only slows the build.
   target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
   # Even with that header, each file spends seconds on LibTorch's templates; a batch does so once.
-  set_target_properties(${target} PROPERTIES UNITY_BUILD ON)
+  set(batch 16)
+  if(DEFINED CMAKE_UNITY_BUILD_BATCH_SIZE)
+    set(batch ${CMAKE_UNITY_BUILD_BATCH_SIZE})
+  endif()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE ${batch})
   if(HEADWISE_PRECOMPILE)
     if(target STREQUAL headwise_ops)
       target_precompile_headers(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src/precompiled.h)

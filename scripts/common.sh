@@ -8,6 +8,11 @@ cache="${XDG_CACHE_HOME:-$HOME/.cache}/headwise"
 # shellcheck disable=SC2034
 tools="$cache/tools"
 
+# Each commit has another quarter of the long sweeps. With an empty value, all cases run.
+sample_the_sweeps() {
+  export HEADWISE_SAMPLE=${HEADWISE_SAMPLE-$(git rev-list --count HEAD 2>/dev/null || true)}
+}
+
 say() { printf '\n== %s\n' "$*"; }
 
 die() {

@@ -25,10 +25,9 @@ constexpr std::int64_t kWidestCudnnHead = 128;
 /// cuDNN plans for each new shape, which only a call of this many multiplications can repay.
 constexpr double kLeastCudnnWork = 0x1p30;
 
-using enum Feature;
-
 /// What LibTorch's kernels take: dropout, and whatever can be put into an additive mask.
-constexpr Features kOfFusedKernels{Mask, KeyMask, Segments, Bias, Alibi, Dropout};
+constexpr Features kOfFusedKernels{Feature::Mask, Feature::KeyMask, Feature::Segments,
+                                   Feature::Bias, Feature::Alibi,   Feature::Dropout};
 
 bool has_band(const Call& call) { return call.hides_ahead() || call.hides_behind(); }
 
@@ -54,7 +53,7 @@ bool flash_takes(const Call& call) {
                             0.02 * std::min(call.dropout, 1 - call.dropout);
   return gpu::has_bfloat16(call.q.device()) && call.q.element_size() == 2 &&
          call.k.size(3) == call.v.size(3) && call.k.size(3) <= kWidestFlashHead && rate_is_near &&
-         call.features.are_within({Dropout}) && flash_window_suffices(call);
+         call.features.are_within({Feature::Dropout}) && flash_window_suffices(call);
 }
 
 /// For a call that FlashAttention takes. LibTorch knows on which GPUs cuDNN is the faster.
@@ -74,7 +73,8 @@ bool cudnn_is_better(const Call& call) {
 }
 
 Masked masked_for_efficient_kernel(const Call& call) {
-  if (!call.features.are_within({KeyMask, Segments, Dropout}) || !causal_flag_suffices(call)) {
+  if (!call.features.are_within({Feature::KeyMask, Feature::Segments, Feature::Dropout}) ||
+      !causal_flag_suffices(call)) {
     return Masked::Everything;
   }
   if (!call.key_segments.defined()) {
@@ -105,7 +105,7 @@ Plan gpu_plan(const Call& call) {
 }
 
 Plan cpu_plan(const Call& call) {
-  const bool masked = !call.features.are_within({Dropout}) || !causal_flag_suffices(call);
+  const bool masked = !call.features.are_within({Feature::Dropout}) || !causal_flag_suffices(call);
   // The kernel turns a NaN query into zeros when an unmasked row is shorter than a vector.
   const bool loses_nan = !masked && call.keys() < 16;
   if (call.dropout > 0 || records_gradients(call.bias) || loses_nan) {
@@ -150,7 +150,8 @@ Plan make_plan(const Call& call) {
     return formula;
   }
   Plan plan = call.q.is_cuda() ? gpu_plan(call) : cpu_plan(call);
-  const bool varies_by_query = !call.features.are_within({KeyMask, Dropout}) || has_band(call);
+  const bool varies_by_query =
+      !call.features.are_within({Feature::KeyMask, Feature::Dropout}) || has_band(call);
   if (plan.masked == Masked::Everything && varies_by_query) {
     plan.block_queries = formula.block_queries;
   }
