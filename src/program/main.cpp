@@ -10,8 +10,10 @@
 namespace {
 
 void tell(std::string_view message) {
+  constexpr std::string_view kName = "headwise: ";  // some of the library's messages start with it
   std::cout.flush();
-  std::cerr << "headwise: " << headwise::program::printable_lines(message) << '\n';
+  std::cerr << (message.starts_with(kName) ? "" : kName)
+            << headwise::program::printable_lines(message) << '\n';
 }
 
 /// LibTorch's own handler adds the time and a place in the source.

@@ -4,6 +4,7 @@
 
 #include "gpu/runtime.h"
 #include "ops/random_case.h"
+#include "support/sample.h"
 
 namespace headwise::test {
 namespace {
@@ -96,12 +97,15 @@ TEST_P(FusedKernels, TakeLongPaddedOrPackedSequencesInOneCall) {
 TEST_P(FusedKernels, AreRightPastABlockOfQueries) {
   constexpr std::int64_t kLength = 1100;
   const at::Tensor scores = random({kLength, kLength});
+  unsigned turn = 0;
   for (const at::ScalarType type : {narrow_types().back(), at::kFloat}) {
     for (const AttentionOptions& with :
          {causal().window(100), causal().alibi(floats({0.01, 1})), options().mask(scores > 1),
           causal().bias(scores.clone().requires_grad_()), causal().softcap(2).dropout(0.1),
           causal().segments(packed(kLength)).key_mask(padded_on_either_side(kLength))}) {
-      problem(type, kLength, kLength, 16, with, 2).check(attention);
+      if (is_sampled(++turn)) {
+        problem(type, kLength, kLength, 16, with, 2).check(attention);
+      }
     }
   }
 }

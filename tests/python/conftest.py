@@ -1,6 +1,7 @@
 """Runs the built programs."""
 
 import datetime
+import fcntl
 import json
 import os
 import random
@@ -117,7 +118,12 @@ def write_dates(path, count=4000):
 
 @pytest.fixture(scope="session")
 def dates_model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("dates")
-    data = write_dates(folder / "dates.csv")
-    headwise("train", "pairs", "--data", data, "--out", folder / "run", "--steps", 200)
-    return folder / "run"
+    """The first worker that needs it trains it for all."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    with (folder / "dates.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "dates").exists():
+            data = write_dates(folder / "dates.csv")
+            headwise("train", "pairs", "--data", data, "--out", folder / "dates", "--steps", 200)
+    return folder / "dates"

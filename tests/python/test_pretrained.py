@@ -139,7 +139,7 @@ def test_fine_tuning_starts_from_the_base_and_stands_alone(small_llama, story, t
         ("config.json", {"is_causal": False}, "is_causal"),
         ("config.json", {"sliding_window": 4}, "sliding_window"),
         ("generation_config.json", {"repetition_penalty": 1.2}, "repetition_penalty"),
-        ("config.json", {"num_hidden_layers": 1}, "blocks.1.attention.W_k.bias is not expected"),
+        ("config.json", {"num_hidden_layers": 1}, "layers.1.input_layernorm.weight is not"),
         ("tokenizer.json", {"normalizer": {"type": "NFKC"}}, "NFKC"),
         ("tokenizer.json", {"pre_tokenizer": {"type": "Metaspace"}}, "Metaspace"),
         ("tokenizer.json", {"model": {"type": "Unigram"}}, "Unigram"),

@@ -67,7 +67,7 @@ def test_every_shipped_recipe_gives_the_same_losses_with_and_without_a_graph(
     elif recipe == "fine-tune":
         data = ["--text", story, "--init", story_model]
     else:
-        data = ["--text", story, *SMALL, "held_out=0.05"] if "char" in recipe else SMALL[:3]
+        data = ["--text", story, *SMALL, "context=64"] if "char" in recipe else SMALL[:3]
     train = ["train", recipe, "--steps", 16, *data, "--set", "accumulation=2", "--out"]
     printed = stand_in(*train, tmp_path / "default")
     assert "float16, torch backend, CUDA graph:" in printed and "no graph" not in printed
