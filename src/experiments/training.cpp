@@ -111,8 +111,8 @@ Recipe TrainingPlan::written_recipe() {
   TORCH_CHECK(!name.empty() || !run.identity.empty(),
               "name a recipe, such as reverse or char-small, or give --init");
   Recipe named = name.empty() ? Recipe()
-                                    : read_recipe(find_recipe(name, request_.shipped),
-                                                  base_ ? defaults_for(*base_) : Recipe());
+                              : read_recipe(find_recipe(name, request_.shipped),
+                                            base_ ? defaults_for(*base_) : Recipe());
   if (run.identity.empty() || (is_named && is_own_file(name))) {
     return named;
   }

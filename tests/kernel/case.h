@@ -43,14 +43,14 @@ class Case {
     using enum Feature;
     Problem exact = p;
     exact.features = {};
-    for (const auto& [feature, is_used] : {std::pair{Mask, bool(p.mask)},
+    for (const auto& [feature, is_used] : {std::pair{Mask, static_cast<bool>(p.mask)},
                                            {KeyMask, p.key_mask != nullptr},
                                            {Segments, p.segments != nullptr},
-                                           {Bias, bool(p.bias)},
+                                           {Bias, static_cast<bool>(p.bias)},
                                            {Alibi, p.alibi != nullptr},
                                            {Softcap, p.softcap != 0},
                                            {Sinks, p.sinks != nullptr},
-                                           {Dropout, bool(p.dropout)}}) {
+                                           {Dropout, static_cast<bool>(p.dropout)}}) {
       if (is_used) {
         exact.features.add(feature);
       }
