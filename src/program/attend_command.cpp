@@ -256,11 +256,10 @@ class AttendCommand {
 
 }  // namespace
 
-void add_attend_command(CLI::App& app) {
-  add_command<AttendCommand>(
-      app, "attend", "Works attention out step by step, for small matrices",
-      "  headwise attend --q \"1,0;0,1;1,1\" --vary q:0=0,1\n"
-      "  headwise attend --q q.csv --k k.npy --v all.safetensors:v --causal --json");
-}
+const Command kAttendCommand{
+    declare_and_run<AttendCommand>, "attend",
+    "Works attention out step by step, for small matrices",
+    "  headwise attend --q \"1,0;0,1;1,1\" --vary q:0=0,1\n"
+    "  headwise attend --q q.csv --k k.npy --v all.safetensors:v --causal --json"};
 
 }  // namespace headwise::program

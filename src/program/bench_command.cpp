@@ -191,11 +191,9 @@ class BenchCommand {
 
 }  // namespace
 
-void add_bench_command(CLI::App& app) {
-  add_command<BenchCommand>(
-      app, "bench", "Times attention against LibTorch's",
-      "  headwise bench\n"
-      "  headwise bench --batch 2 --heads 8 --length 777 --head-width 80 --causal");
-}
+const Command kBenchCommand{
+    declare_and_run<BenchCommand>, "bench", "Times attention against LibTorch's",
+    "  headwise bench\n"
+    "  headwise bench --batch 2 --heads 8 --length 777 --head-width 80 --causal"};
 
 }  // namespace headwise::program

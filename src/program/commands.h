@@ -1,4 +1,4 @@
-// Each command adds itself to the program. Its callback throws on failure.
+// The commands of the program. Each throws on failure.
 #pragma once
 
 #include <CLI/CLI.hpp>
@@ -6,16 +6,31 @@
 
 namespace headwise::program {
 
-void add_train_command(CLI::App& app);
-void add_sweep_command(CLI::App& app);
-void add_eval_command(CLI::App& app);
-void add_generate_command(CLI::App& app);
-void add_export_command(CLI::App& app);
-void add_attend_command(CLI::App& app);
-void add_inspect_command(CLI::App& app);
-void add_compare_command(CLI::App& app);
-void add_bench_command(CLI::App& app);
-void add_tune_command(CLI::App& app);
+struct Command {
+  void (*attach)(CLI::App& parser);
+  const char* name;
+  const char* summary;
+  const char* examples;
+};
+
+/// Has a `Flags` object declare its flags, and run once they are parsed.
+template <class Flags>
+void declare_and_run(CLI::App& parser) {
+  auto flags = std::make_shared<Flags>();
+  flags->declare(parser);
+  parser.callback([flags] { flags->run(); });
+}
+
+extern const Command kTrainCommand;
+extern const Command kSweepCommand;
+extern const Command kEvalCommand;
+extern const Command kGenerateCommand;
+extern const Command kExportCommand;
+extern const Command kAttendCommand;
+extern const Command kInspectCommand;
+extern const Command kCompareCommand;
+extern const Command kBenchCommand;
+extern const Command kTuneCommand;
 
 /// Tunes a GPU that could run the kernel and has no profile. It prints what goes wrong, and goes
 /// on.

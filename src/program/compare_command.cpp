@@ -305,11 +305,9 @@ class CompareCommand {
 
 }  // namespace
 
-void add_compare_command(CLI::App& app) {
-  add_command<CompareCommand>(app, "compare",
+const Command kCompareCommand{declare_and_run<CompareCommand>, "compare",
                               "Compares the fused and per-head modules, and LibTorch's",
                               "  headwise compare --batch 16 --length 256 --width 384 --heads 6\n"
-                              "  headwise compare --sweep heads --svg heads.svg");
-}
+                              "  headwise compare --sweep heads --svg heads.svg"};
 
 }  // namespace headwise::program

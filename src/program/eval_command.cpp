@@ -89,9 +89,8 @@ class EvalCommand {
 
 }  // namespace
 
-void add_eval_command(CLI::App& app) {
-  add_command<EvalCommand>(app, "eval", "Scores a model on a whole text or table",
-                           "  headwise eval runs/book --text other-book.txt --json");
-}
+const Command kEvalCommand{declare_and_run<EvalCommand>, "eval",
+                           "Scores a model on a whole text or table",
+                           "  headwise eval runs/book --text other-book.txt --json"};
 
 }  // namespace headwise::program

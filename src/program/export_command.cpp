@@ -28,10 +28,8 @@ class ExportCommand {
 
 }  // namespace
 
-void add_export_command(CLI::App& app) {
-  add_command<ExportCommand>(app, "export",
+const Command kExportCommand{declare_and_run<ExportCommand>, "export",
                              "Writes a model of the GPT-2 or Llama shape for transformers",
-                             "  headwise export runs/tuned --out tuned");
-}
+                             "  headwise export runs/tuned --out tuned"};
 
 }  // namespace headwise::program

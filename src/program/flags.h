@@ -8,16 +8,6 @@
 
 namespace headwise::program {
 
-/// Adds a command whose `Command` object declares its flags and then runs.
-template <class Command>
-void add_command(CLI::App& app, const char* name, const char* summary, const char* examples) {
-  CLI::App* parser = app.add_subcommand(name, summary);
-  parser->footer(std::string("Examples:\n") + examples);
-  auto command = std::make_shared<Command>();
-  command->declare(*parser);
-  parser->callback([command] { command->run(); });
-}
-
 /// `--device` and `--threads`.
 class MachineFlags {
  public:

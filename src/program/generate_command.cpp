@@ -48,10 +48,8 @@ class GenerateCommand {
 
 }  // namespace
 
-void add_generate_command(CLI::App& app) {
-  add_command<GenerateCommand>(
-      app, "generate", "Continues a text, or answers an input",
-      "  headwise generate runs/book --prompt \"ROMEO:\" --tokens 300 --temperature 0.8");
-}
+const Command kGenerateCommand{
+    declare_and_run<GenerateCommand>, "generate", "Continues a text, or answers an input",
+    "  headwise generate runs/book --prompt \"ROMEO:\" --tokens 300 --temperature 0.8"};
 
 }  // namespace headwise::program

@@ -120,11 +120,9 @@ class InspectCommand {
 
 }  // namespace
 
-void add_inspect_command(CLI::App& app) {
-  add_command<InspectCommand>(
-      app, "inspect", "Shows what each head of a model attends to",
-      "  headwise inspect runs/reverse\n"
-      "  headwise inspect distilgpt2 --prompt \"The cat sat on the\" --out heads.html");
-}
+const Command kInspectCommand{
+    declare_and_run<InspectCommand>, "inspect", "Shows what each head of a model attends to",
+    "  headwise inspect runs/reverse\n"
+    "  headwise inspect distilgpt2 --prompt \"The cat sat on the\" --out heads.html"};
 
 }  // namespace headwise::program

@@ -9,11 +9,12 @@
 
 namespace {
 
+using namespace headwise::program;
+
 void tell(std::string_view message) {
   constexpr std::string_view kName = "headwise: ";  // some of the library's messages start with it
   std::cout.flush();
-  std::cerr << (message.starts_with(kName) ? "" : kName)
-            << headwise::program::printable_lines(message) << '\n';
+  std::cerr << (message.starts_with(kName) ? "" : kName) << printable_lines(message) << '\n';
 }
 
 /// LibTorch's own handler adds the time and a place in the source.
@@ -35,16 +36,12 @@ int run(int argc, char** argv) {
   app.set_version_flag("--version", "headwise " HEADWISE_VERSION);
   app.footer("Example:\n  headwise train reverse --out runs/reverse");
   app.require_subcommand(1);
-  headwise::program::add_train_command(app);
-  headwise::program::add_sweep_command(app);
-  headwise::program::add_eval_command(app);
-  headwise::program::add_generate_command(app);
-  headwise::program::add_inspect_command(app);
-  headwise::program::add_export_command(app);
-  headwise::program::add_attend_command(app);
-  headwise::program::add_compare_command(app);
-  headwise::program::add_bench_command(app);
-  headwise::program::add_tune_command(app);
+  for (const Command& command :
+       {kTrainCommand, kSweepCommand, kEvalCommand, kGenerateCommand, kInspectCommand,
+        kExportCommand, kAttendCommand, kCompareCommand, kBenchCommand, kTuneCommand}) {
+    CLI::App* parser = app.add_subcommand(command.name, command.summary);
+    command.attach(*parser->footer(std::string("Examples:\n") + command.examples));
+  }
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
@@ -53,7 +50,7 @@ int run(int argc, char** argv) {
     }
     std::ostringstream complaint;  // it repeats what was typed
     const int status = app.exit(error, std::cout, complaint);
-    std::cerr << headwise::program::printable_lines(complaint.str());
+    std::cerr << printable_lines(complaint.str());
     return status;
   }
   return std::cout.flush() ? 0 : fail("cannot write to standard output");

@@ -85,11 +85,9 @@ class SweepCommand {
 
 }  // namespace
 
-void add_sweep_command(CLI::App& app) {
-  add_command<SweepCommand>(app, "sweep",
+const Command kSweepCommand{declare_and_run<SweepCommand>, "sweep",
                             "Trains every combination of some settings, and compares them",
                             "  headwise sweep reverse --vary heads=1,2,4 --vary scaled=on,off "
-                            "--seeds 3 --out runs/heads");
-}
+                            "--seeds 3 --out runs/heads"};
 
 }  // namespace headwise::program

@@ -77,12 +77,10 @@ class TrainCommand {
 
 }  // namespace
 
-void add_train_command(CLI::App& app) {
-  add_command<TrainCommand>(
-      app, "train", "Trains a small transformer from a recipe",
-      "  headwise train reverse --out runs/reverse\n"
-      "  headwise train pairs --data dates.csv --out runs/dates\n"
-      "  headwise train char-fast --text book.txt --out runs/book --set layers=3");
-}
+const Command kTrainCommand{
+    declare_and_run<TrainCommand>, "train", "Trains a small transformer from a recipe",
+    "  headwise train reverse --out runs/reverse\n"
+    "  headwise train pairs --data dates.csv --out runs/dates\n"
+    "  headwise train char-fast --text book.txt --out runs/book --set layers=3"};
 
 }  // namespace headwise::program

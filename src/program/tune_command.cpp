@@ -201,10 +201,8 @@ void tune_if_new(at::Device device) {
   }
 }
 
-void add_tune_command(CLI::App& app) {
-  add_command<TuneCommand>(app, "tune",
+const Command kTuneCommand{declare_and_run<TuneCommand>, "tune",
                            "Checks and times headwise's CUDA kernel, so that this GPU can use it",
-                           "  headwise tune\n  headwise tune --device cuda:1 --json");
-}
+                           "  headwise tune\n  headwise tune --device cuda:1 --json"};
 
 }  // namespace headwise::program
