@@ -23,6 +23,7 @@ struct Column {
   /// An input begins with the boundary, and an answer that is no label ends with it.
   Column(const std::vector<const Table*>& tables, RowSide side, const Tokenizer& tokenizer,
          std::int64_t context, at::Device device, Unseen& unseen) {
+    const bool has_boundary = tokenizer.decode(0).empty();
     data::TokenBuffer joined;
     std::vector<std::int32_t> sizes;
     std::vector<std::uint8_t> lacks_nothing;
@@ -30,7 +31,7 @@ struct Column {
       for (const Row row : table->rows()) {
         Unseen lacking;
         std::vector<std::int64_t> cell = tokenizer.encode(row.*side, &lacking);
-        if (tokenizer.decode(0).empty()) {
+        if (has_boundary) {
           cell.insert(side == &Row::input ? cell.begin() : cell.end(), 0);
         }
         TORCH_CHECK(std::ssize(cell) <= context, table->place_of(row.line), ": a cell has ",
@@ -145,15 +146,22 @@ class TableDataset : public Dataset {
   std::int64_t drawn_length_ = 0;
 };
 
-/// A token for each piece on one side of the table. It raises `longest` to that of any cell.
+/// It raises `longest` to the number of them.
+std::vector<std::string_view> pieces_in(const Table& table, const Row& row, RowSide side, Cut cut,
+                                        std::int64_t& longest) {
+  std::vector<std::string_view> cell = text::pieces_of(row.*side, cut);
+  TORCH_CHECK(std::ssize(cell) < kLongestCell, table.place_of(row.line), ": a cell has ",
+              cell.size(), " tokens, but the limit is ", kLongestCell - 1);
+  longest = std::max(longest, std::ssize(cell));
+  return cell;
+}
+
+/// A token for each piece on one side of the table.
 std::shared_ptr<const Tokenizer> tokenizer_for(const Table& table, RowSide side, Cut cut,
                                                std::int64_t& longest) {
   std::unordered_set<std::string_view> pieces;
   for (const Row row : table.rows()) {
-    const std::vector<std::string_view> cell = text::pieces_of(row.*side, cut);
-    TORCH_CHECK(std::ssize(cell) < kLongestCell, table.place_of(row.line), ": a cell has ",
-                cell.size(), " tokens, but the limit is ", kLongestCell - 1);
-    longest = std::max(longest, std::ssize(cell));
+    const std::vector<std::string_view> cell = pieces_in(table, row, side, cut, longest);
     pieces.insert(cell.begin(), cell.end());
   }
   std::vector<std::string> sorted(cut == Cut::Whole ? 0 : 1);  // the boundary
@@ -187,7 +195,9 @@ std::shared_ptr<Dataset> table_dataset(const Table& table, const Recipe& recipe,
   // A token that only held-out inputs have would stay untrained.
   LanguageModel model{recipe, tokenizer_for(rows.training, &Row::input, input_cut, longest),
                       tokenizer_for(table, &Row::answer, answer_cut, longest)};
-  tokenizer_for(rows.held_out, &Row::input, input_cut, longest);
+  for (const Row row : rows.held_out.rows()) {
+    pieces_in(rows.held_out, row, &Row::input, input_cut, longest);
+  }
   if (answer_cut == Cut::Whole) {
     check_labels(model.answer_tokenizer->size(), table);
   }

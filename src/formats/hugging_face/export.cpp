@@ -5,6 +5,7 @@
 #include "headwise/io/safetensors.h"
 #include "io/files.h"
 #include "text/bpe.h"
+#include "text/pieces.h"
 
 namespace headwise {
 namespace {
@@ -20,7 +21,7 @@ Json special_tokens(const LanguageModel& model) {
 }
 
 std::string tokenizer_json(const Tokenizer& tokenizer) {
-  if (const auto* characters = dynamic_cast<const PieceTokenizer*>(&tokenizer)) {
+  if (const PieceTokenizer* characters = text::as_pieces(tokenizer)) {
     return formats::characters_as_tokenizer(*characters).dump(2);
   }
   const auto* bpe = dynamic_cast<const text::BpeTokenizer*>(&tokenizer);
