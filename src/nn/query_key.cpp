@@ -5,6 +5,7 @@
 #include <ATen/ops/embedding.h>
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/rms_norm.h>
+#include <ATen/ops/zeros_like.h>
 
 #include "ops/autocast.h"
 #include "ops/layers/rotary.h"
@@ -25,11 +26,16 @@ at::Tensor key_positions(const ops::CallTensors& call) {
     return real.cumsum(1) - real;
   }
   // Sorting brings each segment together; the count at its start is then taken off.
-  const auto [segments, order] = call.key_segments.sort(/*stable=*/true, 1, /*descending=*/false);
+  // ONNX has neither a stable sort nor cummax, so the segments are ranked and sorted again.
+  const auto [segments, any_order] = call.key_segments.sort(1);
+  const at::Tensor starts = (segments != segments.roll(1, 1)).to(at::kLong);
+  const at::Tensor rank = starts.cumsum(1) - starts.slice(1, 0, 1);
+  const at::Tensor again = std::get<1>((rank * (1LL << 32) + any_order).sort(1));
+  const at::Tensor order = any_order.gather(1, again);
   const at::Tensor sorted_real = real.gather(1, order);
   const at::Tensor before = sorted_real.cumsum(1) - sorted_real;
-  const at::Tensor starts = segments != segments.roll(1, 1);
-  return before.scatter(1, order, before - std::get<0>((before * starts).cummax(1)));
+  const at::Tensor at_starts = at::zeros_like(before).scatter_add(1, rank, before * starts);
+  return before.scatter(1, order, before - at_starts.gather(1, rank));
 }
 
 /// A query takes the position of the key that it stands on, and counts on past either end.

@@ -70,19 +70,30 @@ struct CallTensors {
 inline std::int64_t fixed(const c10::SymInt& size) { return size.guard_int(__FILE__, __LINE__); }
 
 struct Call : Settings, CallTensors {
+  /// Only in a call of any size, as in portable.h: [L], in place of `query_offset`.
+  at::Tensor query_positions;
+
   std::int64_t batch() const { return fixed(q.sym_size(0)); }
   std::int64_t heads() const { return fixed(q.sym_size(1)); }
   std::int64_t kv_heads() const { return fixed(k.sym_size(1)); }
   std::int64_t queries() const { return fixed(q.sym_size(2)); }
   std::int64_t keys() const { return fixed(k.sym_size(2)); }
 
+  bool has_any_size() const { return query_positions.defined(); }
   /// Whether `causal` or `window` hides any key from any query, on either side.
-  bool hides_ahead() const { return query_offset + reach_ahead < keys() - 1; }
-  bool hides_behind() const { return query_offset + queries() - 1 - reach_back > 0; }
+  bool hides_ahead() const {
+    return has_any_size() ? reach_ahead < kUnlimited - 1 : query_offset + reach_ahead < keys() - 1;
+  }
+  bool hides_behind() const {
+    return has_any_size() ? reach_back < kUnlimited - 1
+                          : query_offset + queries() - 1 - reach_back > 0;
+  }
   bool may_hide_a_whole_row() const {
     using enum Feature;
     const bool band_misses_the_keys =
-        query_offset + reach_ahead < 0 || query_offset + queries() - 1 - reach_back >= keys();
+        has_any_size()
+            ? hides_ahead()
+            : query_offset + reach_ahead < 0 || query_offset + queries() - 1 - reach_back >= keys();
     return band_misses_the_keys || !features.are_within({Alibi, Softcap, Sinks, Dropout});
   }
 
@@ -95,7 +106,11 @@ struct Call : Settings, CallTensors {
 Call checked_call(const char* function, const at::Tensor& q, const at::Tensor& k,
                   const at::Tensor& v, const AttentionOptions& options);
 
-/// The same for the tensors alone. It leaves symbolic sizes as they are.
+/// The same without `query_offset`, so that symbolic lengths stay as they are.
+Call checked_unplaced_call(const char* function, const at::Tensor& q, const at::Tensor& k,
+                           const at::Tensor& v, const AttentionOptions& options);
+
+/// The same for the tensors alone, which leaves every symbolic size as it is.
 CallTensors checked_tensors(const char* function, const at::Tensor& q, const at::Tensor& k,
                             const at::Tensor& v, const AttentionOptions& options);
 

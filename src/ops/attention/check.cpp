@@ -36,9 +36,18 @@ class Checker {
     return call_;
   }
 
-  Call check_all(const AttentionOptions& options) {
+  const Call& check_unplaced(const AttentionOptions& options) {
     check_tensors(options);
     check_numbers(options);
+    return call_;
+  }
+
+  Call check_all(const AttentionOptions& options) {
+    check_unplaced(options);
+    call_.all_queries = call_.queries();
+    call_.query_offset = options.query_offset().value_or(call_.keys() - call_.queries());
+    require(call_.query_offset >= -kLargestOffset && call_.query_offset <= kLargestOffset,
+            "query_offset must be within 2^48 of 0, but is ", call_.query_offset);
     if (call_.alibi.defined()) {
       move_queries_next_to_keys();
     }
@@ -123,14 +132,10 @@ class Checker {
     if (call_.dropout > 0) {
       call_.features.add(Feature::Dropout);
     }
-    call_.query_offset = options.query_offset().value_or(call_.keys() - call_.queries());
-    require(call_.query_offset >= -kLargestOffset && call_.query_offset <= kLargestOffset,
-            "query_offset must be within 2^48 of 0, but is ", call_.query_offset);
     const std::int64_t window = options.window().value_or(kUnlimited);
     require(window >= 1, "window must be at least 1, but is ", window);
     call_.reach_back = std::min(window, kUnlimited) - 1;
     call_.reach_ahead = options.causal() ? 0 : call_.reach_back;
-    call_.all_queries = call_.queries();
   }
 
   /// Softmax ignores what a whole row shares. So where all queries lie to one side of the keys, the
@@ -238,6 +243,11 @@ class Checker {
 Call checked_call(const char* function, const at::Tensor& q, const at::Tensor& k,
                   const at::Tensor& v, const AttentionOptions& options) {
   return Checker(function, q, k, v).check_all(options);
+}
+
+Call checked_unplaced_call(const char* function, const at::Tensor& q, const at::Tensor& k,
+                           const at::Tensor& v, const AttentionOptions& options) {
+  return Checker(function, q, k, v).check_unplaced(options);
 }
 
 CallTensors checked_tensors(const char* function, const at::Tensor& q, const at::Tensor& k,

@@ -105,7 +105,7 @@ Qkv split_projection(const at::Tensor& projection, const QkvHeads& heads) {
 at::Tensor empty_heads_like(const at::Tensor& x, const c10::SymInt& width, at::ScalarType type) {
   const std::array sizes{x.sym_size(0), x.sym_size(1), x.sym_size(2), width};
   const at::TensorOptions options = x.options().dtype(type);
-  return on_huge_pages(x.sym_stride(1) < x.sym_stride(2)
+  return on_huge_pages(has_heads_side_by_side(x)
                            ? at::empty_permuted_symint(sizes, {0, 2, 1, 3}, options)
                            : at::empty_symint(sizes, options));
 }

@@ -30,6 +30,11 @@ using QkvHeads = std::array<Heads, 3>;
 /// Gradients from `empty_gradients` flow back into it without a copy.
 Qkv split_projection(const at::Tensor& projection, const QkvHeads& heads);
 
+/// Whether [B,H,L,*] lies in memory as [B,L,H,*].
+inline bool has_heads_side_by_side(const at::Tensor& x) {
+  return x.sym_stride(1) < x.sym_stride(2);
+}
+
 /// Uninitialized [B,H,L,width], with heads and tokens in the order that `x` has them.
 at::Tensor empty_heads_like(const at::Tensor& x, const c10::SymInt& width, at::ScalarType type);
 

@@ -15,7 +15,13 @@ at::Tensor indices(const Call& call, std::int64_t first, std::int64_t count) {
 }
 
 at::Tensor query_positions(const Call& call) {
-  return indices(call, call.query_offset, call.queries()).view({1, 1, call.queries(), 1});
+  const at::Tensor positions =
+      call.has_any_size() ? call.query_positions : indices(call, call.query_offset, call.queries());
+  return positions.view_symint({1, 1, call.q.sym_size(2), 1});
+}
+
+at::Tensor key_positions(const Call& call) {
+  return at::arange(call.k.sym_size(2), call.q.options().dtype(at::kLong));
 }
 
 /// int64 stands in for uint64, so a shift must clear the bits that the sign fills in.
@@ -38,10 +44,10 @@ at::Tensor hidden_keys(const Call& call) {
     hidden = hidden.defined() ? hidden | more : more;
   };
   if (call.hides_ahead()) {
-    hide(indices(call, 0, call.keys()) > query_positions(call) + call.reach_ahead);
+    hide(key_positions(call) > query_positions(call) + call.reach_ahead);
   }
   if (call.hides_behind()) {
-    hide(indices(call, 0, call.keys()) < query_positions(call) - call.reach_back);
+    hide(key_positions(call) < query_positions(call) - call.reach_back);
   }
   if (call.mask.defined()) {
     hide(~call.mask);
@@ -60,7 +66,7 @@ at::Tensor total_bias(const Call& call) {
   if (!call.alibi.defined()) {
     return bias;
   }
-  const at::Tensor distance = (query_positions(call) - indices(call, 0, call.keys())).abs();
+  const at::Tensor distance = (query_positions(call) - key_positions(call)).abs();
   const at::Tensor alibi = -call.alibi.view({1, -1, 1, 1}) * distance;
   return bias.defined() ? bias + alibi : alibi;
 }

@@ -30,18 +30,19 @@ at::Tensor softmax_of_rows(const at::Tensor& scores) {
 }
 
 at::Tensor softmax_over_keys(const Call& call, at::Tensor scores) {
+  const auto [batch, heads, queries, keys] = call.score_sizes();
   if (call.sinks.defined()) {  // one more key, whose weight is thrown away
     const at::Tensor sinks = call.sinks.reshape({1, -1, 1, 1});
-    scores = at::cat({scores, sinks.expand({call.batch(), -1, call.queries(), 1})}, -1);
+    scores = at::cat({scores, sinks.expand_symint({batch, heads, queries, 1})}, -1);
   }
   if (!call.may_hide_a_whole_row()) {
-    return softmax_of_rows(scores).narrow(-1, 0, call.keys());
+    return softmax_of_rows(scores).narrow_symint(-1, 0, keys);
   }
   // The softmax of a row that sees nothing would be NaN, and so would its gradient.
   const at::Tensor blind = scores.isneginf().all(-1, /*keepdim=*/true);
   return softmax_of_rows(scores.masked_fill(blind, 0))
       .masked_fill(blind, 0)
-      .narrow(-1, 0, call.keys());
+      .narrow_symint(-1, 0, keys);
 }
 
 at::Tensor after_dropout(const Call& call, const at::Tensor& weights) {
