@@ -10,6 +10,7 @@ cmake_dependent_option(HEADWISE_BUILD_TESTS "Build the tests and examples" ${PRO
                        HEADWISE_BUILD_PROGRAM OFF)
 option(HEADWISE_BUILD_PYTHON "Build the Python package" ${HEADWISE_BUILD_TESTS})
 option(HEADWISE_INSTALL "Add install rules" ${PROJECT_IS_TOP_LEVEL})
+option(HEADWISE_WHEEL "Build for pip: name no folder of this machine, and do without ICU" OFF)
 option(HEADWISE_KERNEL_ONLY "Build only the CPU kernel and the kernels' tests, without LibTorch" OFF)
 option(HEADWISE_PRECOMPILE "Precompile LibTorch's headers" ON)
 option(HEADWISE_REQUIRE_CUDA_GRAPHS "Fail if CUDA graphs cannot be built" OFF)

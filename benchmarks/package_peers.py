@@ -1,7 +1,8 @@
-"""The Python package under PyTorch's transforms and in transformers. Run with scripts/python."""
+"""The Python package under transforms, and in others' models. Run with scripts/python."""
 
 import argparse
 import functools
+import itertools
 import multiprocessing
 import re
 import timeit
@@ -145,8 +146,39 @@ def in_transformers() -> None:
         )
 
 
+def prepare_layers_step(dropout: float, length: int, converted: bool) -> Work:
+    """A training step of `nn.Transformer`, with padded sources and causal targets."""
+    torch.manual_seed(0)
+    model = torch.nn.Transformer(256, 4, 2, 2, 1024, dropout, batch_first=True)
+    model = headwise.nn.convert(model) if converted else model
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    source, target = torch.randn(2, 2048 // length, length, 256)
+    padding = torch.arange(length) >= torch.linspace(length / 2, length, len(source))[:, None]
+    masks: dict[str, Any] = {"src_key_padding_mask": padding, "memory_key_padding_mask": padding}
+    masks.update(tgt_mask=model.generate_square_subsequent_mask(length), tgt_is_causal=True)
+
+    def step() -> None:
+        model(source, target, **masks).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def in_pytorchs_layers() -> None:
+    """`nn.Transformer` with headwise.nn.MultiheadAttention and with its own."""
+    for dropout, length in itertools.product((0.0, 0.1), (32, 128, 256, 512, 1024)):
+        steps = [prepare_layers_step(dropout, length, converted) for converted in (True, False)]
+        ours, theirs = median_seconds(steps, 7)
+        print(
+            f"dropout {dropout}, {length} tokens: {1000 * ours:.0f} ms against "
+            f"{1000 * theirs:.0f}, {theirs / ours:.2f}x"
+        )
+
+
 def main() -> None:
     commands = {"compiled": compiled, "tangent": tangent, "transformers": in_transformers}
+    commands["layers"] = in_pytorchs_layers
     parser = argparse.ArgumentParser(description=__doc__)
     choices = parser.add_subparsers(dest="command", required=True)
     for name, command in commands.items():

@@ -82,7 +82,7 @@ def with_flex_attention(row: Row) -> Run | None:
     return lambda: compiled(q, k, v, block_mask=mask)
 
 
-def onnx_operator(row: Row, name: str, more: dict[str, Tensor | None], **attributes: int) -> Run:
+def onnx_operator(row: Row, name: str, more: dict[str, Tensor | None], **attributes: Any) -> Run:
     """`more` are the inputs after Q, K and V, with None for one that is left out."""
     import onnxruntime
     from onnx import helper

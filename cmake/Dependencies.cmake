@@ -61,9 +61,6 @@ endif()
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 headwise_require(nlohmann_json::nlohmann_json nlohmann_json 3.11 nlohmann/json v3.11.2)
-if(HEADWISE_BUILD_PROGRAM)
-  headwise_require(CLI11::CLI11 CLI11 2.1 CLIUtils/CLI11 v2.1.2)
-endif()
 
 set(HEADWISE_TORCH_ROOT "" CACHE PATH "LibTorch's folder; empty to search for one")
 include(${CMAKE_CURRENT_LIST_DIR}/LocateLibTorch.cmake)
@@ -78,7 +75,6 @@ message(STATUS "LibTorch ${headwise_torch_version}: ${headwise_torch_root}")
 headwise_import_libtorch("${headwise_torch_root}")
 
 if(HEADWISE_BUILD_TRAINER)
-  include(${CMAKE_CURRENT_LIST_DIR}/Libcsv.cmake)
   # ICU is slow to build, and not with CMake, so the bundle holds it ready-made.
   if(HEADWISE_BUNDLE)
     set(ICU_ROOT ${PROJECT_BINARY_DIR}/icu)
@@ -87,10 +83,18 @@ if(HEADWISE_BUILD_TRAINER)
     set(ICU_ROOT ${headwise_torch_root})
   endif()
   find_package(ICU 67 QUIET COMPONENTS i18n uc data)
-  if(NOT ICU_FOUND)
+  if(ICU_FOUND)
+    include(${CMAKE_CURRENT_LIST_DIR}/Libcsv.cmake)
+  elseif(HEADWISE_WHEEL)  # the package says what to install, once the program is asked for
+    set(HEADWISE_BUILD_TRAINER OFF)
+    set(HEADWISE_BUILD_PROGRAM OFF)
+  else()
     message(FATAL_ERROR "headwise::train needs ICU 67 or later (libicu-dev in Debian). "
                         "Install it, or set HEADWISE_BUILD_TRAINER=OFF.")
   endif()
+endif()
+if(HEADWISE_BUILD_PROGRAM)
+  headwise_require(CLI11::CLI11 CLI11 2.1 CLIUtils/CLI11 v2.1.2)
 endif()
 
 if(EXISTS ${headwise_torch_root}/lib/libc10_cuda.so)

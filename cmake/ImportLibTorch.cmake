@@ -23,7 +23,12 @@ function(headwise_import_libtorch root)
                              "${root}/include" "${root}/include/torch/csrc/api/include")
   target_compile_features(headwise::libtorch INTERFACE cxx_std_20)
 
-  target_link_options(headwise::libtorch INTERFACE "LINKER:-rpath,${root}/lib")
+  # pip may build against a torch in a temporary folder, where anyone could later put libraries.
+  set(rpath -rpath)
+  if(HEADWISE_WHEEL)
+    set(rpath -rpath-link)
+  endif()
+  target_link_options(headwise::libtorch INTERFACE "LINKER:${rpath},${root}/lib")
 
   set(prefix "${root}/lib/${CMAKE_SHARED_LIBRARY_PREFIX}")
   set(suffix "${CMAKE_SHARED_LIBRARY_SUFFIX}")
@@ -39,7 +44,7 @@ function(headwise_import_libtorch root)
     foreach(library IN LISTS builtins)
       cmake_path(GET library PARENT_PATH folder)
       list(APPEND unnamed "$<${is_program}:${library}>")
-      target_link_options(headwise::libtorch INTERFACE "$<${is_program}:LINKER:-rpath,${folder}>")
+      target_link_options(headwise::libtorch INTERFACE "$<${is_program}:LINKER:${rpath},${folder}>")
     endforeach()
     set(cuda "-Wl,--push-state,--no-as-needed" ${unnamed} "-Wl,--pop-state"
              "${prefix}c10_cuda${suffix}")

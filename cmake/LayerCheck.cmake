@@ -33,7 +33,7 @@ set(layers
   "bench: io kernel kernel/cpu nn ops ops/attention ops/attention/backends os train"
   "experiments: charts data formats gpu io model nn ops/attention os page recipe text train"
   "program: arrays bench charts data experiments gpu io kernel/cpu ops/attention/backends os text train"
-  "python: nn ops ops/attention page"
+  "python: experiments formats io model nn ops ops/attention page recipe text"
   "headwise.h: io nn ops/attention ops/layers page")
 
 # Sets `layer`, and the layers that it `uses`, for a path as an #include gives it.

@@ -2,13 +2,15 @@
 
 from typing import Unpack
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from headwise._functions import AttentionOptions, checked
 from headwise._inputs import Pairing, Steps
+from headwise._projections import Projections
+from headwise._tools import Leaf
 
 
-class Attention(nn.Module):
+class Attention(Leaf):
     def weights(
         self, query: Tensor, key: Tensor | None = None, **options: Unpack[AttentionOptions]
     ) -> Tensor:
@@ -33,7 +35,7 @@ class Attention(nn.Module):
         raise NotImplementedError
 
 
-class ProjectingAttention(Attention):
+class ProjectingAttention(Attention, Projections):
     """[B,L,E], [B,S,kdim], [B,S,vdim] -> [B,L,E], or [B,L,d_v] from a single head.
 
     The inputs may also lack the batch. A 3-D mask or bias is [B,L,S].

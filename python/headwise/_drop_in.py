@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention as pytorch_attention
 
 from headwise._operators import attend
+from headwise._tools import is_exporting
 
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
@@ -25,7 +26,7 @@ def _is_ordinary(x: Tensor) -> bool:
 
 def _suits_headwise(inputs: list[Tensor], mask: Tensor | None, scale: float | None) -> bool:
     # An exported or traced model must run where headwise is not installed.
-    if torch.jit.is_tracing() or torch.onnx.is_in_onnx_export():  # type: ignore[attr-defined,no-untyped-call]
+    if torch.jit.is_tracing() or is_exporting():  # type: ignore[attr-defined,no-untyped-call]
         return False
     return (
         all(_is_ordinary(x) and x.dtype in _FLOATS and x.dim() >= 2 for x in inputs)

@@ -2,7 +2,7 @@
 
 from typing import Literal, TypedDict, Unpack
 
-from torch import Tensor
+from torch import Tensor, fx
 
 from headwise._operators import attend
 
@@ -41,7 +41,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, **options: Unpack[AttentionOption
     The inputs may also be [B,L,D] or [L,D]. Raises RuntimeError, naming the rule and the values
     received, for a shape, type or device that does not fit.
     """
-    if not isinstance(v, Tensor):
+    if not isinstance(v, Tensor | fx.Proxy):
         raise TypeError(f"v must be a tensor, but is {type(v).__name__}")
     return attend(q, k, v, **checked(options))
 

@@ -4,6 +4,7 @@ from headwise._base import ProjectingAttention
 from headwise._functions import AttentionOptions
 from headwise._inputs import Pairing, checked_inputs, completed_sizes, with_dropout
 from headwise._operators import attend
+from headwise._projections import Projection
 
 
 class AttentionHead(ProjectingAttention):
@@ -42,6 +43,11 @@ class AttentionHead(ProjectingAttention):
         self.linear_q = nn.Linear(self.d_model, self.d_k, bias)
         self.linear_k = nn.Linear(self.kdim, self.d_k, bias)
         self.linear_v = nn.Linear(self.vdim, self.d_v, bias)
+
+    def _layers(self, projection: Projection) -> tuple[list[nn.Module], int]:
+        if projection == "output":
+            raise ValueError("a single head does not have W_O")
+        return [getattr(self, "linear_" + projection[0])], 1
 
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor | None, options: AttentionOptions

@@ -9,16 +9,19 @@ from headwise._functions import AttentionOptions
 from headwise._inputs import checked_inputs, with_dropout, with_each_tensor
 from headwise._multi_head import MultiHeadBase
 from headwise._operators import attend, operators
+from headwise._projections import Projection
+from headwise._tools import is_exporting
 
 
 def _is_just_its_weights(layer: nn.Module) -> bool:
-    """False once an adapter, a hook or quantization has changed what calling the layer does."""
+    """False if an adapter, a hook, quantization or an export needs the layer to be called."""
     return (
         type(layer) is nn.Linear
         and type(layer.weight) in (nn.Parameter, Tensor)
         and "forward" not in layer.__dict__
         and not (layer._forward_hooks or layer._forward_pre_hooks)
         and not (layer._backward_hooks or layer._backward_pre_hooks)
+        and not (nn.modules.module._has_any_global_hook() or is_exporting())  # type: ignore[no-untyped-call]
     )
 
 
@@ -44,6 +47,10 @@ class MultiHeadAttention(MultiHeadBase):
 
     def _biases(self) -> tuple[bool, bool]:
         return self.W_v.bias is not None, self.W_o.bias is not None
+
+    def _layers(self, projection: Projection) -> tuple[list[nn.Module], int]:
+        heads = self.num_kv_heads if projection in ("key", "value") else self.num_heads
+        return [getattr(self, "W_" + projection[0])], heads
 
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor | None, options: AttentionOptions

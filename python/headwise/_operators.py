@@ -1,44 +1,26 @@
 """Loads the C++ operators."""
 
-import re
 import zlib
 from pathlib import Path
 from typing import Any
 
 import torch
+from _headwise_launcher import FOLDER, check_torch
 from torch import Tensor
 
-from headwise._batching import register_vmap_rules
+from headwise import _batching
+from headwise._tools import register_with_tools
 
-_FOLDER = Path(__file__).parent
+_LIBRARY = FOLDER / "liboperators.so"
 
+check_torch(str(torch.__version__))
+torch.ops.load_library(str(_LIBRARY))  # type: ignore[no-untyped-call]
+_batching.register_vmap_rules()
+register_with_tools()
 
-def _is_the_same_torch(built_for: str, installed: str) -> bool:
-    """A release's builds differ only in their devices, but two nightlies can differ in anything."""
-    release = built_for.partition("+")[0]
-    if re.fullmatch(r"[\d.]+", release):
-        return re.findall(r"\d+", installed)[:3] == release.split(".")[:3]
-    return installed == built_for
-
-
-def _load() -> None:
-    built_for = (_FOLDER / "torch_version.txt").read_text().strip()
-    if not _is_the_same_torch(built_for, str(torch.__version__)):
-        raise ImportError(
-            f"headwise was built for torch {built_for}, but torch {torch.__version__} is "
-            "installed. Install that torch, or build headwise again for this one: "
-            "pip install --force-reinstall --no-deps --no-cache-dir <headwise's source>"
-        )
-    torch.ops.load_library(str(_FOLDER / "liboperators.so"))  # type: ignore[no-untyped-call]
-    register_vmap_rules()
-
-
-_load()
 operators = torch.ops.headwise
 # Compiled code holds what these two made of a call, so its cache must tell builds apart.
-_BUILD = "-".join(
-    f"{zlib.crc32((_FOLDER / name).read_bytes()):x}" for name in ("liboperators.so", "_batching.py")
-)
+_BUILD = "-".join(f"{zlib.crc32(f.read_bytes()):x}" for f in (_LIBRARY, Path(_batching.__file__)))
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor | None, **options: Any) -> Tensor:

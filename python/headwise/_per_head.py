@@ -9,6 +9,7 @@ from headwise._head import AttentionHead
 from headwise._inputs import with_each_tensor
 from headwise._multi_head import MultiHeadBase
 from headwise._operators import operators
+from headwise._projections import Projection
 
 
 class PerHeadMultiHeadAttention(MultiHeadBase):
@@ -50,6 +51,10 @@ class PerHeadMultiHeadAttention(MultiHeadBase):
     def _biases(self) -> tuple[bool, bool]:
         head = cast(AttentionHead, self.heads[0])
         return head.linear_v.bias is not None, self.linear_o.bias is not None
+
+    def _layers(self, projection: Projection) -> tuple[list[nn.Module], int]:
+        owners = [self] if projection == "output" else self.heads
+        return [getattr(each, "linear_" + projection[0]) for each in owners], self.num_heads
 
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor | None, options: AttentionOptions

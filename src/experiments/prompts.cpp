@@ -121,14 +121,23 @@ std::string guesses_in_row(const LanguageModel& model, const Batch& row) {
 
 }  // namespace
 
+void check_can_write(const LanguageModel& model) {
+  TORCH_CHECK(model.recipe.model.causal || model.recipe.data.is_table(),
+              "the model is bidirectional, so it cannot continue a text");
+  formats::check_generation_config(model);
+}
+
+std::int64_t prepare_prompt(const LanguageModel& model, std::string& prompt) {
+  prompt = seen_part_of(prompt, *model.tokenizer);
+  return model.recipe.data.is_generated() ? complete_question(model, prompt) : INT64_MAX;
+}
+
 void write_sample(const LanguageModel& model, SampleRequest request,
                   const std::function<bool(const std::string&)>& on_text) {
   auto& [prompt, tokens, stop, sampling, asks_to_sample] = request;
   const DataOptions& data = model.recipe.data;
-  TORCH_CHECK(model.recipe.model.causal || data.is_table(),
-              "the model is bidirectional, so it cannot continue a text");
-  formats::check_generation_config(model);
-  prompt = seen_part_of(prompt, *model.tokenizer);
+  check_can_write(model);
+  const std::int64_t most = prepare_prompt(model, prompt);
   if (data.task == Task::Labels) {
     TORCH_CHECK(!asks_to_sample && !tokens && stop.empty(),
                 "the model gives one label, so it takes no flag for sampling or stopping");
@@ -136,7 +145,6 @@ void write_sample(const LanguageModel& model, SampleRequest request,
     return;
   }
   if (data.task != Task::Text) {
-    const std::int64_t most = data.is_table() ? INT64_MAX : complete_question(model, prompt);
     tokens = std::min(tokens.value_or(most), most);
     sampling.temperature = asks_to_sample ? sampling.temperature : 0;
   }

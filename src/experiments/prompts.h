@@ -14,6 +14,12 @@ struct SampleRequest {
   bool asks_to_sample = false;  // otherwise an answer is greedy
 };
 
+/// Throws if the model cannot write, or not as its `generation_config.json` asks.
+void check_can_write(const LanguageModel& model);
+
+/// Makes `prompt` what the model is given. Returns the most tokens that it may write to that.
+std::int64_t prepare_prompt(const LanguageModel& model, std::string& prompt);
+
 /// A text with its continuation, a question with its answer, an answer alone, or a label with its
 /// probability. It comes piece by piece, until `on_text` returns false.
 void write_sample(const LanguageModel& model, SampleRequest request,

@@ -19,8 +19,11 @@ io::Json read_description(const std::filesystem::path& file);
 /// `start` is a token or null; `end` may also be a list. Those outside the vocabulary are left out.
 void read_special_tokens(LanguageModel& model, const io::Json& start, const io::Json& end);
 
-/// All of a model of ours but its transformer.
-LanguageModel described_by_headwise(const std::filesystem::path& folder);
+/// All of a model of ours but its transformer, as the contents of its files by name.
+std::map<std::string, std::string> description_of(const LanguageModel& model);
+/// The reverse, from such `files` or else from the folder.
+LanguageModel described_by_headwise(const std::filesystem::path& folder,
+                                    const std::map<std::string, std::string>& files = {});
 
 /// Throws unless `json` has a `format_version` that this release reads.
 void check_format_version(const io::Json& json, const std::string& source);

@@ -12,6 +12,8 @@
 //       the tokens of each text in TEXTS' metadata
 //   probe model DIR TEXTS RESULTS
 //       a model's logits and attention weights for the text called "prompt"
+//   probe batch DIR INPUTS RESULTS
+//       the same for INPUTS' tokens, with any key_mask and answer
 //   probe ranks DIR
 //       a run of a user's own model; each rank writes what it ends with to DIR.RANK
 //   probe parts DIR
@@ -259,6 +261,16 @@ void probe_model(const Paths& paths) {
                  {"weights", at::stack(model.transformer->attention_weights(tokens))}});
 }
 
+void probe_batch(const Paths& paths) {
+  headwise::Transformer model = headwise::load_language_model(paths[0]).transformer;
+  headwise::StateDict x = headwise::load_safetensors(paths[1]);
+  headwise::StateDict results{{"logits", model->forward(x["tokens"], x["key_mask"], x["answer"])}};
+  for (const at::Tensor& each : model->attention_weights(x["tokens"], x["key_mask"], x["answer"])) {
+    results[c10::str("weights.", results.size() - 1)] = each;
+  }
+  headwise::save_safetensors(paths[2], results);
+}
+
 }  // namespace
 
 int main(int argc, char** argv) try {
@@ -282,6 +294,8 @@ int main(int argc, char** argv) try {
     probe_rows(paths);
   } else if (mode == "model" && paths.size() == 3) {
     probe_model(paths);
+  } else if (mode == "batch" && paths.size() == 3) {
+    probe_batch(paths);
   } else {
     TORCH_CHECK(mode == "train" && paths.size() == 2, "unknown arguments; see probe.cpp");
     probe_training(paths);

@@ -4,17 +4,18 @@ import math
 import os
 import shutil
 import socket
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from conftest import ROOT, run
 
 torch = pytest.importorskip("torch")
+import _headwise_launcher as launcher  # noqa: E402
 import headwise  # noqa: E402
 from test_against_pytorch import assert_close  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
+
+LAUNCH = "from _headwise_launcher import main; main()"  # what `headwise` on the path does
 
 
 def trainable(*shapes):
@@ -84,12 +85,31 @@ def test_two_processes_give_the_gradients_of_one(tmp_path):
     )
 
 
+def copy_of_the_package(folder):
+    shutil.copy(launcher.__file__, folder)
+    return shutil.copytree(launcher.FOLDER, folder / "headwise", symlinks=True)
+
+
+def complaint(code, folder):
+    return run(sys.executable, "-c", code, cwd=folder, ok=False)
+
+
 def test_another_torch_is_refused_in_words(tmp_path):
-    copy = shutil.copytree(Path(headwise.__file__).parent, tmp_path / "headwise")
-    (copy / "torch_version.txt").write_text("2.0.0")
-    command = [sys.executable, "-c", "import headwise"]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert "ImportError: headwise was built for torch 2.0.0" in result.stderr
+    copy = copy_of_the_package(tmp_path)
+    (copy / "build.json").write_text('{"version": "1", "torch": "2.0.0"}')
+    for code in ("import headwise", LAUNCH):
+        assert "headwise was built for torch 2.0.0" in complaint(code, tmp_path)
+
+
+def test_without_its_program_the_package_names_what_to_install(tmp_path):
+    shutil.rmtree(copy_of_the_package(tmp_path) / "bin")
+    for code in ("import headwise; headwise.load('.')", LAUNCH):
+        assert "libicu-dev" in complaint(code, tmp_path)
+
+
+def test_the_package_runs_the_program():
+    assert run(sys.executable, "-m", "headwise", "--version").split()[-1] == headwise.__version__
+    assert "no-such-run" in run(sys.executable, "-c", LAUNCH, "generate", "no-such-run", ok=False)
 
 
 @pytest.mark.parametrize(
@@ -105,10 +125,10 @@ def test_another_torch_is_refused_in_words(tmp_path):
     ],
 )
 def test_a_nightly_or_container_build_suits_itself(built_for, installed, fits):
-    assert headwise._operators._is_the_same_torch(built_for, installed) == fits
+    assert launcher.is_the_same_torch(built_for, installed) == fits
 
 
-@pytest.mark.parametrize("name", ["transforms", "in_transformers"])
+@pytest.mark.parametrize("name", ["transforms", "in_pytorch", "in_transformers"])
 def test_the_examples_pass_their_own_checks(name):
     run(sys.executable, ROOT / f"examples/{name}.py")
 

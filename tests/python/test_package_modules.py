@@ -219,3 +219,32 @@ def test_dropout_gates_and_freezing_do_what_was_asked(form):
         parameter.requires_grad_("_o." in name)
     other = headwise.to_per_head(module) if form is Fused else headwise.to_fused(module)
     assert all(each.requires_grad == ("_o." in name) for name, each in other.named_parameters())
+
+
+@pytest.mark.parametrize("form", [headwise.MultiHeadAttention, headwise.PerHeadMultiHeadAttention])
+def test_each_heads_matrices_are_read_and_set(form):
+    torch.manual_seed(0)
+    module, x = form(6, 3, d_k=4, d_v=5).double(), torch.randn(7, 6).double()
+    module.set_weight("key", new := torch.randn(4, 6).double(), head=1)
+    module.set_bias("value", torch.arange(15.0))
+    assert module.get_weight("key")[4:8].equal(new)
+    assert module.get_bias("value", 2).tolist() == [10, 11, 12, 13, 14]
+
+    expected, names = module.get_bias("output"), ("query", "key", "value")
+    weights = {(n, h): module.get_weight(n, h) for n in (*names, "output") for h in range(3)}
+    for h in range(3):
+        q, k, v = (x @ weights[n, h].requires_grad_().T + module.get_bias(n, h) for n in names)
+        expected = (
+            expected + (q @ k.T / 2).softmax(-1) @ v @ weights["output", h].requires_grad_().T
+        )
+    with pytest.raises(RuntimeError, match="no gradient"):
+        module.weight_grad("query")
+    assert_close(output := module(x), expected)
+    (output.sum() + expected.sum()).backward()
+    assert_close([module.weight_grad(*key) for key in weights], [w.grad for w in weights.values()])
+    assert module.bias_grad("output").tolist() == [7] * 6
+
+    with pytest.raises(IndexError, match="heads 0 to 2"):
+        module.get_weight("query", 3)
+    with pytest.raises(ValueError, match=r"shape \[4, 6\]"):
+        module.set_weight("query", new.T, 0)

@@ -4,6 +4,7 @@
 #include "io/files.h"
 #include "recipe/fields.h"
 #include "text/bpe.h"
+#include "text/encoding.h"
 #include "text/pieces.h"
 
 namespace headwise {
@@ -12,7 +13,7 @@ namespace {
 constexpr std::array kCutNames{"characters", "words", "words-and-punctuation", "labels"};
 
 /// One side of a table. The boundary is not listed.
-io::Json description_of(const Tokenizer& tokenizer) {
+io::Json side_of(const Tokenizer& tokenizer) {
   const PieceTokenizer* own = text::as_pieces(tokenizer);
   TORCH_CHECK(own != nullptr, "only headwise's own tokenizers can be saved");
   std::vector<std::string> pieces = own->pieces();
@@ -30,16 +31,16 @@ std::shared_ptr<const Tokenizer> described_side(const io::Json& json, const std:
   return std::make_shared<PieceTokenizer>(cut, std::move(pieces));
 }
 
-/// Writes a tokenizer that needs a file of its own.
-io::Json saved_vocabulary(const LanguageModel& model, const std::filesystem::path& folder) {
+/// Adds a tokenizer that needs a file of its own to `files`.
+io::Json vocabulary_of(const LanguageModel& model, std::map<std::string, std::string>& files) {
   io::Json vocabulary{{"size", model.recipe.model.vocab_size}, {"end_tokens", model.end_tokens}};
   if (model.start_token) {
     vocabulary["start_token"] = *model.start_token;
   }
   if (const auto* bpe = dynamic_cast<const text::BpeTokenizer*>(model.tokenizer.get())) {
-    io::write_atomically(folder / formats::kTokenizerFile, bpe->json());
+    files[formats::kTokenizerFile] = bpe->json();
   } else {
-    const io::Json side = description_of(*model.tokenizer);
+    const io::Json side = side_of(*model.tokenizer);
     TORCH_CHECK(side["cut"] == "characters",
                 "a model of a text is saved only with characters or BPE");
     vocabulary["characters"] = c10::Join("", side["pieces"].get<std::vector<std::string>>());
@@ -49,26 +50,40 @@ io::Json saved_vocabulary(const LanguageModel& model, const std::filesystem::pat
 
 }  // namespace
 
-void save_language_model(const LanguageModel& model, const std::filesystem::path& directory) {
-  io::Json json{{"format_version", formats::kFormatVersion},
-                {"recipe", recipe::to_json(model.recipe)}};
+std::map<std::string, std::string> formats::description_of(const LanguageModel& model) {
+  std::map<std::string, std::string> files;
+  io::Json json{{"format_version", kFormatVersion}, {"recipe", recipe::to_json(model.recipe)}};
   if (model.answer_tokenizer) {
     json.update({{"columns", model.columns},
-                 {"inputs", description_of(*model.tokenizer)},
-                 {"answers", description_of(*model.answer_tokenizer)}});
+                 {"inputs", side_of(*model.tokenizer)},
+                 {"answers", side_of(*model.answer_tokenizer)}});
   } else {
-    json["vocabulary"] = saved_vocabulary(model, directory);
+    json["vocabulary"] = vocabulary_of(model, files);
   }
   if (!model.base_files.empty()) {
     json["base_files"] = model.base_files;
   }
-  io::write_atomically(directory / formats::kModelFile, json.dump(2) + '\n');
+  files[kModelFile] = json.dump(2) + '\n';
+  return files;
+}
+
+void save_language_model(const LanguageModel& model, const std::filesystem::path& directory) {
+  const auto files = formats::description_of(model);
+  for (const char* name : {formats::kTokenizerFile, formats::kModelFile}) {
+    if (files.contains(name)) {
+      io::write_atomically(directory / name, files.at(name));
+    }
+  }
   save_safetensors(directory / formats::kWeightsFile, model.transformer->state_dict());
 }
 
-LanguageModel formats::described_by_headwise(const std::filesystem::path& folder) {
+LanguageModel formats::described_by_headwise(const std::filesystem::path& folder,
+                                             const std::map<std::string, std::string>& files) {
+  const auto read = [&](const char* name, std::uint64_t limit) {
+    return files.empty() ? text::read_text_file(folder / name, limit) : files.at(name);
+  };
   const std::string source = folder / kModelFile;
-  const io::Json json = read_description(source);
+  const io::Json json = io::parse_json(read(kModelFile, kLargestDescription), source);
   check_format_version(json, source);
   return io::reading(source, [&] {
     LanguageModel model{recipe::from_json(json.at("recipe"), source)};
@@ -83,10 +98,13 @@ LanguageModel formats::described_by_headwise(const std::filesystem::path& folder
       return model;
     }
     const io::Json& vocabulary = json.at("vocabulary");
-    model.tokenizer =
-        vocabulary.contains("characters")
-            ? std::make_shared<PieceTokenizer>(vocabulary["characters"].get<std::string>())
-            : load_tokenizer(folder / kTokenizerFile);
+    if (vocabulary.contains("characters")) {
+      model.tokenizer =
+          std::make_shared<PieceTokenizer>(vocabulary["characters"].get<std::string>());
+    } else {
+      model.tokenizer = std::make_shared<text::BpeTokenizer>(
+          read(kTokenizerFile, text::kLargestTokenizer), folder / kTokenizerFile);
+    }
     options.vocab_size = vocabulary.at("size");
     read_special_tokens(model, io::field(vocabulary, "start_token"),
                         io::field(vocabulary, "end_tokens"));

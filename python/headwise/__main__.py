@@ -1,0 +1,3 @@
+from _headwise_launcher import main
+
+main()
