@@ -1,7 +1,7 @@
 # The package is also laid out in the build folder, where the tests import it.
 set(package ${PROJECT_BINARY_DIR}/python/headwise)
 add_library(headwise_python MODULE attention_operator.cpp module_operators.cpp page_operator.cpp
-                                   pass_operators.cpp)
+                                   pass_operators.cpp pattern_operators.cpp)
 headwise_configure_with_torch(headwise_python)
 target_link_libraries(headwise_python PRIVATE headwise::headwise)
 set_target_properties(headwise_python PROPERTIES OUTPUT_NAME operators LIBRARY_OUTPUT_DIRECTORY ${package})

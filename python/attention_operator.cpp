@@ -6,6 +6,7 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "nn/query_key.h"
+#include "ops/attention/lse.h"
 #include "ops/attention/portable.h"
 #include "ops/autocast.h"
 #include "pass_operators.h"
@@ -13,10 +14,11 @@
 namespace headwise::python {
 namespace {
 
-bool is_transformed(std::initializer_list<at::Tensor> inputs) {
+bool is_transformed(const CallTensors& call) {
   // Under vmap, dropout may have to differ between samples that are all one ordinary tensor.
   return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode) ||
-         std::ranges::any_of(inputs, [](const at::Tensor& x) {
+         std::ranges::any_of(ops::kCallTensors, [&](auto member) {
+           const Tensor& x = call.*member;
            return x.defined() && at::isTensorSubclassLike(x);
          });
 }
@@ -49,10 +51,10 @@ Tensor attend(const CallTensors& x, const Scalars& scalars, std::optional<std::s
               double rotary_base, bool qk_norm, std::string_view /*build*/) {
   const auto [q, k, v] = std::tie(x.q, x.k, x.v);
   const std::optional<RotaryOptions> rotary = parse_rotary(pairing, rotary_base);
-  if (!is_transformed({q, k, v, x.bias, x.sinks, x.mask, x.key_mask, x.key_segments, x.alibi})) {
+  if (!is_transformed(x)) {
     const AttentionOptions options = scalars.added_to(tensor_options(x));
     const auto [queries, keys] = nn::normed_and_rotated(q, k, qk_norm, rotary, options);
-    return v.defined() ? attention(queries, keys, v, options)
+    return v.defined() ? ops::attend(queries, keys, v, options, scalars.with_lse)
                        : attention_weights(queries, keys, options);
   }
 
@@ -73,7 +75,7 @@ Tensor attend_portably(const CallTensors& given, const Scalars& scalars,
   const ops::Call call =
       ops::checked_unplaced_call("attention", x.q, x.k, x.v, unplaced.added_to(tensor_options(x)));
   const c10::SymInt offset = scalars.query_offset.value_or(x.k.sym_size(2) - x.q.sym_size(2));
-  return ops::shaped_like(given.q, ops::portable_attention(call, offset));
+  return ops::shaped_like(given.q, ops::portable_attention(scalars.with_result(call), offset));
 }
 
 }  // namespace

@@ -20,7 +20,7 @@ Call settled(const CallTensors& x, const Scalars& scalars) {
   Call call = ops::checked_call("attention", x.q, x.k, x.v, scalars.added_to(tensor_options(x)));
   TORCH_CHECK(call.dropout == 0 || x.seed.defined(), "headwise::attention: dropout needs a seed");
   call.seed = x.seed;
-  return call;
+  return scalars.with_result(call);
 }
 
 ops::Passes operator_passes(const Scalars& scalars);
@@ -41,19 +41,19 @@ struct Forward : Operator<std::tuple<Tensor, Tensor>> {
     const auto scope = without_autocast(x);
     return as_pair(ops::compiled_forward(settled(x, s), parse_backend(s.backend)));
   }
-  static Results shapes(const CallTensors& x, const Scalars& /*s*/) {
-    return as_pair(ops::empty_forward_results(x));
+  static Results shapes(const CallTensors& x, const Scalars& s) {
+    return as_pair(ops::empty_forward_results(s.with_result({{}, x})));
   }
   static Results record(const CallTensors& x, const Scalars& s) {
     return as_pair(ops::recorded_forward(operator_passes(s), {{}, x}));
   }
 };
 
-/// Gives only the gradients that are wanted, of q, k, v, bias and sinks.
+/// Gives only the gradients that are wanted, in the order of `Trainable`.
 struct Backward : Operator<Tensors, const Tensor&, const Tensor&, const Tensor&, Wanted> {
   static constexpr const char* kName = "headwise::_attention_backward";
   static constexpr const char* kRest =
-      ", Tensor out, Tensor normalizers, Tensor grad_out, bool[5] wanted) -> Tensor[]";
+      ", Tensor out, Tensor normalizers, Tensor grad_out, bool[6] wanted) -> Tensor[]";
 
   static Tensors without_gaps(const Trainables& gradients) {
     Tensors given;
@@ -78,22 +78,22 @@ struct Backward : Operator<Tensors, const Tensor&, const Tensor&, const Tensor&,
   }
 };
 
-struct Tangent : Operator<Tensor, Maybe, Maybe, Maybe, Maybe, Maybe> {
+struct Tangent : Operator<Tensor, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe> {
   static constexpr const char* kName = "headwise::_attention_tangent";
   static constexpr const char* kRest =
-      ", Tensor? q_dot, Tensor? k_dot, Tensor? v_dot, Tensor? bias_dot, Tensor? sinks_dot) -> "
-      "Tensor";
+      ", Tensor? q_dot, Tensor? k_dot, Tensor? v_dot, Tensor? bias_dot, Tensor? sinks_dot, "
+      "Tensor? relative_bias_dot) -> Tensor";
 
-  template <class... Five>
-  static Tensor compute(const CallTensors& x, const Scalars& s, Five... tangents) {
+  template <class... Tangents>
+  static Tensor compute(const CallTensors& x, const Scalars& s, Tangents... tangents) {
     return ops::compiled_tangent(settled(x, s), {or_undefined(tangents)...});
   }
-  template <class... Five>
-  static Tensor shapes(const CallTensors& x, const Scalars& /*s*/, Five... /*tangents*/) {
-    return ops::empty_forward_results(x)[0];
+  template <class... Tangents>
+  static Tensor shapes(const CallTensors& x, const Scalars& s, Tangents... /*tangents*/) {
+    return ops::empty_forward_results(s.with_result({{}, x}))[0];
   }
-  template <class... Five>
-  static Tensor record(const CallTensors& x, const Scalars& s, Five... tangents) {
+  template <class... Tangents>
+  static Tensor record(const CallTensors& x, const Scalars& s, Tangents... tangents) {
     return ops::recorded_tangent(operator_passes(s), {{}, x}, {or_undefined(tangents)...});
   }
 };
@@ -111,7 +111,7 @@ ops::Passes operator_passes(const Scalars& s) {
   };
   const auto tangent = [s](const Call& call, const Trainables& dot) {
     return Tangent::call(Tangent::kName, call, s, or_none(dot[0]), or_none(dot[1]), or_none(dot[2]),
-                         or_none(dot[3]), or_none(dot[4]));
+                         or_none(dot[3]), or_none(dot[4]), or_none(dot[5]));
   };
   return {forward, backward, tangent, [s](const CallTensors& x) { return settled(x, s); }};
 }
@@ -141,6 +141,13 @@ AttentionOptions Scalars::added_to(AttentionOptions tensors) const {
                        .softcap(softcap)
                        .dropout(dropout)
                        .backend(parse_backend(backend)));
+}
+
+Call Scalars::with_result(Call call) const {
+  if (with_lse) {
+    call.features.add(ops::Feature::Lse);
+  }
+  return call;
 }
 
 Tensor attention_as_operators(const CallTensors& tensors, const Scalars& scalars) {

@@ -15,5 +15,6 @@
 #include "headwise/nn/per_head_attention.h"
 #include "headwise/nn/transformer_layers.h"
 #include "headwise/ops/attention.h"
+#include "headwise/ops/attention/patterns.h"
 #include "headwise/ops/layers/rotary.h"
 #include "headwise/page/attention_page.h"

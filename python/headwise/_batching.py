@@ -1,7 +1,7 @@
 """How `torch.vmap` runs the passes of attention.
 
-Its samples become more sequences of one call or, where `sinks` or `alibi` differ between them,
-more heads. With dropout, whose pattern counts sequences and heads, each is a call of its own.
+Its samples become more sequences of one call or, where an option of the heads alone differs
+between them, more heads. With dropout, whose pattern counts both, each is a call of its own.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,12 +17,14 @@ _BOTH: _Dimensions = (0, 1)
 _DIMENSIONS: dict[str, _Dimensions] = {
     "sinks": (None, 0),
     "alibi": (None, 0),
+    "relative_bias": (None, 0),
+    "query_segments": (0, None),
     "key_mask": (0, None),
     "segments": (0, None),
     "seed": (None, None),
 }
-_BROADCAST = ("bias", "mask")  # these may have size 1 along either
-_TRAINABLE = ("q", "k", "v", "bias", "sinks")
+_BROADCAST = ("bias", "mask", "key_ranges")  # these may have size 1 along either
+_TRAINABLE = ("q", "k", "v", "bias", "sinks", "relative_bias")
 
 
 @dataclass

@@ -54,10 +54,11 @@ def checked_inputs(
     for name, x in (("query", query), ("key", key), ("value", value)):
         if x is not None and x.dim() not in (2, 3):
             raise ValueError(f"{name} must be [B,L,E] or [L,E], but is {list(x.shape)}")
-    if options.get("segments") is not None and query is not key and not query.equal(key):
+    share_numbers = options.get("segments") is not None and options.get("query_segments") is None
+    if share_numbers and query is not key and not query.equal(key):
         raise ValueError(
             "segments number the tokens of one sequence, but query and key differ; in "
-            "cross-attention, give a mask"
+            "cross-attention, give query_segments too"
         )
     key_mask = options.get("key_mask")
     if key_mask is None:

@@ -69,6 +69,10 @@ def _arguments(function: Any, factory: str, *names: str) -> list[Any] | None:
     return [cells[name].cell_contents for name in names] if set(cells) == set(names) else None
 
 
+def _indices(tokens: range, like: Tensor) -> Tensor:
+    return torch.arange(tokens.start, tokens.stop, device=like.device)
+
+
 class _Pieces:
     """The conditions that a key must meet, all of them, to be visible."""
 
@@ -78,6 +82,7 @@ class _Pieces:
         self.windows: list[int] = []
         self.segments: list[Tensor] = []
         self.positions: list[Tensor] = []  # stand in for the indices in some conditions
+        self.chunks: list[list[Any]] = []  # the size, and each sequence's left padding
         self.known = self._add(function)
 
     def _add(self, function: Any, remapped: bool = False) -> bool:
@@ -98,27 +103,64 @@ class _Pieces:
         elif ids := _arguments(function, "packed_sequence_mask_function", "packed_sequence_mask"):
             self.segments.append(ids[0])
             return not remapped
+        elif chunks := _arguments(function, "chunked_overlay", "chunk_size", "left_padding"):
+            self.chunks.append(chunks)
+            return not remapped
         else:
             return function is masking_utils.bidirectional_mask_function
         return True
 
-    def options(self, batch: int, is_whole_square: bool) -> AttentionOptions | None:
+    def options(self, batch: int, queries: range, keys: range) -> AttentionOptions | None:
         windows = self.windows + self.reach_back
         if not self.known or (self.reach_back and not self.causal) or min(windows, default=1) < 1:
             return None
         options: AttentionOptions = {"causal": self.causal, "window": min(windows, default=None)}
         if self.segments or self.positions:
-            if len(self.segments) != 1 or not is_whole_square:
+            if len(self.segments) != 1 or queries != keys or keys.start != 0:
                 return None
             options["segments"] = self.segments[0].expand(batch, -1)
             if not all(self._count_up_in_each_segment(each) for each in self.positions):
                 return None
+        for size, left_padding in self.chunks:
+            if "segments" in options:
+                return None
+            options["query_segments"], options["segments"] = (
+                (_indices(each, left_padding) - left_padding[:batch, None]) // size
+                for each in (queries, keys)
+            )
         return options
 
     def _count_up_in_each_segment(self, positions: Tensor) -> bool:
         """If so, two tokens of a segment are as far apart by position as by index."""
         next_segment = self.segments[0].diff()
         return bool(((next_segment > 0) | ((next_segment == 0) & (positions.diff() == 1))).all())
+
+
+def _own_blocks(ids: Tensor) -> Tensor | None:
+    """[B,T,2]: the range of each token's block, which is empty for -1. None if one is in pieces."""
+    begins = ids.diff(prepend=ids[:, :1] - 1) != 0
+    firsts = torch.where(begins, ids, -1).sort().values
+    if ((firsts.diff() == 0) & (firsts[:, 1:] >= 0)).any():
+        return None
+    runs = begins.cumsum(1)
+    edges = [torch.searchsorted(runs, runs, right=right) for right in (False, True)]
+    return torch.stack(edges, -1) * (ids >= 0)[..., None]
+
+
+def _as_options(function: Any, batch: int, queries: range, keys: range) -> AttentionOptions | None:
+    """Beside the pieces, it knows a causal text in which each image also sees all of itself."""
+    (parts,) = _arguments(function, "or_masks", "mask_functions") or [()]
+    found = len(parts) == 2 and _arguments(parts[1], "blockwise_overlay", "block_sequence_ids")
+    if not found:
+        return _Pieces(function).options(batch, queries, keys)
+    text, ids = _Pieces(parts[0]).options(batch, queries, keys), found[0][:batch]
+    blocks = _own_blocks(ids) if ids.shape[1] >= max(queries.stop, keys.stop) else None
+    if text is None or not text["causal"] or "segments" in text or blocks is None:
+        return None
+    ends = _indices(queries, ids) + 1
+    band = torch.stack([ends - (text["window"] or queries.stop), ends], -1).expand(batch, -1, -1)
+    ranges = torch.stack([band, blocks[:, queries.start : queries.stop]], 2) - keys.start
+    return {"key_ranges": ranges[:, None]}
 
 
 def make_mask(
@@ -150,8 +192,8 @@ def make_mask(
     ):
         return build()
 
-    is_whole_square = q_length == kv_length and q_offset == kv_offset == 0
-    options = _Pieces(mask_function).options(batch_size, is_whole_square)
+    queries, keys = range(q_offset, q_offset + q_length), range(kv_offset, kv_offset + kv_length)
+    options = _as_options(mask_function, batch_size, queries, keys)
     if options is None:
         return build()
     options["query_offset"] = q_offset - kv_offset

@@ -5,6 +5,7 @@
 #include <torch/utils.h>
 
 #include "bench/measure.h"
+#include "headwise/ops/attention/patterns.h"
 
 namespace headwise::bench {
 namespace {
@@ -27,42 +28,59 @@ ops::Call call_to_check(at::ScalarType type, std::int64_t width, std::string_vie
     options.bias(at::randn({kLength, kLength})).mask(at::rand({kLength, kLength}) > 0.1);
     options.alibi(at::rand({2}) / 50).softcap(5).sinks(at::randn({2}) + 3);
   }
+  if (has("ranges")) {
+    options.key_ranges(prefix_lm_ranges(kLength, at::tensor(70))).relative_bias(at::randn({2, 41}));
+  }
   const at::Tensor q = random({1, 2, kLength, width});
   const at::Tensor k = random({1, 1, kLength, width});
   ops::Call call = ops::checked_call("tune", q, k, random(k.sizes()), options);
+  if (has("ranges")) {
+    call.features.add(ops::Feature::Lse);
+  }
   call.seed = at::randint(INT64_MAX, {}, at::kLong);
   return call;
 }
 
-/// The output, and then a gradient for each of the trainables that the call has.
+/// The output, and then a gradient for each trainable, if the call has it.
 std::vector<at::Tensor> results_on(Backend backend, at::Device device, ops::Call call,
                                    const at::Tensor& grad_out) {
-  for (at::Tensor* x : {&call.mask, &call.key_mask, &call.query_segments, &call.key_segments,
-                        &call.alibi, &call.seed}) {
-    *x = x->defined() ? x->to(device) : *x;
-  }
   std::vector<at::Tensor> inputs;
-  for (at::Tensor* x : {&call.q, &call.k, &call.v, &call.bias, &call.sinks}) {
-    if (x->defined()) {
-      *x = inputs.emplace_back(
-          x->to(device, device.is_cpu() ? at::kDouble : x->scalar_type()).requires_grad_());
+  ops::Wanted given{};
+  for (std::size_t i = 0; i < ops::kCallTensors.size(); ++i) {
+    at::Tensor& x = call.*ops::kCallTensors[i];
+    x = x.defined() ? x.to(device) : x;
+    if (x.defined() && i < ops::kTrainables) {
+      x = inputs.emplace_back((device.is_cpu() ? x.to(at::kDouble) : x).requires_grad_());
+      given.at(i) = true;
     }
   }
   const at::Tensor out = ops::entry_of(backend).run(call);
-  std::vector<at::Tensor> results = torch::autograd::grad({out}, inputs, {grad_out.to(out)});
-  results.insert(results.begin(), out.detach());
+  const ops::Trainables gradients =
+      ops::spread(torch::autograd::grad({out}, inputs, {grad_out.to(out)}), given);
+  std::vector<at::Tensor> results{out.detach()};
+  results.insert(results.end(), gradients.begin(), gradients.end());
   return results;
 }
 
 void check_call(const ops::Call& call, at::Device device) {
-  constexpr std::array kResults{"the output",        "the gradient of q",   "the gradient of k",
-                                "the gradient of v", "the bias's gradient", "the sinks' gradient"};
-  const at::Tensor grad_out = at::randn_like(call.q);
+  constexpr std::array kResults{"the output",
+                                "the gradient of q",
+                                "the gradient of k",
+                                "the gradient of v",
+                                "the bias's gradient",
+                                "the sinks' gradient",
+                                "the relative bias's gradient"};
+  const at::Tensor grad_out =
+      at::randn({1, call.heads(), call.queries(), ops::fixed(call.result_width())})
+          .to(call.q.dtype());
   const auto exact = results_on(Backend::Reference, at::kCPU, call, grad_out);
   const auto found = results_on(Backend::Flash, device, call, grad_out);
   // One wrong element shows in the largest error, and a slight error in all of them in the RMS.
   const double tolerance = rounding_tolerance(call.q.scalar_type());
   for (std::size_t i = 0; i < exact.size(); ++i) {
+    if (!exact[i].defined()) {
+      continue;
+    }
     const Difference error = difference(found[i].cpu(), exact[i]);
     const double rms = error.rms / exact[i].square().mean().sqrt().item<double>();
     TORCH_CHECK(error.largest <= tolerance && rms <= tolerance / 4, kResults.at(i),
@@ -78,6 +96,7 @@ void check_cuda_kernel(c10::Device device, const std::function<void(const std::s
   for (const at::ScalarType type : {at::kBFloat16, at::kHalf}) {
     for (const std::int64_t width : ops::kProfiledWidths) {
       for (const char* options : {"causal", "padding, segments and a window", "causal, dropout",
+                                  "ranges, a relative bias and the log-sum-exp",
                                   "dropout, padding, bias and all other options"}) {
         begin(c10::str(type, " at width ", width, " (", options, ")"));
         check_call(call_to_check(type, width, options), device);

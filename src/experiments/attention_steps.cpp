@@ -19,7 +19,8 @@ AttentionSteps attention_steps(const StateDict& inputs, const AttentionOptions& 
   const auto scores_with = [&](const AttentionOptions& some) {
     const ops::Call call = ops::checked_call("attention", q, k, {}, some);
     const at::Tensor scores = ops::formula(call).scores;
-    return (call.alibi_gap > 0 ? scores - call.alibi.view({-1, 1, 1}) * call.alibi_gap : scores)
+    return (call.alibi_gap != 0 ? scores - call.alibi.view({-1, 1, 1}) * std::abs(call.alibi_gap)
+                                : scores)
         .view(weights.sizes());
   };
   const double scale = options.scale().value_or(1 / std::sqrt(static_cast<double>(q.size(-1))));

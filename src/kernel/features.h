@@ -8,7 +8,20 @@
 
 namespace headwise::kernel {
 
-enum class Feature : std::uint8_t { Mask, KeyMask, Segments, Bias, Alibi, Softcap, Sinks, Dropout };
+enum class Feature : std::uint8_t {
+  Mask,
+  KeyMask,
+  Segments,
+  QuerySegments,
+  KeyRanges,
+  Bias,
+  RelativeBias,
+  Alibi,
+  Softcap,
+  Sinks,
+  Dropout,
+  Lse,  // the log-sum-exp is a result too
+};
 
 class Features {
  public:
@@ -19,6 +32,7 @@ class Features {
   }
 
   constexpr void add(Feature feature) { bits_ |= 1U << static_cast<int>(feature); }
+  constexpr bool has(Feature feature) const { return Features{feature}.are_within(*this); }
   constexpr bool are_within(Features others) const { return (bits_ & ~others.bits_) == 0; }
 
  private:
@@ -26,8 +40,9 @@ class Features {
 };
 
 /// What a `Problem` can describe, and so what both of headwise's kernels take.
-constexpr Features kKernelFeatures{Feature::Mask,  Feature::KeyMask, Feature::Segments,
-                                   Feature::Bias,  Feature::Alibi,   Feature::Softcap,
-                                   Feature::Sinks, Feature::Dropout};
+constexpr Features kKernelFeatures{Feature::Mask,          Feature::KeyMask,   Feature::Segments,
+                                   Feature::QuerySegments, Feature::KeyRanges, Feature::Bias,
+                                   Feature::RelativeBias,  Feature::Alibi,     Feature::Softcap,
+                                   Feature::Sinks,         Feature::Dropout,   Feature::Lse};
 
 }  // namespace headwise::kernel

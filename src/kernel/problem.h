@@ -8,11 +8,38 @@
 #include "kernel/array.h"
 #include "kernel/dropout.h"
 #include "kernel/features.h"
+#include "kernel/range.h"
 
 namespace headwise::kernel {
 
 /// Farther than any two positions can be apart, and safe to add to one.
 constexpr std::int64_t kUnlimited = std::int64_t{1} << 60;
+
+enum class Visibility : std::uint8_t { Hidden, Partial, Full };
+
+/// [B,H,L,R], with each query's ranges side by side. They may hold any numbers.
+struct KeyRanges {
+  const Range* data = nullptr;
+  Strides strides;
+  std::int64_t count = 0;
+
+  constexpr explicit operator bool() const { return data != nullptr; }
+  constexpr const Range* at(std::int64_t b, std::int64_t h, std::int64_t i, std::int64_t r) const {
+    return data + strides.offset(b, h, i, 0) + r;
+  }
+};
+
+struct RelativeBias {
+  const float* table = nullptr;  // [H, entries]
+  std::int64_t entries = 0;
+  std::int64_t origin = 0;  // the entry of query i and key i, which may lie outside the table
+
+  constexpr explicit operator bool() const { return table != nullptr; }
+  /// The place in the table for query i and key i + ahead.
+  constexpr std::int64_t entry(std::int64_t h, std::int64_t ahead) const {
+    return h * entries + std::clamp<std::int64_t>(origin + ahead, 0, entries - 1);
+  }
+};
 
 /// One attention call. Every size is at least 1, and H is a multiple of G.
 struct Problem {
@@ -36,12 +63,15 @@ struct Problem {
   std::int64_t reach_back = kUnlimited;
   std::int64_t reach_ahead = kUnlimited;
 
-  Input mask;                              // [B,H,L,S], bool
-  Input bias;                              // [B,H,L,S]
-  const std::uint8_t* key_mask = nullptr;  // [B,S], zero for padding
-  const std::int64_t* segments = nullptr;  // [B,S]
-  const float* alibi = nullptr;            // [H]
-  const float* sinks = nullptr;            // [H]
+  Input mask;                                    // [B,H,L,S], bool
+  Input bias;                                    // [B,H,L,S]
+  const std::uint8_t* key_mask = nullptr;        // [B,S], zero for padding
+  const std::int64_t* segments = nullptr;        // [B,S]
+  const std::int64_t* query_segments = nullptr;  // [B,L]; given whenever `segments` are
+  KeyRanges key_ranges;
+  RelativeBias relative_bias;
+  const float* alibi = nullptr;  // [H]
+  const float* sinks = nullptr;  // [H]
   Dropout dropout;
   Features features = kKernelFeatures;  // at least those in use
 
@@ -70,14 +100,16 @@ struct BackwardInputs {
   Input out;                                // [B,H,L,Dv]
   Input grad_out;                           // [B,H,L,Dv]
   const Normalizer* normalizers = nullptr;  // [B,H,L]
+  const float* grad_lse = nullptr;          // optional; [B,H,L]
 };
 
 struct Gradients {
   Output q;
   Output k;
   Output v;
-  Output bias;             // optional; zeroed by the caller; summed along zero strides
-  float* sinks = nullptr;  // optional; [B,H,L], for the caller to sum over B and L
+  Output bias;                     // optional; zeroed by the caller; summed along zero strides
+  float* sinks = nullptr;          // optional; [B,H,L], for the caller to sum over B and L
+  float* relative_bias = nullptr;  // optional; zeroed by the caller; shaped like the table
 };
 
 }  // namespace headwise::kernel

@@ -16,6 +16,9 @@ struct Range {
   constexpr Range within(Range other) const {
     return {std::max(begin, other.begin), std::min(end, other.end)};
   }
+  constexpr Range spanning(Range other) const {
+    return {std::min(begin, other.begin), std::max(end, other.end)};
+  }
 };
 
 constexpr std::int64_t divide_up(std::int64_t n, std::int64_t step) {

@@ -19,6 +19,14 @@ void check_together(const char* module, const at::Tensor& query, const at::Tenso
               query.sizes(), ", key ", key.sizes(), ", value ", value.sizes());
 }
 
+/// Of an option that begins [B,H,L]; else -1.
+std::int64_t dimensions_with_heads(std::string_view name) {
+  if (name == "key_ranges") {
+    return 5;
+  }
+  return name == "mask" || name == "bias" ? 4 : -1;
+}
+
 }  // namespace
 
 void check_input(const char* module, const char* name, const at::Tensor& input, std::int64_t width,
@@ -45,9 +53,9 @@ AttentionOptions with_dropout(AttentionOptions call, bool training, double modul
 }
 
 void refuse_segments(const char* module, const AttentionOptions& call) {
-  TORCH_CHECK(!call.segments().defined(), module,
+  TORCH_CHECK(!call.segments().defined() || call.query_segments().defined(), module,
               ": segments number the tokens of one sequence, but query and key differ; in "
-              "cross-attention, give a mask");
+              "cross-attention, give query_segments too");
 }
 
 at::Tensor with_finite_padding(const at::Tensor& input, const at::Tensor& key_mask) {
@@ -62,19 +70,18 @@ at::Tensor with_finite_padding(const at::Tensor& input, const at::Tensor& key_ma
 }
 
 at::Tensor for_all_heads(std::string_view name, const at::Tensor& option, bool batched) {
-  if ((name == "mask" || name == "bias") && option.dim() == 3) {
+  if (option.dim() == dimensions_with_heads(name) - 1) {
     return option.unsqueeze(1);  // [B,L,S] -> [B,1,L,S]
   }
   const bool lacks_batch =
-      (name == "key_mask" || name == "segments") && !batched && option.dim() == 1;
+      (name == "key_mask" || name.ends_with("segments")) && !batched && option.dim() == 1;
   return lacks_batch ? option.unsqueeze(0) : option;
 }
 
 at::Tensor for_one_head(std::string_view name, const at::Tensor& option, std::int64_t head,
                         std::int64_t heads) {
-  const bool of_scores =
-      (name == "mask" || name == "bias") && option.dim() == 4 && option.sym_size(1) != 1;
-  if (!of_scores && name != "alibi" && name != "sinks") {
+  const bool of_scores = option.dim() == dimensions_with_heads(name) && option.sym_size(1) != 1;
+  if (!of_scores && name != "alibi" && name != "sinks" && name != "relative_bias") {
     return option;
   }
   const std::int64_t dim = of_scores ? 1 : 0;
@@ -93,7 +100,8 @@ Inputs checked_inputs(const char* module, const Inputs& given,
     check_input(module, "value", value, layers[2]->weight.size(1), layers[2]->weight);
   }
   check_together(module, query, key, value.defined() ? value : key);
-  if (call.segments().defined() && !query.is_same(key) && !query.equal(key)) {
+  if (call.segments().defined() && !call.query_segments().defined() && !query.is_same(key) &&
+      !query.equal(key)) {
     refuse_segments(module, call);
   }
   const at::Tensor finite_key = with_finite_padding(key, call.key_mask());

@@ -10,7 +10,7 @@ namespace headwise::nn {
 /// `call` with its own dropout, else the module's, or none in evaluation mode.
 AttentionOptions with_dropout(AttentionOptions call, bool training, double module_dropout = 0);
 
-/// For cross-attention, whose queries would otherwise take the numbers of the keys.
+/// For cross-attention, whose queries must not take the numbers of the keys.
 void refuse_segments(const char* module, const AttentionOptions& call);
 
 /// Attention ignores padding, but a projection's weight gradient would multiply a NaN or an
@@ -31,6 +31,9 @@ AttentionOptions with_each_tensor(AttentionOptions call, const Change& change) {
   for (const auto& [name, tensor] : {std::pair{"mask", &call.mask()},
                                      {"key_mask", &call.key_mask()},
                                      {"segments", &call.segments()},
+                                     {"query_segments", &call.query_segments()},
+                                     {"key_ranges", &call.key_ranges()},
+                                     {"relative_bias", &call.relative_bias()},
                                      {"bias", &call.bias()},
                                      {"alibi", &call.alibi()},
                                      {"sinks", &call.sinks()}}) {

@@ -54,6 +54,10 @@ at::Tensor KeyValueCache::attend(const at::Tensor& q, const at::Tensor& k, const
   all.key_mask(has_padding ? real : at::Tensor())
       .mask(for_keys_held("mask", call.mask(), added))
       .bias(for_keys_held("bias", call.bias(), added));
+  if (const std::int64_t forgotten = length_ - held_;
+      forgotten > 0 && call.key_ranges().defined()) {
+    all.key_ranges(call.key_ranges().clamp_min(forgotten) - forgotten);
+  }
   at::Tensor out = attention(q, keys_.narrow(2, 0, held_ + added).to(type),
                              values_.narrow(2, 0, held_ + added).to(type), all);
 

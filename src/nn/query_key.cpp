@@ -71,6 +71,7 @@ AttentionOptions placing(const AttentionOptions& call) {
   return AttentionOptions()
       .key_mask(call.key_mask())
       .segments(call.segments())
+      .query_segments(call.query_segments())
       .query_offset(call.query_offset());
 }
 

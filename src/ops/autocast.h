@@ -11,11 +11,15 @@ inline bool autocast_is_on(at::DeviceType device) {
   return at::autocast::is_autocast_available(device) && at::autocast::is_autocast_enabled(device);
 }
 
-/// `x` in the type that autocast would give the input of a matrix product.
+/// The type that autocast would give `x` as the input of a matrix product.
+inline at::ScalarType autocast_type(const at::Tensor& x) {
+  const bool cast =
+      x.is_floating_point() && x.scalar_type() != at::kDouble && autocast_is_on(x.device().type());
+  return cast ? at::autocast::get_autocast_dtype(x.device().type()) : x.scalar_type();
+}
+
 inline at::Tensor autocast_input(const at::Tensor& x) {
-  const bool cast = x.defined() && x.is_floating_point() && x.scalar_type() != at::kDouble &&
-                    autocast_is_on(x.device().type());
-  return cast ? x.to(at::autocast::get_autocast_dtype(x.device().type())) : x;
+  return x.defined() && autocast_type(x) != x.scalar_type() ? x.to(autocast_type(x)) : x;
 }
 
 /// Turns autocast on with the given type, or off without one, until the end of the scope.

@@ -43,6 +43,9 @@ class AttendCommand {
     add_array("mask", "1 where a query may attend to a key, else 0");
     add_array("key-mask", "1 for each real key, and 0 for padding");
     add_array("segments", "A whole number for each token, which sees only its equals");
+    add_array("query-segments", "The queries' own numbers, beside the keys' --segments");
+    add_array("key-ranges", "A row for each query: the begin and the end of each range it sees");
+    add_array("relative-bias", "A row for each head, added by distance from -N to N");
     add_array("bias", "Added to the scores; -inf hides");
     add_array("alibi", "A slope for each head");
     add_number("--softcap", options_.softcap(), "Bounds the scores");
@@ -177,8 +180,9 @@ class AttendCommand {
     if (argument == arguments_.end()) {
       return {};
     }
-    const arrays::Array read =
-        arrays::read_array(argument->second, flag == "key-mask" ? "key_mask" : flag, table_);
+    std::string name = flag;
+    std::ranges::replace(name, '-', '_');
+    const arrays::Array read = arrays::read_array(argument->second, name, table_);
     for (const std::string& note : read.notes) {
       TORCH_WARN(read.file.empty() ? "--" + flag : read.file, ": ", note);
     }
@@ -187,7 +191,8 @@ class AttendCommand {
     if (labels != nullptr) {
       *labels = read.labels;
     }
-    const bool in_float32 = options_.backend() == Backend::Flash && flag != "segments";
+    const bool in_float32 =
+        options_.backend() == Backend::Flash && !flag.ends_with("segments") && flag != "key-ranges";
     return read.values.to(in_float32 ? at::kFloat : at::kDouble);
   }
 
@@ -205,7 +210,17 @@ class AttendCommand {
                   " must hold only ", rule);
       return x.defined() ? x.to(type) : x;
     };
-    options_
+    at::Tensor ranges = as_matrix(exactly("key-ranges", at::kLong, "whole numbers"));
+    if (ranges.defined() && ranges.dim() == 2) {
+      TORCH_CHECK(ranges.size(1) % 2 == 0,
+                  "--key-ranges needs a begin and an end for each range, but has ", ranges.size(1),
+                  " columns");
+      ranges = ranges.unflatten(1, {-1, 2});
+    }
+    options_.key_ranges(ranges)
+        .query_segments(
+            as_list(exactly("query-segments", at::kLong, "whole numbers"), one_sequence))
+        .relative_bias(as_matrix(array("relative-bias")))
         .mask(as_matrix(
             exactly("mask", at::kBool, "0 and 1; numbers to add to the scores go in --bias")))
         .key_mask(as_list(exactly("key-mask", at::kBool, "0 and 1"), one_sequence))

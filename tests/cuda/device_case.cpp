@@ -48,6 +48,17 @@ DeviceCase::DeviceCase(Case& drawn, Element type, std::int64_t token_step)
   p.bias = copy_of_scores(host.bias);
   p.key_mask = memory_.copy_of(host.key_mask, p.batch * p.keys);
   p.segments = memory_.copy_of(host.segments, p.batch * p.keys);
+  p.query_segments = memory_.copy_of(host.query_segments, p.batch * p.queries);
+  const KeyRanges& ranges = host.key_ranges;
+  p.key_ranges.data = memory_.copy_of(
+      ranges.data,
+      ranges.strides.offset(p.batch - 1, p.heads - 1, p.queries - 1, 0) + ranges.count);
+  const std::int64_t entries = p.heads * p.relative_bias.entries;
+  p.relative_bias.table = memory_.copy_of(host.relative_bias.table, entries);
+  arguments_.range_tiles =
+      ranges ? memory_.filled(cuda::RangeTiles(p).size(), Visibility::Full) : nullptr;
+  arguments_.grad_relative_bias = p.relative_bias ? memory_.filled(entries, 0.0F) : nullptr;
+  arguments_.grad_lse = memory_.copy_of(drawn.grad_lse, rows);
   p.alibi = memory_.copy_of(host.alibi, p.heads);
   p.sinks = memory_.copy_of(host.sinks, p.heads);
   p.dropout.seed = 0;
@@ -118,28 +129,34 @@ Expected DeviceCase::run() const {
   };
   forward();
   cuda::backward(arguments_, nullptr);
+  const Problem& p = arguments_.problem;
+  std::vector<double> lse;
+  for (const auto [max, sum] :
+       device::read<Normalizer>(arguments_.normalizers, p.row_index(p.batch, 0, 0))) {
+    lse.push_back(comparable(double{max} * cuda::scale_of_maxima(p) + std::log(sum)));
+  }
   return {read(arguments_.out, drawn_.out_sizes()),
           read(arguments_.grad_q, drawn_.q_sizes()),
           read(arguments_.grad_k, drawn_.k_sizes()),
           read(arguments_.grad_v, drawn_.v_sizes()),
           floats(arguments_.grad_sinks, count(drawn_.q_sizes()) / drawn_.p.key_width),
-          floats(arguments_.grad_bias.data, count(drawn_.bias_sizes))};
+          floats(arguments_.grad_bias.data, count(drawn_.bias_sizes)),
+          floats(arguments_.grad_relative_bias, p.heads * p.relative_bias.entries),
+          lse};
 }
 
 void DeviceCase::check() const {
-  const auto solve_in = [&](Element type) {
-    return solve(drawn_.p, drawn_.grad_out, broadcasting(drawn_.bias_sizes),
-                 count(drawn_.bias_sizes), type);
-  };
   const Expected actual = run();
-  const Expected exact = solve_in(Element::Float32);
-  const Expected formula = solve_in(type_);
+  const Expected exact = solve(drawn_);
+  const Expected formula = solve(drawn_, type_);
   for (const auto& [name, result] : {std::pair{"out", &Expected::out},
                                      {"grad_q", &Expected::grad_q},
                                      {"grad_k", &Expected::grad_k},
                                      {"grad_v", &Expected::grad_v},
                                      {"grad_sinks", &Expected::grad_sinks},
-                                     {"grad_bias", &Expected::grad_bias}}) {
+                                     {"grad_bias", &Expected::grad_bias},
+                                     {"grad_relative_bias", &Expected::grad_relative_bias},
+                                     {"lse", &Expected::lse}}) {
     if (!(actual.*result).empty()) {
       EXPECT_LE(rms_of(actual.*result, exact.*result),
                 std::max(2 * rms_of(formula.*result, exact.*result), kFloat32Rounding))

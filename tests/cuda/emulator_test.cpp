@@ -154,6 +154,29 @@ TEST(EmulatedKernel, ReadsUnderAFifthOfTheCausalBytesWithAWindow) {
   EXPECT_LT(share, 0.2);
 }
 
+TEST(EmulatedKernel, ReadsNoTileBetweenItsRanges) {
+  constexpr std::int64_t kLength = 1024;
+  const auto bytes_read = [](Range first, Range second) {
+    Case c(0);
+    c.p = {.queries = kLength, .keys = kLength, .key_width = 32, .value_width = 32};
+    c.draw_inputs();
+    std::vector<Range> ranges(2 * kLength);
+    for (std::int64_t i = 0; i < kLength; ++i) {
+      if (first.has(i) || second.has(i)) {
+        ranges[2 * i] = first;
+        ranges[2 * i + 1] = second;
+      }
+    }
+    c.p.key_ranges = {ranges.data(), {.row = 2}, 2};
+    device::traffic() = {};
+    DeviceCase(c, Element::BFloat16).run();
+    return device::traffic().bytes_read;
+  };
+  const auto side_by_side = static_cast<double>(bytes_read({0, 64}, {64, 128}));
+  EXPECT_NEAR(static_cast<double>(bytes_read({0, 64}, {960, 1024})), side_by_side,
+              side_by_side / 50);
+}
+
 TEST(EmulatedKernel, SkipsTheTilesOfOtherSegmentsAndOfPadding) {
   constexpr std::int64_t kLength = 512;
   const auto matrix_loads = [](const std::function<void(Problem&)>& change) {
@@ -167,7 +190,8 @@ TEST(EmulatedKernel, SkipsTheTilesOfOtherSegmentsAndOfPadding) {
     in_last_quarter[i] = quarter[i] == 3 ? 1 : 0;
   }
   const std::int64_t all = matrix_loads([](Problem& p) { p.softcap = 1; });
-  EXPECT_LT(matrix_loads([&](Problem& p) { p.segments = quarter.data(); }), all / 2);
+  EXPECT_LT(matrix_loads([&](Problem& p) { p.segments = p.query_segments = quarter.data(); }),
+            all / 2);
   EXPECT_LT(matrix_loads([&](Problem& p) { p.key_mask = in_last_quarter.data(); }), all / 8);
   const Input mask{in_last_quarter.data(), Element::Bool, {.column = 1}};
   EXPECT_LT(matrix_loads([&](Problem& p) { p.mask = mask; }), all / 8);

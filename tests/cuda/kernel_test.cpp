@@ -99,9 +99,24 @@ TEST_F(CudaKernel, MatchesFloat64WhereLongRunsOfTokensEndOrHaveAHole) {
       c.draw_inputs();
       c.p.reach_ahead = c.one_in(2) ? 0 : kUnlimited;
       c.p.key_mask = is_padded ? real.data() : nullptr;
-      c.p.segments = is_padded ? nullptr : segments.data();
+      c.p.segments = c.p.query_segments = is_padded ? nullptr : segments.data();
       DeviceCase(c, type_for(c.draw(0, 1))).check();
     }
+  }
+}
+
+TEST_F(CudaKernel, MatchesFloat64WhereRangesSkipAndFillWholeTiles) {
+  for (const unsigned seed : sampled_seeds(24)) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    Case c(seed);
+    c.p = {.heads = 2,
+           .queries = c.draw(130, 260),
+           .keys = c.draw(260, 400),
+           .key_width = 16,
+           .value_width = 16};
+    c.draw_inputs();
+    c.draw_ranges();
+    DeviceCase(c, type_for(seed)).check();
   }
 }
 

@@ -29,6 +29,7 @@ class Case {
  public:
   Problem p;
   Input grad_out;
+  const float* grad_lse = nullptr;  // [B,H,L]
   Sizes bias_sizes{1, 1, 1, 1};
 
   explicit Case(unsigned seed) : random_(seed) {}
@@ -46,6 +47,9 @@ class Case {
     for (const auto& [feature, is_used] : {std::pair{Mask, static_cast<bool>(p.mask)},
                                            {KeyMask, p.key_mask != nullptr},
                                            {Segments, p.segments != nullptr},
+                                           {KeyRanges, static_cast<bool>(p.key_ranges)},
+                                           {RelativeBias, static_cast<bool>(p.relative_bias)},
+                                           {Lse, grad_lse != nullptr},
                                            {Bias, static_cast<bool>(p.bias)},
                                            {Alibi, p.alibi != nullptr},
                                            {Softcap, p.softcap != 0},
@@ -77,8 +81,8 @@ class Case {
     p.reach_ahead = one_in(2) ? 0 : p.reach_ahead;
     p.softcap = one_in(4) ? 1.5F : 0;
     p.dropout = {one_in(4) ? 0.3 : 0, random_()};
-    p.alibi = one_in(4) ? per_head(0, 0.05F) : nullptr;
-    p.sinks = one_in(4) ? per_head(-2, 4) : nullptr;
+    p.alibi = one_in(4) ? uniform(p.heads, 0, 0.05F) : nullptr;
+    p.sinks = one_in(4) ? uniform(p.heads, -2, 4) : nullptr;
     if (one_in(4)) {
       p.mask = array(score_sizes(), Element::Bool);
     }
@@ -90,10 +94,41 @@ class Case {
       key_mask_ = runs<std::uint8_t>(p.batch * p.keys, 1);
       p.key_mask = key_mask_.data();
     }
-    if (p.queries == p.keys && one_in(2)) {
-      segments_ = runs<std::int64_t>(p.batch * p.keys, 3);
+    if (one_in(4)) {
+      segments_ = runs<std::int64_t>(p.batch * (p.keys + p.queries), 3);
       p.segments = segments_.data();
+      p.query_segments = p.segments + (p.queries == p.keys && one_in(2) ? 0 : p.batch * p.keys);
     }
+    if (one_in(3)) {
+      draw_ranges();
+    }
+    if (one_in(4)) {
+      const std::int64_t entries = draw(1, one_in(2) ? 9 : 300);
+      p.relative_bias = {uniform(p.heads * entries, -2, 2), entries, draw(-20, entries + 20)};
+    }
+    grad_lse = one_in(4) ? uniform(p.batch * p.heads * p.queries, -1, 1) : nullptr;
+  }
+
+  /// Each range stays or slides along with its query, and now and then jumps anywhere.
+  void draw_ranges() {
+    const Sizes n{one_in(2) ? 1 : p.batch, one_in(2) ? 1 : p.heads, one_in(8) ? 1 : p.queries,
+                  draw(1, 3)};
+    const std::int64_t steady = std::array{1, 40, 20000}[draw(0, 2)];
+    const std::int64_t slide = draw(0, 1);
+    const auto edge = [&] {
+      return one_in(20) ? (one_in(2) ? INT64_MIN : INT64_MAX) : draw(-9, p.keys + 9);
+    };
+    const auto slid = [&](std::int64_t x) { return x == INT64_MAX ? x : x + slide; };
+    ranges_.resize(count(n));
+    for (std::int64_t i = 0; i < count(n); ++i) {
+      Range& range = ranges_[i];
+      if (i / n[3] % n[2] > 0 && !one_in(steady)) {
+        range = {slid(ranges_[i - n[3]].begin), slid(ranges_[i - n[3]].end)};
+      } else if (range = {edge(), edge()}; range.empty() && !one_in(4)) {
+        std::swap(range.begin, range.end);
+      }
+    }
+    p.key_ranges = {ranges_.data(), broadcasting(n), n[3]};
   }
 
  private:
@@ -113,8 +148,8 @@ class Case {
     return values;
   }
 
-  const float* per_head(float least, float most) {
-    auto& values = floats_.emplace_back(p.heads);
+  const float* uniform(std::int64_t size, float least, float most) {
+    auto& values = floats_.emplace_back(size);
     for (float& value : values) {
       value = std::uniform_real_distribution<float>(least, most)(random_);
     }
@@ -147,6 +182,7 @@ class Case {
   std::deque<std::vector<float>> floats_;
   std::vector<std::uint8_t> key_mask_;
   std::vector<std::int64_t> segments_;
+  std::vector<Range> ranges_;
 };
 
 }  // namespace headwise::kernel::test

@@ -58,18 +58,29 @@ class CpuCase : public Case {
     std::vector<float> grad_v(count(v_sizes()), kNaN);
     std::vector<float> grad_bias(count(bias_sizes));
     std::vector<float> grad_sinks(rows);
+    std::vector<float> grad_relative_bias(p.heads * p.relative_bias.entries);
     std::vector<Normalizer> normalizers(rows);
 
     forward_pass({{out.data(), dense(out_sizes())}, normalizers.data()});
-    backward_pass(
-        {{out.data(), Element::Float32, dense(out_sizes())}, grad_out, normalizers.data()},
-        {.q = {grad_q.data(), dense(q_sizes())},
-         .k = {grad_k.data(), dense(k_sizes())},
-         .v = {grad_v.data(), dense(v_sizes())},
-         .bias = {p.bias ? grad_bias.data() : nullptr, broadcasting(bias_sizes)},
-         .sinks = p.sinks != nullptr ? grad_sinks.data() : nullptr});
+    backward_pass({{out.data(), Element::Float32, dense(out_sizes())},
+                   grad_out,
+                   normalizers.data(),
+                   grad_lse},
+                  {.q = {grad_q.data(), dense(q_sizes())},
+                   .k = {grad_k.data(), dense(k_sizes())},
+                   .v = {grad_v.data(), dense(v_sizes())},
+                   .bias = {p.bias ? grad_bias.data() : nullptr, broadcasting(bias_sizes)},
+                   .sinks = p.sinks != nullptr ? grad_sinks.data() : nullptr,
+                   .relative_bias = p.relative_bias ? grad_relative_bias.data() : nullptr});
 
-    const Expected expected = solve(p, grad_out, broadcasting(bias_sizes), count(bias_sizes));
+    const Expected expected = solve(*this);
+    std::vector<float> lse(rows);
+    std::ranges::transform(normalizers, lse.begin(), [](Normalizer n) {
+      return static_cast<float>(comparable(n.max + std::log(n.sum)));
+    });
+    expect_close("lse", lse, expected.lse, 1);
+    expect_close("grad_relative_bias", grad_relative_bias, expected.grad_relative_bias,
+                 p.batch * p.queries);
     expect_close("out", out, expected.out, 1);
     expect_close("grad_q", grad_q, expected.grad_q, 1);
     expect_close("grad_k", grad_k, expected.grad_k, p.group_rows());
@@ -158,6 +169,9 @@ TEST_P(Kernel, MatchesFloat64ForManySmallHeads) {
     c.p.mask = c.p.bias = {};
     c.p.alibi = c.p.sinks = nullptr;
     c.p.segments = nullptr;
+    c.p.key_ranges = {};
+    c.p.relative_bias = {};
+    c.grad_lse = nullptr;
     c.p.softcap = 0;
     if (c.one_in(3)) {
       c.p.reach_back = c.draw(0, 6);
@@ -172,6 +186,22 @@ TEST_P(Kernel, HandlesMoreRowsThanOnePanelHolds) {
   c.p = {.queries = 9000, .keys = 3, .key_width = 40, .value_width = 40};
   c.draw_inputs();
   c.check(1);
+}
+
+/// Of 2^40 keys, only the first three blocks are memory at all.
+TEST_P(Kernel, ReadsNoBlockOutsideItsRanges) {
+  CpuCase c(1);
+  c.p = {.queries = 70, .keys = 3 * kBlockKeys, .key_width = 16, .value_width = 16};
+  c.draw_inputs();
+  const std::array<Range, 2> ranges{{{INT64_MIN, 5}, {130, 3 * kBlockKeys}}};
+  c.p.key_ranges = {ranges.data(), {}, 2};
+  std::vector<float> expected(count(c.out_sizes()));
+  std::vector<float> out(expected.size());
+  std::vector<Normalizer> normalizers(c.p.queries);
+  forward(c.p, {{expected.data(), dense(c.out_sizes())}, normalizers.data()}, threads(1));
+  c.p.keys = std::int64_t{1} << 40;
+  forward(c.p, {{out.data(), dense(c.out_sizes())}, normalizers.data()}, threads(1));
+  EXPECT_EQ(out, expected);
 }
 
 TEST_P(Kernel, ReadsEveryFloat16Exactly) {

@@ -35,7 +35,16 @@ struct Query {
     return ahead <= p.reach_ahead && -ahead <= p.reach_back &&
            (!p.mask || value_at(p.mask, b, h, i, j) != 0) &&
            (p.key_mask == nullptr || p.key_mask[b * p.keys + j] != 0) &&
-           (p.segments == nullptr || p.segments[b * p.keys + i] == p.segments[b * p.keys + j]);
+           (p.segments == nullptr ||
+            p.query_segments[b * p.queries + i] == p.segments[b * p.keys + j]) &&
+           (!p.key_ranges ||
+            std::any_of(p.key_ranges.at(b, h, i, 0), p.key_ranges.at(b, h, i, p.key_ranges.count),
+                        [&](Range range) { return range.has(j); }));
+  }
+
+  std::int64_t relative_entry(std::int64_t j) const {
+    const auto [table, entries, origin] = p.relative_bias;
+    return h * entries + std::max<std::int64_t>(0, std::min(origin + j - i, entries - 1));
   }
 
   double capped_score(std::int64_t j) const {
@@ -48,12 +57,13 @@ struct Query {
   }
 
   /// The keys' weights, then the sink's.
-  std::vector<double> weights() const {
+  std::vector<double> weights(double& lse) const {
     std::vector<double> scores(p.keys + 1, -kInfinity);
     for (std::int64_t j = 0; j < p.keys; ++j) {
       if (sees(j)) {
         const auto distance = static_cast<double>(std::abs(i + p.query_offset - j));
-        scores[j] = stored(capped_score(j) + (p.bias ? value_at(p.bias, b, h, i, j) : 0) -
+        scores[j] = stored(capped_score(j) + (p.bias ? value_at(p.bias, b, h, i, j) : 0) +
+                           (p.relative_bias ? p.relative_bias.table[relative_entry(j)] : 0) -
                            (p.alibi != nullptr ? p.alibi[h] * distance : 0));
       }
     }
@@ -63,6 +73,7 @@ struct Query {
     for (double& score : scores) {
       sum += score = score == -kInfinity ? 0 : std::exp(score - max);
     }
+    lse = comparable(max + std::log(sum));
     for (double& score : scores) {
       score = sum == 0 ? 0 : stored(score / sum);
     }
@@ -76,12 +87,13 @@ struct Query {
     return static_cast<std::int32_t>(x) < p.dropout.threshold() ? 0 : 1 / (1 - p.dropout.rate);
   }
 
-  void add_to(Expected& e, const Input& grad_out, const Strides& bias_strides) const {
+  void add_to(Expected& e, const Case& drawn) const {
+    const Input& grad_out = drawn.grad_out;
     const std::int64_t row = p.row_index(b, h, i);
     const std::int64_t first_key = (b * p.kv_heads + g()) * p.keys;
-    const std::vector<double> weight = weights();
+    const std::vector<double> weight = weights(e.lse[row]);
     std::vector<double> grad_weight(p.keys);
-    double delta = 0;
+    double delta = drawn.grad_lse != nullptr ? -drawn.grad_lse[row] : 0;
     for (std::int64_t j = 0; j < p.keys; ++j) {
       const double kept = dropout_factor(j);
       for (std::int64_t c = 0; weight[j] != 0 && c < p.value_width; ++c) {
@@ -100,7 +112,10 @@ struct Query {
         continue;
       }
       double grad = stored(weight[j] * (grad_weight[j] - delta));
-      e.grad_bias[bias_strides.offset(b, h, i, j)] += grad;
+      e.grad_bias[broadcasting(drawn.bias_sizes).offset(b, h, i, j)] += grad;
+      if (p.relative_bias) {
+        e.grad_relative_bias[relative_entry(j)] += grad;
+      }
       grad *= p.scale * (p.softcap == 0 ? 1 : 1 - std::pow(capped_score(j) / p.softcap, 2));
       for (std::int64_t c = 0; c < p.key_width; ++c) {
         e.grad_q[row * p.key_width + c] += grad * value_at(p.k, b, g(), j, c);
@@ -137,8 +152,8 @@ double rounded(Element type, double value) {
   return std::ldexp(std::nearbyint(std::ldexp(value, -last_place)), last_place);
 }
 
-Expected solve(const Problem& problem, const Input& grad_out, const Strides& bias_strides,
-               std::int64_t bias_size, Element type) {
+Expected solve(const Case& drawn, Element type) {
+  const Problem& problem = drawn.p;
   const std::int64_t rows = problem.batch * problem.heads * problem.queries;
   const std::int64_t keys = problem.batch * problem.kv_heads * problem.keys;
   Expected expected;
@@ -147,11 +162,13 @@ Expected solve(const Problem& problem, const Input& grad_out, const Strides& bia
   expected.grad_k.resize(keys * problem.key_width);
   expected.grad_v.resize(keys * problem.value_width);
   expected.grad_sinks.resize(rows);
-  expected.grad_bias.resize(bias_size);
+  expected.grad_bias.resize(count(drawn.bias_sizes));
+  expected.grad_relative_bias.resize(problem.heads * problem.relative_bias.entries);
+  expected.lse.resize(rows);
   for (std::int64_t b = 0; b < problem.batch; ++b) {
     for (std::int64_t h = 0; h < problem.heads; ++h) {
       for (std::int64_t i = 0; i < problem.queries; ++i) {
-        Query{problem, b, h, i, type}.add_to(expected, grad_out, bias_strides);
+        Query{problem, b, h, i, type}.add_to(expected, drawn);
       }
     }
   }

@@ -3,15 +3,19 @@
 
 #include <vector>
 
-#include "kernel/problem.h"
+#include "kernel/case.h"
 
 namespace headwise::kernel::test {
 
 /// Dense arrays, in the shapes that `Problem` gives.
 struct Expected {
   std::vector<double> out, grad_q, grad_k, grad_v, grad_sinks;
-  std::vector<double> grad_bias;  // laid out by `bias_strides`
+  std::vector<double> grad_bias;  // laid out as the case's `bias_sizes`
+  std::vector<double> grad_relative_bias, lse;
 };
+
+/// A log-sum-exp in a form that can be subtracted: an arbitrary number stands for -inf.
+inline double comparable(double lse) { return lse == -INFINITY ? -7 : lse; }
 
 double value_at(const Input& array, std::int64_t b, std::int64_t h, std::int64_t i, std::int64_t j);
 
@@ -19,7 +23,6 @@ double value_at(const Input& array, std::int64_t b, std::int64_t h, std::int64_t
 double rounded(Element type, double value);
 
 /// With a 16-bit `type`, this is the formula computed in that type: each step's result is rounded.
-Expected solve(const Problem& problem, const Input& grad_out, const Strides& bias_strides,
-               std::int64_t bias_size, Element type = Element::Float32);
+Expected solve(const Case& drawn, Element type = Element::Float32);
 
 }  // namespace headwise::kernel::test

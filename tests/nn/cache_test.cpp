@@ -27,8 +27,10 @@ TEST_P(Cache, EveryChunkingEqualsTheFullPass) {
   const at::Tensor bias = random({1, 4, kLength, kLength});
   for (const std::optional<std::int64_t> window : {std::optional<std::int64_t>(), {1}, {3}}) {
     MultiHeadAttention module = make(window ? RotaryPairing::Adjacent : RotaryPairing::SplitHalves);
-    AttentionOptions call = causal().window(window).alibi(random({4}));
-    const at::Tensor expected = module(x, call.key_mask(real).bias(bias));
+    AttentionOptions call =
+        causal().window(window).alibi(random({4})).relative_bias(random({4, 5}));
+    const at::Tensor ranges = window_ranges(kLength, 2, 3, device());
+    const at::Tensor expected = module(x, call.key_mask(real).bias(bias).key_ranges(ranges));
 
     for (unsigned cuts = 1U << (kLength - 1); cuts < 1U << kLength; ++cuts) {
       KeyValueCache cache = module->make_cache(KeyValueCacheOptions(3, 2).window(window));
@@ -38,7 +40,8 @@ TEST_P(Cache, EveryChunkingEqualsTheFullPass) {
         }
         const std::int64_t begin = cache.length();
         call.key_mask(begin < 5 ? real.slice(1, begin, end) : at::Tensor());
-        call.bias(bias.slice(2, begin, end).slice(3, 0, end));
+        call.bias(bias.slice(2, begin, end).slice(3, 0, end))
+            .key_ranges(ranges.slice(2, begin, end));
         ASSERT_TRUE(
             close(module(x.slice(1, begin, end), cache, call), expected.slice(1, begin, end)))
             << "cuts " << cuts << ", window " << window.value_or(0);

@@ -39,9 +39,17 @@ TEST_P(Modules, BothFormsAgreeUnderEveryOption) {
       Options(12, 3), Options(10, 3).d_k(4).d_v(7).bias(false), Options(12, 3).kdim(5).vdim(9),
       Options(12, 3).num_kv_heads(1).qk_norm(true).rotary(RotaryOptions())};
   const std::vector<AttentionOptions> calls{
-      options(), options().causal(true).window(3).softcap(2).scale(0.7).query_offset(1),
+      options(),
+      options().causal(true).window(3).softcap(2).scale(0.7).query_offset(1),
       options().mask(random({2, 6, 6}) > 0).bias(random({1, 3, 6, 6})).sinks(random({3})),
-      options().key_mask(random({2, 6}) > -1).alibi(random({3}))};
+      options().key_mask(random({2, 6}) > -1).alibi(random({3})),
+      options()
+          .key_ranges((random({1, 3, 6, 2, 2}) * 4).to(at::kLong))
+          .relative_bias(random({3, 5})),
+      options().key_ranges((random({2, 6, 2, 2}) * 4).to(at::kLong)).key_mask(random({2, 6}) > -1),
+      options()
+          .segments((random({2, 6}) > 0).cumsum(1))
+          .query_segments((random({2, 6}) > 0).cumsum(1))};
   for (const Options& shape : shapes) {
     MultiHeadAttention fused = make(shape);
     fused->set_head_gate(floats({1, 0, 0.5}));
@@ -60,7 +68,7 @@ TEST_P(Modules, BothFormsAgreeUnderEveryOption) {
       EXPECT_TRUE(close(fused->weights(x[0], x[1], call), per_head->weights(x[0], x[1], call)));
     }
     if (fused->options.kdim() == shape.d_model()) {
-      const auto packed = AttentionOptions(calls.back()).segments((random({2, 6}) > 0).cumsum(1));
+      const auto packed = AttentionOptions(calls[3]).segments((random({2, 6}) > 0).cumsum(1));
       EXPECT_TRUE(close(fused(x[0], packed), per_head(x[0], packed)));
     }
   }

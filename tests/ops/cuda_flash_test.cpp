@@ -19,7 +19,7 @@ TEST_P(CudaFlash, MatchesFloat64ForRandomShapesStridesAndOptions) {
     RandomCase c(seed, device(), seed % 10 == 0 ? 200 : 70,
                  seed % 2 == 0 ? at::kHalf : at::kBFloat16);
     c.options.backend(Backend::Flash);
-    c.check(attention);
+    c.check(seed % 3 == 0 ? attention_and_lse : attention);
     if (seed % 8 == 2) {
       c.check(tangent_of_attention);
     }

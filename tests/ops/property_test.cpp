@@ -38,7 +38,7 @@ TEST_P(Properties, MatchFloat64ForRandomShapesStridesTypesAndOptions) {
     if (device().is_cuda() && GetParam().backend == Backend::Torch) {
       c.options.dropout(0);  // a GPU kernel draws its own pattern
     }
-    c.check(attention);
+    c.check(seed % 3 == 0 ? attention_and_lse : attention);
   }
 }
 
@@ -48,7 +48,8 @@ TEST_P(Properties, GiveTangentsThatMatchFloat64) {
     RandomCase c(seed, device(), seed % 20 == 0 ? 1200 : 60,
                  seed % 4 == 3 ? at::kHalf : at::kFloat);
     c.options.backend(GetParam().backend);
-    c.check(tangent_of_attention);  // with its gradients, which are second derivatives
+    // With its gradients, which are second derivatives.
+    c.check(seed % 3 == 0 ? tangent_with_lse : tangent_of_attention);
   }
 }
 
@@ -79,13 +80,14 @@ TEST(Reference, MatchesFiniteDifferences) {
   for (const unsigned seed : sampled_seeds(100)) {
     const RandomCase c(seed, at::kCPU, 7, at::kDouble);
     const std::vector<at::Tensor> inputs = c.trainables();
-    const auto results = with_gradients(c.run(attention), c.grad_out, inputs);
+    const auto attend = seed % 3 == 0 ? attention_and_lse : attention;
+    const auto results = with_gradients(c.run(attend), c.grad_out, inputs);
     const torch::NoGradGuard no_grad;
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       const at::Tensor direction = at::randn_like(inputs[i]);
       const auto loss_after = [&](double step) {
         inputs[i].add_(direction, step);
-        const at::Tensor loss = (c.run(attention) * c.grad_out).sum();
+        const at::Tensor loss = (c.run(attend) * c.grad_out).sum();
         inputs[i].sub_(direction, step);
         return loss;
       };

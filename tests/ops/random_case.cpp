@@ -70,9 +70,24 @@ void RandomCase::draw_options(const Sizes& n, at::ScalarType type) {
       [&] { options.sinks((uniform({n.heads}) * 4).to(type).requires_grad_()); },
       [&] { options.dropout(0.3); },
       [&] {
-        if (n.queries == n.keys) {
-          options.segments((uniform({n.batch, n.keys}) < 4.0 / n.keys).cumsum(1) % 3);
+        const auto numbers = [&](std::int64_t length) {
+          return (uniform({n.batch, length}) * length < 4).cumsum(1) % 3;
+        };
+        options.segments(numbers(n.keys));
+        if (n.queries != n.keys || one_in(2)) {
+          options.query_segments(numbers(n.queries));
         }
+      },
+      [&] {
+        const at::Tensor edges = uniform({one_in(2) ? 1 : n.batch, one_in(2) ? 1 : n.heads,
+                                          one_in(2) ? 1 : n.queries, draw(1, 3), 2});
+        const at::Tensor slide = at::arange(n.queries, device_).view({-1, 1, 1}) * draw(0, 1);
+        options.key_ranges(
+            ((edges * 1.5 - 0.5) * n.keys + slide).to(one_in(2) ? at::kLong : at::kInt));
+      },
+      [&] {
+        const at::Tensor table = uniform({2 * draw(0, one_in(2) ? 4 : n.keys) + 1, n.heads}) * 3;
+        options.relative_bias(table.to(type).t().requires_grad_(!one_in(3)));
       }};
   for (const auto& choose : choices) {
     if (one_in(4)) {
@@ -82,7 +97,7 @@ void RandomCase::draw_options(const Sizes& n, at::ScalarType type) {
 }
 
 std::vector<at::Tensor> RandomCase::trainables() const {
-  std::vector<at::Tensor> all{q, k, v, options.bias(), options.sinks()};
+  std::vector<at::Tensor> all{q, k, v, options.bias(), options.sinks(), options.relative_bias()};
   std::erase_if(all, [](const at::Tensor& x) { return !x.defined() || !x.requires_grad(); });
   return all;
 }
@@ -94,8 +109,8 @@ at::Tensor RandomCase::run(const Attend& attend) const {
 
 void RandomCase::check(const Attend& attend) const {
   RandomCase exact = *this;
-  for (at::Tensor* x :
-       {&exact.q, &exact.k, &exact.v, &exact.options.bias(), &exact.options.sinks()}) {
+  for (at::Tensor* x : {&exact.q, &exact.k, &exact.v, &exact.options.bias(), &exact.options.sinks(),
+                        &exact.options.relative_bias()}) {
     if (x->defined()) {
       *x = x->detach().to(at::kDouble).requires_grad_(x->requires_grad());
     }
@@ -121,16 +136,38 @@ void RandomCase::check(const Attend& attend) const {
   }
 }
 
-at::Tensor tangent_of_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
-                                AttentionOptions options) {
+at::Tensor attention_and_lse(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                             const AttentionOptions& options) {
+  const auto [output, lse] = attention_with_lse(q, k, v, options);
+  return (output + lse.masked_fill(lse.isneginf(), 1).sin().unsqueeze(-1)).to(output.dtype());
+}
+
+namespace {
+
+at::Tensor tangent_of(const RandomCase::Attend& attend, const at::Tensor& q, const at::Tensor& k,
+                      const at::Tensor& v, AttentionOptions& options) {
   const auto level = static_cast<std::int64_t>(torch::autograd::forward_ad::enter_dual_level());
   const auto leave =
       c10::make_scope_exit([&] { torch::autograd::forward_ad::exit_dual_level(level); });
   const auto dual = [&](const at::Tensor& x) {
     return x.defined() ? at::_make_dual(x.contiguous(), x.cos(), level) : x;
   };
-  options.bias(dual(options.bias())).sinks(dual(options.sinks()));
-  return std::get<1>(at::_unpack_dual(attention(dual(q), dual(k), dual(v), options), level));
+  options.bias(dual(options.bias()))
+      .sinks(dual(options.sinks()))
+      .relative_bias(dual(options.relative_bias()));
+  return std::get<1>(at::_unpack_dual(attend(dual(q), dual(k), dual(v), options), level));
+}
+
+}  // namespace
+
+at::Tensor tangent_of_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                                AttentionOptions options) {
+  return tangent_of(attention, q, k, v, options);
+}
+
+at::Tensor tangent_with_lse(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                            AttentionOptions options) {
+  return tangent_of(attention_and_lse, q, k, v, options);
 }
 
 }  // namespace headwise::test

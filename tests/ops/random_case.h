@@ -20,7 +20,7 @@ class RandomCase {
   /// The given sizes, with no option.
   RandomCase(const Sizes& sizes, at::Device device, at::ScalarType type = at::kFloat);
 
-  /// The inputs that get a gradient: q, k, v, and perhaps bias and sinks.
+  /// The inputs that get a gradient: q, k, v, and perhaps the biases and sinks.
   std::vector<at::Tensor> trainables() const;
   /// Runs `attend` with the same dropout seed each time.
   at::Tensor run(const Attend& attend) const;
@@ -41,8 +41,14 @@ class RandomCase {
   at::Device device_;
 };
 
-/// The output's tangent as each trainable input moves along its own cosine.
+/// The output plus the sine of each query's log-sum-exp, so that both count in every check.
+at::Tensor attention_and_lse(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                             const AttentionOptions& options);
+
+/// The tangent of `attention`, or of that, as each trainable input moves along its own cosine.
 at::Tensor tangent_of_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
                                 AttentionOptions options);
+at::Tensor tangent_with_lse(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                            AttentionOptions options);
 
 }  // namespace headwise::test

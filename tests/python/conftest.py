@@ -5,6 +5,8 @@ import fcntl
 import json
 import os
 import random
+import socket
+import sys
 from pathlib import Path
 
 import forked
@@ -64,6 +66,16 @@ def probe(*arguments, **options):
 def stand_in(*arguments, **options):
     """The program on the stand-in for CUDA. Nothing that it does is a result from a GPU."""
     return run(STAND_IN, *arguments, **options)
+
+
+def torchrun(script, *arguments):
+    """What a Python script prints in two processes."""
+    with socket.socket() as finder:
+        finder.bind(("127.0.0.1", 0))
+        port = finder.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command = [*launcher, f"--master-port={port}", script, *arguments]
+    return run(sys.executable, *command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
 
 
 def losses(directory):

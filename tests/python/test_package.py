@@ -1,13 +1,11 @@
 """The Python package, as a whole, and its functions."""
 
 import math
-import os
 import shutil
-import socket
 import sys
 
 import pytest
-from conftest import ROOT, run
+from conftest import ROOT, run, torchrun
 
 torch = pytest.importorskip("torch")
 import _headwise_launcher as launcher  # noqa: E402
@@ -73,12 +71,7 @@ def test_autocast_checkpointing_and_second_derivatives():
 def test_two_processes_give_the_gradients_of_one(tmp_path):
     import distributed_step
 
-    with socket.socket() as finder:
-        finder.bind(("127.0.0.1", 0))
-        port = finder.getsockname()[1]
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    script = [f"--master-port={port}", distributed_step.__file__, tmp_path / "gradients"]
-    run(sys.executable, *launcher, *script, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
+    torchrun(distributed_step.__file__, tmp_path / "gradients")
     module, batch = distributed_step.module_and_batch()
     assert_close(
         torch.load(tmp_path / "gradients"), distributed_step.gradients(module, batch), 1e-7

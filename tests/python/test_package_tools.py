@@ -49,13 +49,8 @@ def in_onnx_runtime(model, x, shapes, path):
 @pytest.mark.parametrize("seed", range(14))
 def test_any_call_is_exported_as_its_formula(seed):
     case = Case(seed, "auto", torch.float32, dropout=False)
-
-    def attend(x):
-        function = headwise.attention_weights if case.gives_weights else headwise.attention
-        return function(**{n: t for n, t in x.items() if n != "v" or not case.gives_weights})
-
     inputs = {**case.inputs, **case.options}
-    exported = decomposed(Calling(attend), inputs, strict=seed % 2 == 0)
+    exported = decomposed(Calling(lambda x: case.call(**x)), inputs, strict=seed % 2 == 0)
     assert_close(exported(inputs), case.exact({}))
 
 
@@ -82,6 +77,7 @@ def test_exported_dropout_still_drops():
 def _every_option(x, module):
     tensors = {"bias": x @ x.mT, "alibi": torch.tensor([0.5, 0.1]), "sinks": x[0, 0, :2]}
     masks = {"key_mask": x[..., 0] > -1, "segments": (x[..., 1] > 0).long(), "mask": x @ x.mT > -2}
+    tensors |= {"relative_bias": x[0, :2, :5], "key_ranges": (x * 5).long().unflatten(2, (4, 2))}
     return module(x, scale=0.7, softcap=3.0, **tensors, **masks)
 
 

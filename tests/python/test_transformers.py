@@ -160,7 +160,7 @@ def test_a_mask_that_is_not_recognized_is_built_in_full():
         masking.and_masks(causal, lambda b, h, i, j: j % 2 == 0),
         masking.or_masks(causal, packed),
         masking.sliding_window_overlay(3),
-        masking.chunked_causal_mask_function(4, torch.zeros(3, dtype=torch.long)),
+        masking.or_masks(causal, masking.blockwise_overlay(PACKED % 2)),  # in pieces
         masking.and_masks(remapped(causal, PACKED.flip(1)), packed),
         remapped(causal, PACKED),
     ]
@@ -169,6 +169,22 @@ def test_a_mask_that_is_not_recognized_is_built_in_full():
         mask = make(3, 11, 11, mask_function=function)
         assert type(mask) is torch.Tensor
         assert mask.equal(masking.eager_mask(3, 11, 11, mask_function=function))
+
+
+@pytest.mark.parametrize(("queries", "keys", "forgotten"), [(11, 11, 0), (3, 11, 0), (2, 7, 4)])
+def test_chunks_and_images_become_options(queries, keys, forgotten, calls):
+    images = torch.tensor([[0, 0, 0, -1, -1, 1, 1, 2, 2, 2, 2], [-1] * 11, [-1] * 8 + [5, 5, -1]])
+    functions = [masking.chunked_causal_mask_function(4, (LEFT_PADDED == 0).sum(1))]
+    for text in (masking.causal_mask_function, masking.sliding_window_causal_mask_function(3)):
+        functions.append(masking.or_masks(text, masking.blockwise_overlay(images)))
+    q, k = torch.randn(3, 2, queries, 4), torch.randn(3, 2, keys, 4)
+    for function in functions:
+        given = {"q_offset": 11 - queries, "kv_offset": forgotten, "mask_function": function}
+        mask = masking.ALL_MASK_ATTENTION_FUNCTIONS["headwise"](3, queries, keys, **given)
+        output, _ = transformers.AttentionInterface()["headwise"](torch.nn.Module(), q, k, k, mask)
+        scores = q @ k.mT / 2 + masking.eager_mask(3, queries, keys, **given)
+        torch.testing.assert_close(output.transpose(1, 2), scores.softmax(-1) @ k)
+    assert not set().union(*calls) & {"mask", "bias"}
 
 
 def test_a_mask_that_a_model_changes_is_used_as_changed():

@@ -20,8 +20,8 @@ pytestmark = pytest.mark.filterwarnings("error:There is a performance drop")
 BACKENDS = [("flash", torch.float32), ("torch", torch.float32), ("auto", torch.float64)]
 
 
-def exact_weights(q, k, bias=None, sinks=None, scale=None, softcap=None, **options):
-    """The math backend takes the scores as its mask, and a sink as one more key."""
+def exact_scores(q, k, bias=None, sinks=None, scale=None, softcap=None, **options):
+    """With a sink as one more key."""
     heads, queries, keys = q.shape[1], q.shape[2], k.shape[2]
     scores = q @ k.repeat_interleave(heads // k.shape[1], 1).mT * (scale or q.shape[3] ** -0.5)
     scores = scores if softcap is None else softcap * (scores / softcap).tanh()
@@ -36,15 +36,25 @@ def exact_weights(q, k, bias=None, sinks=None, scale=None, softcap=None, **optio
     if "key_mask" in options:
         visible = visible & options["key_mask"][:, None, None]
     if "segments" in options:
-        visible = visible & (
-            options["segments"][:, None, :, None] == options["segments"][:, None, None]
-        )
+        of_queries = options.get("query_segments", options["segments"])
+        visible = visible & (of_queries[:, None, :, None] == options["segments"][:, None, None])
+    if "key_ranges" in options:
+        (begins, ends), j = options["key_ranges"][..., None].unbind(4), torch.arange(keys)
+        visible = visible & ((begins <= j) & (j < ends)).any(3)
+    if "relative_bias" in options:
+        reach = options["relative_bias"].shape[1] // 2
+        scores = scores + options["relative_bias"][:, (-back).clamp(-reach, reach) + reach]
     scores = torch.where(visible, scores, -math.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks[:, None, None].expand_as(scores[..., :1])], -1)
-    identity = torch.eye(scores.shape[-1], dtype=q.dtype)
+    return scores
+
+
+def exact_weights(scores):
+    """The math backend takes the scores as its mask."""
+    identity = torch.eye(scores.shape[-1], dtype=scores.dtype)
     with sdpa_kernel(SDPBackend.MATH):
-        return pytorch_attention(torch.zeros_like(scores), identity, identity, scores)[..., :keys]
+        return pytorch_attention(torch.zeros_like(scores), identity, identity, scores)
 
 
 class Case:
@@ -64,21 +74,26 @@ class Case:
             "softcap": 1.5,
             "mask": torch.rand(scores) > 0.3,
             "key_mask": torch.rand(b, keys) > 0.3,
-            "segments": torch.randint(2, (b, keys)) if keys == queries else None,
+            "segments": torch.randint(2, (b, keys)),
+            "key_ranges": torch.randint(-1, keys + 2, (*scores[:2], queries, 3, 2)),
+            "relative_bias": torch.randn(h, draw.choice([1, 5, 41])),
             "alibi": torch.rand(h),
             "bias": torch.randn(scores),
             "sinks": torch.randn(h),
             "dropout": 0.3 if dropout else None,
         }
         self.options = {n: x for n, x in options.items() if draw.random() < 0.4 and x is not None}
+        if "segments" in self.options and (keys != queries or draw.random() < 0.5):
+            self.options["query_segments"] = torch.randint(2, (b, queries))
+        trained = [n for n in ("bias", "sinks", "relative_bias") if n in self.options]
         self.inputs = {
             "q": torch.randn(b, queries, h, 2).transpose(1, 2),
             "k": torch.randn(b, g, keys, 2),
             "v": torch.randn(b, g, keys, 3),
-            **{n: self.options.pop(n) for n in ("bias", "sinks") if n in self.options},
+            **{n: self.options.pop(n) for n in trained},
         }
         self.backend, self.dtype, self.gives_weights = backend, dtype, seed % 7 == 6
-        self.kept = 1
+        self.kept, self.gives_lse = 1, seed % 3 == 1
         if "dropout" in self.options and not self.gives_weights:
             # With equal scores and V = I, the output shows which weights are dropped.
             zeros, identity = torch.zeros(b, h, queries, keys), torch.eye(keys).expand(b, h, -1, -1)
@@ -89,19 +104,27 @@ class Case:
 
     def ours(self, x):
         x = {**self.options, **cast(self.inputs, self.dtype), **x, "backend": self.backend}
-        q, k, v = x.pop("q"), x.pop("k"), x.pop("v")
         torch.manual_seed(1)
+        return self.call(**x)
+
+    def call(self, q, k, v, **x):
         if self.gives_weights:
             return headwise.attention_weights(q, k, **x)
+        if self.gives_lse:
+            output, lse = headwise.attention_with_lse(q, k, v, **x)
+            return output + lse.masked_fill(lse.isneginf(), 0)[..., None]
         return headwise.attention(q, k, v, **x)
 
     def exact(self, x):
         x = {**self.options, **cast(self.inputs, torch.float64), **x}
         v = x.pop("v")
-        weights = exact_weights(**x)
+        scores = exact_scores(**x)
+        weights = exact_weights(scores)[..., : v.shape[2]]
         if self.gives_weights:
             return weights
-        return weights * self.kept @ v.repeat_interleave(weights.shape[1] // v.shape[1], 1)
+        output = weights * self.kept @ v.repeat_interleave(weights.shape[1] // v.shape[1], 1)
+        sums = scores.exp().sum(-1, keepdim=True)
+        return output + (sums + (sums == 0)).log() if self.gives_lse else output
 
     def check(self, transform, *arguments):
         actual = transform(self.ours, *cast(arguments, self.dtype))
@@ -316,18 +339,19 @@ def test_a_long_tangent_needs_no_matrix_of_scores():
 
 
 def test_the_operators_pass_opcheck():
-    shapes = (2, 4, 5, 8), (2, 2, 7, 8), (2, 2, 7, 3), (1, 1, 5, 7), 4
+    shapes = (2, 4, 5, 8), (2, 2, 7, 8), (2, 2, 7, 3), (1, 1, 5, 7), 4, (4, 3)
     inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
     operators = torch.ops.headwise
     torch.library.opcheck(operators.attention, inputs, {"causal": True, "window": 3})
     torch.library.opcheck(operators.attention, inputs[:2])
     for backend in ("flash", "torch"):
-        call = [*inputs, *[None] * 4, torch.tensor(7), None, True, None, 3, 2.0, 0.2, backend]
+        call = [*inputs, *[None] * 6, torch.tensor(7), None, True, None, 3, 2.0, 0.2, backend]
+        call.append(backend == "flash")  # with the log-sum-exp
         torch.library.opcheck(operators._attention_forward, call)
         results = [each.detach() for each in operators._attention_forward(*call)]
-        wanted = [True, False, True, True, True]
+        wanted = [True, False, True, True, True, True]
         torch.library.opcheck(operators._attention_backward, [*call, *results, results[0], wanted])
-        torch.library.opcheck(operators._attention_tangent, [*call, *inputs[:4], None])
+        torch.library.opcheck(operators._attention_tangent, [*call, *inputs[:4], None, None])
 
 
 def test_compiled_code_runs_each_pass_once_at_any_length():

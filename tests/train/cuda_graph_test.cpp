@@ -29,10 +29,16 @@ TEST_P(CudaGraphs, CaptureAttentionWithAnyOptionAndFollowItsInputs) {
   const at::Tensor x = random({1, 2, length, 8}).to(at::kHalf).requires_grad_();
   const at::Tensor segments = at::zeros({1, length}, at::device(device()).dtype(at::kLong));
   const at::Tensor real = segments == 0;
+  const at::Tensor ranges = at::zeros({1, 1, length, 2, 2}, segments.options());
   const AttentionOptions causal = options().causal(true);
   for (const AttentionOptions& with :
        {AttentionOptions(causal).window(40), AttentionOptions(causal).key_mask(real),
         AttentionOptions(causal).segments(segments),
+        options()
+            .key_ranges(ranges)
+            .relative_bias(random({2, 9}))
+            .segments(segments)
+            .query_segments(segments),
         AttentionOptions(causal).segments(segments).alibi(floats({0.1, 0.2})).softcap(3)}) {
     const auto both_passes = [&] {
       return at::stack(with_gradients(attention(x, x, x, with), x.detach(), {x}));
@@ -42,6 +48,7 @@ TEST_P(CudaGraphs, CaptureAttentionWithAnyOptionAndFollowItsInputs) {
     graph();
     x.detach().normal_();
     segments.copy_((random({1, length}) > 2).cumsum(1));
+    ranges.random_(length);
     real.copy_(random({1, length}) > -1);
     graph();
     const at::Tensor expected = both_passes();

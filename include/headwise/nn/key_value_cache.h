@@ -35,8 +35,8 @@ class KeyValueCache {
   /// Appends `k` [B,G,L,D] and `v` [B,G,L,Dv], and attends from `q` [B,H,L,D] to all tokens.
   ///
   /// `key_mask` is [B,L], for the new tokens alone, and is remembered. `mask` and `bias` span
-  /// all `length() + L` keys. `segments` and `query_offset` are refused, and so are keys that
-  /// require a gradient. After an error the cache is as it was.
+  /// all `length() + L` keys, and `key_ranges` count them. `segments` and `query_offset` are
+  /// refused, and so are keys that require a gradient. After an error the cache is as it was.
   at::Tensor attend(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
                     const AttentionOptions& call = {});
 

@@ -29,7 +29,7 @@ std::string_view backend_name(Backend backend);
 /// The reverse of `backend_name`. Throws for any other word.
 Backend parse_backend(std::string_view name);
 
-/// All options combine, on every backend, in this order: scale, softcap, add `bias` and ALiBi,
+/// All options combine, on every backend, in this order: scale, softcap, add the biases and ALiBi,
 /// hide keys, softmax (with the sink), dropout, weighted sum. Query `i` stands at position
 /// `p = i + query_offset`.
 struct AttentionOptions {
@@ -46,10 +46,17 @@ struct AttentionOptions {
   TORCH_ARG(at::Tensor, mask);
   /// Bool [B,S], true = a real token. What padding holds reaches no output or gradient.
   TORCH_ARG(at::Tensor, key_mask);
-  /// Integer [B,S], with L = S. A token sees only the tokens that have its own number.
+  /// Integer [B,S]. A query sees only the keys that have its own number.
   TORCH_ARG(at::Tensor, segments);
+  /// Integer [B,L]: the queries' numbers. Without it they are the keys', which needs L = S.
+  TORCH_ARG(at::Tensor, query_segments);
+  /// Integer [B,H,L,R,2], where B and H may be 1. Query `i` may see key `j` if `begin <= j < end`
+  /// in any of its R ranges, which may hold any numbers. patterns.h builds the usual ones.
+  TORCH_ARG(at::Tensor, key_ranges);
   /// Float, shaped like `mask`, added to the scores; -inf hides a key. Gets a gradient.
   TORCH_ARG(at::Tensor, bias);
+  /// Float [H,2N+1]; adds the entry `clamp(j - p, -N, N) + N`. Gets a gradient.
+  TORCH_ARG(at::Tensor, relative_bias);
   /// Constant slopes [H]; adds `-slope * abs(p - j)`.
   TORCH_ARG(at::Tensor, alibi);
   /// Scores become `softcap * tanh(score / softcap)`.
@@ -84,6 +91,21 @@ at::Tensor attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor&
 /// No fast kernel keeps this matrix, so every backend takes it from the reference.
 at::Tensor attention_weights(const at::Tensor& q, const at::Tensor& k,
                              const AttentionOptions& options = {});
+
+struct AttentionWithLse {
+  at::Tensor output;  ///< [B,H,L,Dv]
+  /// [B,H,L], in float32 or float64: the log of the softmax's denominator, before dropout. A sink
+  /// counts as a key. It is -inf where a query sees none.
+  at::Tensor lse;
+};
+
+/// `attention`, and each query's log-sum-exp. Both are differentiable.
+AttentionWithLse attention_with_lse(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                                    const AttentionOptions& options = {});
+
+/// From the results of the same queries over disjoint keys to their result over all those keys.
+/// Give any `sinks` to just one part.
+AttentionWithLse merge_attention(const std::vector<AttentionWithLse>& parts);
 
 struct BackendChoice {
   struct Refusal {

@@ -14,7 +14,7 @@ constexpr int kChunk = 8;
 
 /// The options that a variant takes.
 enum class Options : std::uint8_t {
-  Plain,    // a positive scale, `causal`, `window`, `key_mask` and `segments`
+  Plain,    // a positive scale, `causal`, `window`, `key_mask` and both kinds of segments
   Dropout,  // those, and always dropout
   All,
 };
@@ -22,11 +22,41 @@ enum class Options : std::uint8_t {
 /// Only `Options::All` scales scores before their maximum, so the others need an ordinary scale.
 inline Options options_of(const Problem& p) {
   if (p.scale < 0x1p-64F || p.scale > 0x1p64F ||
-      !p.features.are_within({Feature::KeyMask, Feature::Segments, Feature::Dropout})) {
+      !p.features.are_within({Feature::KeyMask, Feature::Segments, Feature::QuerySegments,
+                              Feature::Dropout, Feature::Lse})) {
     return Options::All;
   }
   return p.dropout ? Options::Dropout : Options::Plain;
 }
+
+/// What a `Normalizer`'s maximum must be multiplied by to be a score.
+inline float scale_of_maxima(const Problem& p) {
+  return options_of(p) == Options::All ? 1 : p.scale;
+}
+
+/// The shape of the table in which range_tiles.h notes each square of queries and keys.
+struct RangeTiles {
+  static constexpr std::int64_t kSide = 64;
+
+  constexpr explicit RangeTiles(const Problem& p)
+      : batch(p.key_ranges.strides.batch == 0 ? 1 : p.batch),
+        heads(p.key_ranges.strides.head == 0 ? 1 : p.heads),
+        of_queries(divide_up(p.queries, kSide)),
+        of_keys(divide_up(p.keys, kSide)) {}
+
+  constexpr std::int64_t rows() const { return batch * heads * of_queries; }
+  constexpr std::int64_t size() const { return rows() * of_keys; }
+  constexpr std::int64_t index(std::int64_t b, std::int64_t h, std::int64_t row,
+                               std::int64_t column) const {
+    return (((batch == 1 ? 0 : b) * heads + (heads == 1 ? 0 : h)) * of_queries + row) * of_keys +
+           column;
+  }
+
+  std::int64_t batch;
+  std::int64_t heads;
+  std::int64_t of_queries;
+  std::int64_t of_keys;
+};
 
 /// An array that the kernel writes, in the type of the queries.
 struct Rows {
@@ -38,7 +68,7 @@ struct Rows {
 struct alignas(16) QueryTerms {
   float max = 0;
   float inverse_sum = 0;
-  float delta = 0;  // the dot product of the query's output and that output's gradient
+  float delta = 0;  // output . its gradient, less the gradient of the log-sum-exp
 };
 
 struct Arguments {
@@ -46,15 +76,18 @@ struct Arguments {
   const std::int64_t* seed = nullptr;  // of dropout; the host never reads it
   Rows out;                            // [B,H,L,Dv]; the backward pass reads it
   Normalizer* normalizers = nullptr;   // [B,H,L]; the same
+  Visibility* range_tiles = nullptr;   // with `key_ranges`: room for a table of `RangeTiles`
 
   // For the backward pass.
   Input grad_out;
+  const float* grad_lse = nullptr;  // optional; [B,H,L]
   Rows grad_q;
   Rows grad_k;
   Rows grad_v;
-  Output grad_bias;               // optional; zeroed by the caller; summed along zero strides
-  float* grad_sinks = nullptr;    // optional; [B,H,L], for the caller to sum over B and L
-  QueryTerms* scratch = nullptr;  // [B,H,L]
+  Output grad_bias;                     // optional; zeroed by the caller; summed along zero strides
+  float* grad_sinks = nullptr;          // optional; [B,H,L], for the caller to sum over B and L
+  float* grad_relative_bias = nullptr;  // optional; zeroed by the caller; shaped like the table
+  QueryTerms* scratch = nullptr;        // [B,H,L]
 };
 
 /// False where nvcc has not compiled the kernel; the passes then throw.

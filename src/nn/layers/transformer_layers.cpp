@@ -132,10 +132,11 @@ class Stream : public Sublayers {
 
 /// The options of cross-attention for tokens that come after `earlier` others.
 AttentionOptions continued(AttentionOptions call, std::int64_t earlier) {
-  TORCH_CHECK(call.query_offset() || !(call.causal() || call.window() || call.alibi().defined()),
-              kDecoderName,
-              ": with a cache, causal, window and alibi in cross-attention need a query_offset, "
-              "since its default depends on the sequence's final length");
+  const bool uses_positions =
+      call.causal() || call.window() || call.alibi().defined() || call.relative_bias().defined();
+  TORCH_CHECK(call.query_offset() || !uses_positions, kDecoderName,
+              ": with a cache, causal, window, alibi and relative_bias in cross-attention need a "
+              "query_offset, since its default depends on the sequence's final length");
   constexpr std::int64_t kFar = INT64_MAX / 2;  // and so refused, with no overflow on the way
   call.query_offset(std::min(call.query_offset().value_or(0), kFar) + earlier);
   return call;

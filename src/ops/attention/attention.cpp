@@ -4,6 +4,7 @@
 #include <ATen/ops/empty.h>
 
 #include "ops/attention/backends/backends.h"
+#include "ops/attention/lse.h"
 #include "ops/autocast.h"
 
 namespace headwise {
@@ -28,16 +29,24 @@ Backend parse_backend(std::string_view name) {
   return name == "auto" ? Backend::Auto : found->backend;
 }
 
-at::Tensor attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
-                     const AttentionOptions& options) {
+at::Tensor ops::attend(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                       const AttentionOptions& options, bool with_lse) {
   TORCH_CHECK(v.defined(), "headwise::attention: v must be a defined tensor");
   ops::Call call = prepare("attention", q, k, v, options);
+  if (with_lse) {
+    call.features.add(Feature::Lse);
+  }
   const ops::BackendEntry& backend = ops::entry_to_run(call, options.backend());
   if (call.dropout > 0) {
     call.seed = at::empty({}, q.options().dtype(at::kLong)).random_();
   }
   const ops::AutocastScope types_are_settled(q.device().type(), std::nullopt);
   return ops::shaped_like(q, backend.run(call));
+}
+
+at::Tensor attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                     const AttentionOptions& options) {
+  return ops::attend(q, k, v, options, /*with_lse=*/false);
 }
 
 at::Tensor attention_weights(const at::Tensor& q, const at::Tensor& k,

@@ -13,7 +13,7 @@ struct Block {
   Range keys;
 };
 
-/// The blocks that see any key.
+/// The blocks that see any key, or all if the call gives the log-sum-exp.
 std::vector<Block> blocks_of(const Call& call, std::int64_t block_queries);
 
 inline at::Tensor rows_of(const at::Tensor& x, Range queries) {

@@ -28,7 +28,8 @@ struct Settings {
   std::int64_t query_offset = 0;
   std::int64_t reach_back = kUnlimited;
   std::int64_t reach_ahead = kUnlimited;
-  // The distance that ALiBi leaves out of every score, and by which `sinks` were raised to match.
+  // What was taken off `query_offset`. ALiBi leaves that distance out of every score, and `sinks`
+  // were raised to match.
   std::int64_t alibi_gap = 0;
   // Where a block lies in the call that it was cut from; dropout counts from there.
   std::int64_t first_query = 0;
@@ -38,10 +39,10 @@ struct Settings {
   bool is_compiled = false;
 };
 
-/// The inputs that can have a gradient, or those gradients: q, k, v, bias, sinks.
-using Trainables = std::array<at::Tensor, 5>;
-using Wanted = std::array<bool, 5>;
-enum Trainable : std::uint8_t { kQ, kK, kV, kBias, kSinks };
+/// The inputs that can have a gradient, or those gradients, by their places.
+enum Trainable : std::uint8_t { kQ, kK, kV, kBias, kSinks, kRelativeBias, kTrainables };
+using Trainables = std::array<at::Tensor, kTrainables>;
+using Wanted = std::array<bool, kTrainables>;
 
 /// An undefined tensor is an option that was not given.
 struct CallTensors {
@@ -50,14 +51,19 @@ struct CallTensors {
   at::Tensor v;               // [B,G,S,Dv]
   at::Tensor bias;            // 4-D, broadcasts to [B,H,L,S]
   at::Tensor sinks;           // [H]
+  at::Tensor relative_bias;   // [H,2N+1]
   at::Tensor mask;            // as `bias`
   at::Tensor key_mask;        // [B,S]
-  at::Tensor query_segments;  // [B,L]
+  at::Tensor query_segments;  // [B,L]; undefined where they are the keys'
   at::Tensor key_segments;    // [B,S]
+  at::Tensor key_ranges;      // broadcasts to [B,H,L,R,2]; counts keys from before `first_key`
   at::Tensor alibi;           // [H]
   at::Tensor seed;            // int64 scalar, on the device so that no host waits for it
 
-  Trainables trainables() const { return {q, k, v, bias, sinks}; }
+  Trainables trainables() const { return {q, k, v, bias, sinks, relative_bias}; }
+  const at::Tensor& segments_of_queries() const {
+    return query_segments.defined() ? query_segments : key_segments;
+  }
   /// [B,H,L,S], which are symbols while a compiler traces the call.
   std::array<c10::SymInt, 4> score_sizes() const {
     return {q.sym_size(0), q.sym_size(1), q.sym_size(2), k.sym_size(2)};
@@ -65,6 +71,21 @@ struct CallTensors {
   /// The type that scores and sums are kept in.
   at::ScalarType sum_type() const { return at::promote_types(q.scalar_type(), at::kFloat); }
 };
+
+/// The trainables come first.
+constexpr std::array kCallTensors{&CallTensors::q,
+                                  &CallTensors::k,
+                                  &CallTensors::v,
+                                  &CallTensors::bias,
+                                  &CallTensors::sinks,
+                                  &CallTensors::relative_bias,
+                                  &CallTensors::mask,
+                                  &CallTensors::key_mask,
+                                  &CallTensors::query_segments,
+                                  &CallTensors::key_segments,
+                                  &CallTensors::key_ranges,
+                                  &CallTensors::alibi,
+                                  &CallTensors::seed};
 
 /// A size as a number. Where it is a symbol, this ties the compiled code to its present value.
 inline std::int64_t fixed(const c10::SymInt& size) { return size.guard_int(__FILE__, __LINE__); }
@@ -94,10 +115,16 @@ struct Call : Settings, CallTensors {
         has_any_size()
             ? hides_ahead()
             : query_offset + reach_ahead < 0 || query_offset + queries() - 1 - reach_back >= keys();
-    return band_misses_the_keys || !features.are_within({Alibi, Softcap, Sinks, Dropout});
+    return band_misses_the_keys || !features.are_within({Alibi, Softcap, Sinks, Dropout, Lse});
   }
 
+  /// The result is the output, the weights of a call without values, or as lse.h has it.
+  bool gives_lse() const { return features.has(Feature::Lse); }
+  at::ScalarType result_type() const { return gives_lse() ? sum_type() : q.scalar_type(); }
+  c10::SymInt result_width() const { return v.sym_size(3) + (gives_lse() ? 1 : 0); }
+
   Call with(const Trainables& inputs) const;
+  Call without_values() const;
   /// The same call for some of the queries and keys, made of views.
   Call block(Range queries, Range keys) const;
 };

@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "ops/attention/call.h"
+#include "ops/attention/expanded.h"
 
 namespace headwise::ops {
 namespace {
@@ -32,6 +33,8 @@ class Checker {
   const Call& check_tensors(const AttentionOptions& options) {
     check_inputs();
     check_masks(options);
+    check_segments(options.segments(), options.query_segments());
+    check_key_ranges(options.key_ranges());
     check_score_terms(options);
     return call_;
   }
@@ -149,8 +152,8 @@ class Checker {
       return;
     }
     reach -= gap;
+    call_.alibi_gap = call_.query_offset - offset;
     call_.query_offset = offset;
-    call_.alibi_gap = gap;
     if (call_.sinks.defined()) {
       call_.sinks = (call_.sinks + call_.alibi.to(at::kDouble) * gap).to(call_.sum_type());
     }
@@ -168,17 +171,40 @@ class Checker {
       require(key_mask.scalar_type() == at::kBool,
               "key_mask must be bool (true = a real token), but is ", key_mask.scalar_type(),
               kAdviceForFlags);
-      call_.key_mask = one_for_each_key("key_mask", key_mask);
+      call_.key_mask = one_for_each_token("key_mask", key_mask, 'S');
     }
-    if (const at::Tensor& segments = options.segments();
-        uses(Feature::Segments, "segments", segments)) {
-      require(at::isIntegralType(segments.scalar_type(), /*includeBool=*/false),
-              "segments must be integers, but is ", segments.scalar_type());
-      require_of_shapes(q_.sym_size(-2) == k_.sym_size(-2),
-                        "segments need as many queries as keys");
-      call_.key_segments = one_for_each_key("segments", segments).to(at::kLong);
-      call_.query_segments = call_.key_segments;
+  }
+
+  void check_segments(const at::Tensor& of_keys, const at::Tensor& of_queries) {
+    if (uses(Feature::Segments, "segments", of_keys)) {
+      require_of_shapes(of_queries.defined() || q_.sym_size(-2) == k_.sym_size(-2),
+                        "without query_segments, segments need as many queries as keys");
+      call_.key_segments = integers("segments", one_for_each_token("segments", of_keys, 'S'));
     }
+    if (uses(Feature::QuerySegments, "query_segments", of_queries)) {
+      require(of_keys.defined(), "query_segments need segments, which are the keys' numbers");
+      call_.query_segments =
+          integers("query_segments", one_for_each_token("query_segments", of_queries, 'L'));
+    }
+  }
+
+  void check_key_ranges(const at::Tensor& given) {
+    if (!uses(Feature::KeyRanges, "key_ranges", given)) {
+      return;
+    }
+    require(given.dim() != 4 || q_.dim() != 4,
+            "4-D key_ranges are ambiguous beside 4-D inputs: make them [B,1,L,R,2] or "
+            "[1,H,L,R,2], but got ",
+            given.sym_sizes());
+    at::Tensor ranges = given.dim() == 3 ? given.unsqueeze(0) : given;
+    ranges = ranges.dim() == 4 ? ranges.unsqueeze(1) : ranges;
+    const c10::SymIntArrayRef queries = call_.q.sym_sizes().slice(0, 3);
+    require(ranges.dim() == 5 && ranges.sym_size(4) == 2 &&
+                at::is_expandable_to(ranges.sym_sizes().slice(0, 3), queries),
+            "key_ranges must be [B,H,L,R,2] for [B,H,L] = ", queries,
+            ", where B and H may be 1, but got ", given.sym_sizes());
+    ranges = integers("key_ranges", without_repeats(ranges));
+    call_.key_ranges = ranges.sym_size(3) == 0 ? ranges.new_zeros({1, 1, 1, 1, 2}) : ranges;
   }
 
   void check_score_terms(const AttentionOptions& options) {
@@ -188,6 +214,15 @@ class Checker {
       require(bias.scalar_type() != at::kDouble || q_.scalar_type() == at::kDouble,
               "a float64 bias needs float64 inputs, but q is ", q_.scalar_type());
       call_.bias = shaped_like_scores("bias", bias);
+    }
+    if (const at::Tensor& table = options.relative_bias();
+        uses(Feature::RelativeBias, "relative_bias", table)) {
+      require(is_supported_float(table.scalar_type()),
+              "relative_bias must be a float tensor, but is ", table.scalar_type());
+      const c10::SymInt heads = call_.q.sym_size(1);
+      require(table.dim() == 2 && table.sym_size(0) == heads && table.sym_size(1) % 2 == 1,
+              "relative_bias must be [H,2N+1] for H = ", heads, ", but got ", table.sym_sizes());
+      call_.relative_bias = table.to(call_.sum_type());
     }
     if (const at::Tensor& alibi = options.alibi(); uses(Feature::Alibi, "alibi", alibi)) {
       require(!alibi.requires_grad(),
@@ -214,11 +249,19 @@ class Checker {
     return shaped;
   }
 
-  at::Tensor one_for_each_key(const char* name, const at::Tensor& tensor) const {
+  at::Tensor integers(const char* name, const at::Tensor& tensor) const {
+    require(at::isIntegralType(tensor.scalar_type(), /*includeBool=*/false), name,
+            " must be integers, but is ", tensor.scalar_type());
+    return tensor.to(at::kLong);
+  }
+
+  /// `letter` is L for the queries, or S for the keys.
+  at::Tensor one_for_each_token(const char* name, const at::Tensor& tensor, char letter) const {
     at::Tensor shaped = q_.dim() == 2 && tensor.dim() == 1 ? tensor.unsqueeze(0) : tensor;
     const auto [batch, heads, queries, keys] = call_.score_sizes();
-    require(shaped.sym_sizes() == c10::SymIntArrayRef{batch, keys}, name, " must be [B,S] = [",
-            batch, ", ", keys, "], but got ", tensor.sym_sizes());
+    const c10::SymInt tokens = letter == 'L' ? queries : keys;
+    require(shaped.sym_sizes() == c10::SymIntArrayRef{batch, tokens}, name, " must be [B,", letter,
+            "] = [", batch, ", ", tokens, "], but got ", tensor.sym_sizes());
     return shaped;
   }
 

@@ -15,9 +15,9 @@ at::Tensor in_place_of(const at::Tensor& empty, const at::Tensor& x) {
 
 }  // namespace
 
-Tensors empty_forward_results(const CallTensors& call) {
+Tensors empty_forward_results(const Call& call) {
   const at::Tensor& q = call.q;
-  return {call.v.defined() ? empty_heads_like(q, call.v.sym_size(3), q.scalar_type())
+  return {call.v.defined() ? empty_heads_like(q, call.result_width(), call.result_type())
                            : q.new_empty_symint(call.score_sizes()),
           empty_normalizers(q)};
 }

@@ -10,7 +10,7 @@
 namespace headwise::ops {
 
 /// The results of the passes below, uninitialized. Sizes may be symbolic.
-Tensors empty_forward_results(const CallTensors& call);
+Tensors empty_forward_results(const Call& call);
 Trainables empty_backward_results(const CallTensors& call, const Wanted& wanted);
 
 /// The output, and the softmax's normalizers [B,H,L,2], which only the flash backend fills in.

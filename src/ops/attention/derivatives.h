@@ -1,7 +1,7 @@
 // The derivatives of the reference formula, in plain tensor operations. Like it they build the
 // L x S matrix, and can themselves be differentiated and batched to any depth.
 //
-// The result that they differentiate is the output or, for a call without values, the weights.
+// The result that they differentiate is the call's, whichever that is.
 // An undefined tangent stands for zeros.
 #pragma once
 

@@ -10,10 +10,28 @@ namespace headwise::ops {
 
 constexpr double kMinusInfinity = -std::numeric_limits<double>::infinity();
 
-/// True where `causal`, `window`, `mask`, `key_mask` or `segments` hides a key.
+/// True where `causal`, `window`, a mask, segments or `key_ranges` hide a key.
 at::Tensor hidden_keys(const Call& call);
 
-/// `bias` plus ALiBi, in `call.sum_type()`.
+/// Between the scores and a table shaped like `relative_bias`. It goes by way of the diagonals, or
+/// an entry's gradient would be one sum of up to L x S terms, and lose its digits.
+class Diagonals {
+ public:
+  explicit Diagonals(const Call& call);
+
+  /// [1,H,L,S].
+  at::Tensor spread(const at::Tensor& table) const;
+  /// The transpose of that, for `scores` [B,H,L,S].
+  at::Tensor summed_like(const at::Tensor& table, const at::Tensor& scores) const;
+
+ private:
+  c10::SymInt queries_;
+  c10::SymInt keys_;
+  at::Tensor entries_;    // [L + S]: of each diagonal
+  at::Tensor of_scores_;  // [L * S]: each one's diagonal
+};
+
+/// Both biases plus ALiBi, in `call.sum_type()`.
 at::Tensor total_bias(const Call& call);
 
 /// True where dropout removes a weight: the kernel's pattern, on any device.

@@ -6,18 +6,11 @@
 #include <algorithm>
 
 #include "ops/attention/derivatives.h"
+#include "ops/attention/expanded.h"
 #include "ops/autocast.h"
 
 namespace headwise::ops {
 namespace {
-
-constexpr std::size_t kTrainables = std::tuple_size_v<Trainables>;
-constexpr std::array kCallTensors{&Call::q,        &Call::k,
-                                  &Call::v,        &Call::bias,
-                                  &Call::sinks,    &Call::mask,
-                                  &Call::key_mask, &Call::query_segments,
-                                  &Call::alibi,    &Call::key_segments,
-                                  &Call::seed};
 
 Tensors joined(at::TensorList first, at::TensorList second) {
   Tensors all = first.vec();
@@ -25,7 +18,11 @@ Tensors joined(at::TensorList first, at::TensorList second) {
   return all;
 }
 
-Trainables first_five(at::TensorList x) { return {x[0], x[1], x[2], x[3], x[4]}; }
+Trainables as_trainables(at::TensorList first_of_these) {
+  Trainables trainables;
+  std::copy_n(first_of_these.begin(), kTrainables, trainables.begin());
+  return trainables;
+}
 
 Wanted wanted_from(const std::vector<bool>& needed, std::size_t first) {
   Wanted wanted{};
@@ -103,6 +100,28 @@ at::Tensor tangent_of(const Passes& passes, const Call& call, const Trainables& 
                                 : recorded_tangent(passes, call, tangents);
 }
 
+/// The output, with the backward pass attached. The node's last input is the source of an expanded
+/// bias, which takes the gradient in the bias's place where it can.
+at::Tensor with_backward(const Passes& passes, const Call& call, const Tensors& results) {
+  const Shortcut shortcut = passes.broadcasts_bias ? shortcut_around(call.bias) : Shortcut();
+  const auto rule = [passes, is_closed = shortcut.is_closed](Call call, Tensors kept,
+                                                             const Tensors& grads,
+                                                             const std::vector<bool>& needed) {
+    const bool takes_shortcut = kept.back().defined() && !is_closed();
+    call.bias = takes_shortcut ? kept.back() : call.bias;
+    kept.pop_back();
+    Tensors gradients =
+        joined(backward_of(passes, call, kept, grads[0], wanted_from(needed, 0)), at::Tensor());
+    if (takes_shortcut) {
+      std::swap(gradients[kBias], gradients.back());
+    }
+    return gradients;
+  };
+  Tensors kept = joined(results, shortcut.source);
+  kept[0] = results[0].detach();
+  return attach("AttentionBackward", call, shortcut.source, {results[0]}, kept, rule)[0];
+}
+
 }  // namespace
 
 Tensors recorded_forward(const Passes& passes, const Call& call) {
@@ -113,13 +132,7 @@ Tensors recorded_forward(const Passes& passes, const Call& call) {
   Tensors results = unrecorded(passes, call, [&] { return passes.forward(call); });
   Trainables primals = call.trainables();
   if (records_gradients(primals)) {
-    const auto rule = [passes](const Call& call, const Tensors& results, const Tensors& grads,
-                               const std::vector<bool>& needed) {
-      return joined(backward_of(passes, call, results, grads[0], wanted_from(needed, 0)), {});
-    };
-    Tensors kept = results;
-    kept[0] = results[0].detach();
-    results[0] = attach("AttentionBackward", call, {}, {results[0]}, kept, rule)[0];
+    results[0] = with_backward(passes, call, results);
   }
   if (std::ranges::any_of(primals, has_tangent)) {
     Trainables tangents;
@@ -153,13 +166,13 @@ Trainables recorded_backward(const Passes& passes, const Call& call, const Tenso
   }
   const auto rule = [passes](const Call& call, const Tensors& kept, const Tensors& grads,
                              const std::vector<bool>& needed) {
-    const Trainables direction = first_five(grads);
+    const Trainables direction = as_trainables(grads);
     const Trainables of_inputs = hessian_product(for_formula(passes, call), kept[0], direction,
                                                  only(wanted_from(needed, 0), call.trainables()));
     return joined(of_inputs,
                   needed[kTrainables] ? tangent_of(passes, call, direction) : at::Tensor());
   };
-  return first_five(
+  return as_trainables(
       attach("AttentionBackwardBackward", call, grad_out, joined(gradients, {}), {grad_out}, rule));
 }
 
@@ -175,7 +188,7 @@ at::Tensor recorded_tangent(const Passes& passes, const Call& call, const Traina
   const auto rule = [passes](const Call& kept_call, const Tensors& kept, const Tensors& grads,
                              const std::vector<bool>& needed) {
     const Call call = for_formula(passes, kept_call);
-    const Trainables direction = first_five(kept);
+    const Trainables direction = as_trainables(kept);
     return joined(
         hessian_product(call, grads[0], direction, only(wanted_from(needed, 0), call.trainables())),
         reference_gradients(call, grads[0], only(wanted_from(needed, kTrainables), direction)));

@@ -22,6 +22,9 @@ struct Passes {
   /// this fills them in.
   std::function<Call(const CallTensors&)> with_settings;
 
+  /// Whether `backward` takes a bias that is broadcast, and gives its gradient in that shape.
+  bool broadcasts_bias = false;
+
   bool are_operators() const { return static_cast<bool>(with_settings); }
 };
 
@@ -35,7 +38,7 @@ at::Tensor recorded_tangent(const Passes& passes, const Call& call, const Traina
 Trainables differentiate(const std::function<at::Tensor(const Call&)>& function, const Call& call,
                          const at::Tensor& grad_out, const Wanted& wanted);
 
-/// From a list of just the `wanted` tensors to a place for each of the five.
+/// From a list of just the `wanted` tensors to a place for each trainable.
 Trainables spread(const Tensors& found, const Wanted& wanted);
 
 }  // namespace headwise::ops

@@ -31,9 +31,12 @@ at::Tensor as_one_operator(const Call& call, bool is_top_left) {
   return attend(~hidden | blind, false).masked_fill(blind, 0);
 }
 
-at::Tensor weights_of(Call call) {
-  call.v = at::Tensor();
-  return formula(call).weights;
+/// With LibTorch's dropout in place of the kernels' hash.
+at::Tensor as_the_formula(const Call& call) {
+  FormulaSteps steps = formula(call.without_values());
+  steps.output = at::dropout(steps.weights, call.dropout, /*train=*/call.dropout > 0)
+                     .matmul(for_each_query_head(call, call.v));
+  return result_of(call, steps);
 }
 
 }  // namespace
@@ -45,15 +48,14 @@ at::Tensor portable_attention(Call call, const c10::SymInt& query_offset) {
   call.query_positions =
       at::arange(query_offset, query_offset + q.sym_size(2), q.options().dtype(at::kLong));
   if (!call.v.defined()) {
-    return weights_of(call).to(q.scalar_type());
+    return reference_attention(call);
   }
   // ONNX takes the root of the scale.
   const at::Tensor out =
-      call.features.are_within({Mask, KeyMask, Segments, Dropout}) && call.scale > 0
+      call.features.are_within({Mask, KeyMask, Segments, QuerySegments, KeyRanges, Dropout}) &&
+              call.scale > 0
           ? as_one_operator(call, query_offset.maybe_as_int() == 0)
-          : at::dropout(weights_of(call), call.dropout, /*train=*/call.dropout > 0)
-                .matmul(for_each_query_head(call, call.v))
-                .to(q.scalar_type());
+          : as_the_formula(call);
   // In the kernels' order, since the caller may take a view.
   const std::int64_t other = has_heads_side_by_side(q) ? 2 : 1;
   return out.transpose(1, other).clone(at::MemoryFormat::Contiguous).transpose(1, other);

@@ -3,6 +3,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
 
+#include "ops/attention/lse.h"
 #include "ops/attention/options_as_tensors.h"
 #include "ops/node.h"
 
@@ -29,12 +30,27 @@ at::Tensor softmax_of_rows(const at::Tensor& scores) {
   return powers / powers.sum(-1, /*keepdim=*/true);
 }
 
-at::Tensor softmax_over_keys(const Call& call, at::Tensor scores) {
-  const auto [batch, heads, queries, keys] = call.score_sizes();
-  if (call.sinks.defined()) {  // one more key, whose weight is thrown away
-    const at::Tensor sinks = call.sinks.reshape({1, -1, 1, 1});
-    scores = at::cat({scores, sinks.expand_symint({batch, heads, queries, 1})}, -1);
+/// A sink is one more key, whose weight is thrown away.
+at::Tensor with_sinks(const Call& call, const at::Tensor& scores) {
+  if (!call.sinks.defined()) {
+    return scores;
   }
+  const auto [batch, heads, queries, keys] = call.score_sizes();
+  const at::Tensor sinks = call.sinks.reshape({1, -1, 1, 1});
+  return at::cat({scores, sinks.expand_symint({batch, heads, queries, 1})}, -1);
+}
+
+/// LibTorch's own has no derivative at -inf, and its tangent cannot be differentiated again.
+at::Tensor log_sum_exp(const at::Tensor& scores) {
+  const at::Tensor blind = scores.isneginf().all(-1);
+  const at::Tensor shift = scores.detach().logsumexp(-1).masked_fill(blind, 0);
+  const at::Tensor sum = (scores - shift.unsqueeze(-1)).exp().sum(-1).masked_fill(blind, 1);
+  return (shift + sum.log()).masked_fill(blind, kMinusInfinity);
+}
+
+at::Tensor softmax_over_keys(const Call& call, at::Tensor scores) {
+  const c10::SymInt keys = call.k.sym_size(2);
+  scores = with_sinks(call, scores);
   if (!call.may_hide_a_whole_row()) {
     return softmax_of_rows(scores).narrow_symint(-1, 0, keys);
   }
@@ -61,6 +77,14 @@ FormulaSteps formula(const Call& call) {
   const at::Tensor scores = capped_biased_and_masked(call, (q * call.scale).matmul(k.mT()));
   const at::Tensor weights = softmax_over_keys(call, scores);
   return {scores, weights, v.defined() ? after_dropout(call, weights).matmul(v) : v};
+}
+
+at::Tensor result_of(const Call& call, const FormulaSteps& steps) {
+  if (!call.gives_lse()) {
+    return (call.v.defined() ? steps.output : steps.weights).to(call.q.scalar_type());
+  }
+  const at::Tensor lse = with_alibi_gap(call, log_sum_exp(with_sinks(call, steps.scores)));
+  return at::cat({steps.output, lse.unsqueeze(-1)}, -1);
 }
 
 }  // namespace headwise::ops

@@ -15,10 +15,9 @@ struct FormulaSteps {
 /// softmax(Q K^T / sqrt(d_k)) V, with the call's options around each step.
 FormulaSteps formula(const Call& call);
 
-/// The output or, for a call without values, the weights.
-inline at::Tensor reference_attention(const Call& call) {
-  const FormulaSteps steps = formula(call);
-  return (call.v.defined() ? steps.output : steps.weights).to(call.q.scalar_type());
-}
+/// The call's result, from those steps.
+at::Tensor result_of(const Call& call, const FormulaSteps& steps);
+
+inline at::Tensor reference_attention(const Call& call) { return result_of(call, formula(call)); }
 
 }  // namespace headwise::ops

@@ -1,6 +1,6 @@
 // The backward pass. Each tile's weights P are computed again from the saved normalizers:
 //
-//   dV += P^T dO      dS = P * (dO V^T - delta), with delta = dO . O for each row
+//   dV += P^T dO      dS = P * (dO V^T - delta), with delta = dO . O - dLSE for each row
 //   dK += dS^T Q      dQ += dS K
 //
 // A row's 1 / sum is folded into its dO and delta, so P here is just exp(score - max).
@@ -86,7 +86,8 @@ class BackwardPass {
         problem_(panel.problem()),
         gradients_(gradients),
         scratch_(scratch),
-        scorer_(panel, scratch),
+        ranges_(panel, panel.trim({0, panel.size()}, {0, problem_.keys})),
+        scorer_(panel, ranges_, scratch),
         dropout_(panel, scratch),
         grad_out_(panel, problem_.value_width, scratch.grad_out, scratch.grad_out_transposed),
         shift_(scratch.max.filled(padded(panel.size()), -kHidden)),
@@ -96,12 +97,12 @@ class BackwardPass {
 
   void run(const BackwardTask& task, const BackwardInputs& inputs, KeyGradients& sums) {
     read_rows(inputs);
-    const Range keys = panel_.trim({0, panel_.size()}, {0, problem_.keys});
+    const Range keys = ranges_.keys();
     const auto visit = [&](const Tile& tile, MatrixView k, MatrixView v)
-                           HWY_ATTR { add(tile, k, v, sums); };
+                           HWY_ATTR { add(tile, k, v, sums, task); };
     for (std::int64_t block = keys.begin / kBlockKeys; block * kBlockKeys < keys.end; ++block) {
       const Range visible = nth_range(block, kBlockKeys, problem_.keys).within(keys);
-      if (task.blocks.owns(block) && sweep_block(panel_, visible, scratch_, visit)) {
+      if (task.blocks.owns(block) && sweep_block(panel_, ranges_, visible, scratch_, visit)) {
         sums.flush(block);
       }
     }
@@ -123,6 +124,9 @@ class BackwardPass {
                sum == 0 ? 0 : kept_scale / sum);
       read_row(inputs.out, panel_.row_of(inputs.out, row), width, out);
       delta_[row] = dot(grad_out, out, padded(width)) / kept_scale;
+      if (inputs.grad_lse != nullptr && sum != 0) {
+        delta_[row] -= inputs.grad_lse[panel_.row_index(row)] / sum;
+      }
       shift_[row] = max == kHidden ? 0 : max;
       if (gradients_.sinks != nullptr) {
         gradients_.sinks[panel_.row_index(row)] =
@@ -132,13 +136,18 @@ class BackwardPass {
     grad_out_.finish();
   }
 
-  HWY_NOINLINE void add(const Tile& tile, MatrixView k, MatrixView v, const KeyGradients& sums) {
+  HWY_NOINLINE void add(const Tile& tile, MatrixView k, MatrixView v, const KeyGradients& sums,
+                        const BackwardTask& task) {
     const Matrix weights = scorer_.scores(tile, k);
     const Matrix grad_scores = tile_matrix(scratch_.grad_scores, tile);
     grad_out_.dot_with(v, tile, grad_scores);
     differentiate_softmax(tile, weights, grad_scores);
     if (gradients_.bias) {
       add_to_bias_gradient(tile, grad_scores.view());
+    }
+    if (task.grad_relative_bias != nullptr) {
+      Diagonals(panel_, tile, scratch_)
+          .add_gradient_to(task.grad_relative_bias, grad_scores.view());
     }
     if (problem_.softcap != 0) {
       const float* slopes = scorer_.softcap_slope(tile).data;
@@ -205,6 +214,7 @@ class BackwardPass {
   const Problem& problem_;
   const Gradients& gradients_;
   Scratch& scratch_;
+  RangeTiles ranges_;
   Scorer scorer_;
   DropoutPattern dropout_;
   PanelRows grad_out_;

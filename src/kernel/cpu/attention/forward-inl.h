@@ -17,27 +17,30 @@ namespace headwise::kernel::HWY_NAMESPACE {
 
 class ForwardPass {
  public:
-  ForwardPass(const Panel& panel, Scratch& scratch)
+  ForwardPass(const Panel& panel, Range keys, Scratch& scratch)
       : panel_(panel),
         problem_(panel.problem()),
         scratch_(scratch),
-        scorer_(panel, scratch),
+        takes_sink_(problem_.sinks != nullptr && keys.begin == 0),
+        ranges_(panel, panel.trim({0, panel.size()}, keys)),
+        scorer_(panel, ranges_, scratch),
         dropout_(panel, scratch),
         max_(scratch.max.filled(padded(panel.size()), kHidden)),
         sum_(scratch.sum.filled(padded(panel.size()), 0)),
         out_{scratch.out.filled(panel.size() * padded(problem_.value_width), 0),
              padded(problem_.value_width)} {}
 
-  void run(Range keys, const ForwardResult& result) {
-    if (problem_.sinks != nullptr && keys.begin == 0) {
+  void run(const ForwardResult& result) {
+    if (takes_sink_) {
       for (std::int64_t row = 0; row < panel_.size(); ++row) {
         max_[row] = problem_.sinks[panel_.head(row)];  // a key whose value is zero
         sum_[row] = 1;
       }
     }
-    keys = panel_.trim({0, panel_.size()}, keys);
+    const Range keys = ranges_.keys();
     for (std::int64_t block = keys.begin / kBlockKeys; block * kBlockKeys < keys.end; ++block) {
-      sweep_block(panel_, nth_range(block, kBlockKeys, problem_.keys).within(keys), scratch_,
+      sweep_block(panel_, ranges_, nth_range(block, kBlockKeys, problem_.keys).within(keys),
+                  scratch_,
                   [&](const Tile& tile, MatrixView k, MatrixView v) HWY_ATTR { add(tile, k, v); });
     }
     const float kept_scale = problem_.dropout.kept_scale();
@@ -103,6 +106,8 @@ class ForwardPass {
   const Panel& panel_;
   const Problem& problem_;
   Scratch& scratch_;
+  bool takes_sink_;
+  RangeTiles ranges_;
   Scorer scorer_;
   DropoutPattern dropout_;
   float* max_;  // [rows]
@@ -111,7 +116,7 @@ class ForwardPass {
 };
 
 inline void forward_panel(const Panel& panel, Range keys, const ForwardResult& result) {
-  ForwardPass(panel, Scratch::of_this_thread()).run(keys, result);
+  ForwardPass(panel, keys, Scratch::of_this_thread()).run(result);
 }
 
 }  // namespace headwise::kernel::HWY_NAMESPACE

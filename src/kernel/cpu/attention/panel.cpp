@@ -36,6 +36,17 @@ Visibility classify(const std::uint8_t* flags, std::int64_t stride, std::int64_t
                                                           : Visibility::Partial;
 }
 
+/// The lowest and the highest of the `segments` of `tokens`.
+std::pair<std::int64_t, std::int64_t> segment_ids(const std::int64_t* segments, Range tokens) {
+  std::int64_t lowest = segments[tokens.begin];
+  std::int64_t highest = lowest;
+  for (std::int64_t token = tokens.begin + 1; token < tokens.end; ++token) {
+    lowest = std::min(lowest, segments[token]);
+    highest = std::max(highest, segments[token]);
+  }
+  return {lowest, highest};
+}
+
 }  // namespace
 
 bool Panel::has_padding(Range keys) const {
@@ -47,9 +58,9 @@ bool Panel::has_padding(Range keys) const {
 Range Panel::trim(Range rows, Range keys) const {
   keys = keys.within(reach_of(rows));
   if (problem_.segments != nullptr && !keys.empty()) {
-    const auto ids = segment_ids(queries(rows));
+    const auto ids = segment_ids(query_segments(), queries(rows));
     keys = strip(keys, [&](std::int64_t key) {
-      return segment(key) < ids.first || segment(key) > ids.second;
+      return key_segments()[key] < ids.first || key_segments()[key] > ids.second;
     });
   }
   return strip(keys, [&](std::int64_t key) { return is_padding(key); });
@@ -61,8 +72,8 @@ Range Panel::inside_band(Range rows) const {
 }
 
 bool Panel::in_one_segment(const Tile& tile) const {
-  const auto ids = segment_ids(queries(tile.rows));
-  return ids.first == ids.second && ids == segment_ids(tile.keys);
+  const auto ids = segment_ids(query_segments(), queries(tile.rows));
+  return ids.first == ids.second && ids == segment_ids(key_segments(), tile.keys);
 }
 
 Visibility Panel::under_mask(const Tile& tile) const {
@@ -78,16 +89,6 @@ Visibility Panel::under_mask(const Tile& tile) const {
     }
   }
   return first;
-}
-
-std::pair<std::int64_t, std::int64_t> Panel::segment_ids(Range tokens) const {
-  std::int64_t lowest = segment(tokens.begin);
-  std::int64_t highest = lowest;
-  for (std::int64_t token = tokens.begin + 1; token < tokens.end; ++token) {
-    lowest = std::min(lowest, segment(token));
-    highest = std::max(highest, segment(token));
-  }
-  return {lowest, highest};
 }
 
 }  // namespace headwise::kernel

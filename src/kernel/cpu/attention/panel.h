@@ -6,7 +6,6 @@
 #pragma once
 
 #include <cstdint>
-#include <utility>
 
 #include "kernel/problem.h"
 #include "kernel/range.h"
@@ -16,6 +15,9 @@ namespace headwise::kernel {
 /// A multiple of every vector length. 64 x 64 scores fill half of a 32 KiB L1 cache.
 constexpr std::int64_t kTileRows = 64;
 constexpr std::int64_t kBlockKeys = 64;
+/// A tile starts at a multiple of this. Narrower ones run the products too slowly to be worth the
+/// work that they save.
+constexpr std::int64_t kLeastTileRows = 16;
 /// With no more query rows than this, reading K and V takes longer than the arithmetic.
 constexpr std::int64_t kFewQueryRows = 8;
 
@@ -23,8 +25,6 @@ struct Tile {
   Range rows;  // counted from the panel's first row
   Range keys;
 };
-
-enum class Visibility : std::uint8_t { Hidden, Partial, Full };
 
 class Panel {
  public:
@@ -60,8 +60,9 @@ class Panel {
     return problem_.key_mask != nullptr && problem_.key_mask[batch_ * problem_.keys + key] == 0;
   }
   bool has_padding(Range keys) const;
-  std::int64_t segment(std::int64_t token) const {
-    return problem_.segments[batch_ * problem_.keys + token];
+  const std::int64_t* key_segments() const { return problem_.segments + batch_ * problem_.keys; }
+  const std::int64_t* query_segments() const {
+    return problem_.query_segments + batch_ * problem_.queries;
   }
 
   /// The keys that `causal` and `window` leave to any of `rows`.
@@ -79,8 +80,6 @@ class Panel {
   Visibility under_mask(const Tile& tile) const;
 
  private:
-  /// The lowest and the highest segment id among `tokens`.
-  std::pair<std::int64_t, std::int64_t> segment_ids(Range tokens) const;
   Range queries(Range rows) const { return {query(rows.begin), query(rows.end - 1) + 1}; }
 
   const Problem& problem_;

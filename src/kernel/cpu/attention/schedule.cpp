@@ -203,21 +203,33 @@ void backward(const Problem& problem, const BackwardInputs& inputs, const Gradie
     rows -= kTileRows;
   }
 
+  // Each sequence and part has sums of its own for the gradient of `relative_bias`.
+  const std::int64_t table =
+      gradients.relative_bias != nullptr ? problem.heads * problem.relative_bias.entries : 0;
+  std::vector<double> tables(problem.batch * parts * table);
+
   for (std::int64_t round = 0; round < parts; ++round) {
     workers.run(units * parts, [&](std::int64_t index) {
       const std::int64_t unit = index / parts;
       const std::int64_t part = index % parts;
       for (std::int64_t i = 0; i < batches_each * heads_each; ++i) {
-        const BackwardTask task{.batch = unit / head_units + i / heads_each,
-                                .kv_head = unit % head_units + i % heads_each,
-                                .panel_rows = rows,
-                                .panels = {part, parts},
-                                .blocks = {(part + round) % parts, parts},
-                                .first = round == 0};
+        const std::int64_t batch = unit / head_units + i / heads_each;
+        const BackwardTask task{
+            .batch = batch,
+            .kv_head = unit % head_units + i % heads_each,
+            .panel_rows = rows,
+            .panels = {part, parts},
+            .blocks = {(part + round) % parts, parts},
+            .first = round == 0,
+            .grad_relative_bias = table > 0 ? &tables[(batch * parts + part) * table] : nullptr};
         run_backward(problem, task, inputs, gradients);
       }
     });
   }
+  for (std::int64_t i = std::ssize(tables) - 1; i >= table; --i) {
+    tables[i - table] += tables[i];
+  }
+  std::copy_n(tables.begin(), table, gradients.relative_bias);
 }
 
 }  // namespace headwise::kernel

@@ -11,15 +11,17 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "kernel/cpu/attention/operands-inl.h"
+#include "kernel/cpu/attention/diagonals-inl.h"
+#include "kernel/cpu/attention/range_tiles.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace headwise::kernel::HWY_NAMESPACE {
 
 class Scorer {
  public:
-  Scorer(const Panel& panel, Scratch& scratch)
+  Scorer(const Panel& panel, const RangeTiles& ranges, Scratch& scratch)
       : panel_(panel),
+        ranges_(ranges),
         problem_(panel.problem()),
         scratch_(scratch),
         queries_(panel, problem_.key_width, scratch.q, scratch.q_transposed),
@@ -48,6 +50,9 @@ class Scorer {
       combine(problem_.bias, tile, scores,
               [](Vec score, Vec bias) HWY_ATTR { return hn::Add(score, bias); });
     }
+    if (problem_.relative_bias) {
+      Diagonals(panel_, tile, scratch_).add_bias_to(scores);
+    }
     if (problem_.alibi != nullptr) {
       add_alibi(tile, scores);
     }
@@ -57,6 +62,9 @@ class Scorer {
     }
     if (problem_.segments != nullptr && !panel_.in_one_segment(tile)) {
       hide_other_segments(tile, scores);
+    }
+    if (ranges_.hides_any(tile)) {
+      hide_outside_ranges(tile, scores);
     }
     if (problem_.mask && panel_.under_mask(tile) != Visibility::Full) {
       combine(problem_.mask, tile, scores, hide_where_zero);
@@ -152,10 +160,11 @@ class Scorer {
   void hide_other_segments(const Tile& tile, Matrix scores) const {
     HWY_ALIGN float same[kTileRows] = {};  // refreshed only where the keys' segment changes
     for (std::int64_t key = tile.keys.begin; key < tile.keys.end; ++key) {
-      const std::int64_t segment = panel_.segment(key);
-      if (key == tile.keys.begin || segment != panel_.segment(key - 1)) {
+      const std::int64_t segment = panel_.key_segments()[key];
+      if (key == tile.keys.begin || segment != panel_.key_segments()[key - 1]) {
         for (std::int64_t lane = 0; lane < tile.rows.size(); ++lane) {
-          same[lane] = panel_.segment(panel_.query(tile.rows.begin + lane)) == segment ? 1 : 0;
+          same[lane] =
+              panel_.query_segments()[panel_.query(tile.rows.begin + lane)] == segment ? 1 : 0;
         }
       }
       float* line = scores[key - tile.keys.begin];
@@ -165,7 +174,26 @@ class Scorer {
     }
   }
 
+  HWY_NOINLINE void hide_outside_ranges(const Tile& tile, Matrix scores) const {
+    constexpr std::int64_t kWordKeys = 32;
+    HWY_ALIGN std::uint32_t seen[kBlockKeys / kWordKeys][kTileRows] = {};
+    for (std::int64_t lane = 0; lane < tile.rows.size(); ++lane) {
+      const KeyBits bits = ranges_.seen_by(tile.rows.begin + lane, tile.keys);
+      seen[0][lane] = static_cast<std::uint32_t>(bits);
+      seen[1][lane] = static_cast<std::uint32_t>(bits >> kWordKeys);
+    }
+    for (std::int64_t key = 0; key < tile.keys.size(); ++key) {
+      const auto bit = hn::Set(kWords, 1U << key % kWordKeys);
+      for (std::int64_t lane = 0; lane < scores.stride; lane += kLanes) {
+        const auto sees = hn::TestBit(hn::Load(kWords, seen[key / kWordKeys] + lane), bit);
+        float* line = scores[key] + lane;
+        store(hn::IfThenElse(hn::RebindMask(kFloats, sees), load(line), splat(kHidden)), line);
+      }
+    }
+  }
+
   const Panel& panel_;
+  const RangeTiles& ranges_;
   const Problem& problem_;
   Scratch& scratch_;
   PanelRows queries_;

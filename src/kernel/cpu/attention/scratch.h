@@ -14,7 +14,7 @@ struct Scratch {
   // A key block's matrices.
   Buffer<float> k, v, grad_k, grad_v;
   // A tile's matrices.
-  Buffer<float> scores, grad_scores, softcap_slope;
+  Buffer<float> scores, grad_scores, softcap_slope, diagonals;
   // For small heads alone, which also use the others in their own way.
   Buffer<float> real, staging;
 

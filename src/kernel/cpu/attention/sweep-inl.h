@@ -10,6 +10,7 @@
 #include <cstdint>
 
 #include "kernel/cpu/attention/operands-inl.h"
+#include "kernel/cpu/attention/range_tiles.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace headwise::kernel::HWY_NAMESPACE {
@@ -17,21 +18,22 @@ namespace headwise::kernel::HWY_NAMESPACE {
 /// Calls `visit(tile)` for the visible part of `rows` x `keys`. Where one half of the rows
 /// sees much less than the other, as on a causal diagonal, the halves go separately.
 template <class Visit>
-void visit_visible(const Panel& panel, Range rows, Range keys, const Visit& visit) {
-  // Narrower tiles run the products too slowly to be worth the work that they save.
-  constexpr std::int64_t kLeastRows = std::max<std::int64_t>(kLanes, 16);
-  const Tile tile{rows, panel.trim(rows, keys)};
+void visit_visible(const Panel& panel, const RangeTiles& ranges, Range rows, Range keys,
+                   const Visit& visit) {
+  constexpr std::int64_t kLeastRows = std::max(kLanes, kLeastTileRows);
+  const auto seen = [&](Range by, Range among) { return ranges.trim(by, panel.trim(by, among)); };
+  const Tile tile{rows, seen(rows, keys)};
   if (tile.keys.empty()) {
     return;
   }
   if (rows.size() > kLeastRows) {
     const Range upper{rows.begin, rows.begin + round_up(rows.size() / 2, kLeastRows)};
     const Range lower{upper.end, rows.end};
-    const std::int64_t needed = upper.size() * panel.trim(upper, tile.keys).size() +
-                                lower.size() * panel.trim(lower, tile.keys).size();
+    const std::int64_t needed =
+        upper.size() * seen(upper, tile.keys).size() + lower.size() * seen(lower, tile.keys).size();
     if (8 * needed < 7 * rows.size() * tile.keys.size()) {
-      visit_visible(panel, upper, tile.keys, visit);
-      visit_visible(panel, lower, tile.keys, visit);
+      visit_visible(panel, ranges, upper, tile.keys, visit);
+      visit_visible(panel, ranges, lower, tile.keys, visit);
       return;
     }
   }
@@ -43,14 +45,15 @@ void visit_visible(const Panel& panel, Range rows, Range keys, const Visit& visi
 /// Calls `visit(tile, k, v)` for each visible tile of the panel within one block of `keys`.
 /// K and V are read only if there is such a tile; the result says whether there was.
 template <class Visit>
-bool sweep_block(const Panel& panel, Range keys, Scratch& scratch, const Visit& visit) {
+bool sweep_block(const Panel& panel, const RangeTiles& ranges, Range keys, Scratch& scratch,
+                 const Visit& visit) {
   const Problem& problem = panel.problem();
   bool loaded = false;
   BlockRows k;
   BlockRows v;
   for (std::int64_t index = 0; index * kTileRows < panel.size(); ++index) {
     const Range rows = nth_range(index, kTileRows, panel.size());
-    visit_visible(panel, rows, keys, [&](const Tile& tile) HWY_ATTR {
+    visit_visible(panel, ranges, rows, keys, [&](const Tile& tile) HWY_ATTR {
       if (!loaded) {
         k = BlockRows(panel, problem.k, problem.key_width, keys, scratch.k);
         v = BlockRows(panel, problem.v, problem.value_width, keys, scratch.v);

@@ -29,6 +29,7 @@ struct BackwardTask {
   Share panels;
   Share blocks;
   bool first = true;  // the first task to reach these gradients sets them; later ones add
+  double* grad_relative_bias = nullptr;  // optional; no task beside it adds to the same heads
 };
 
 /// Attention of the panel over `keys` alone. The range that starts at key 0 takes the sink.

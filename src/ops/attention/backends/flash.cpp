@@ -1,4 +1,5 @@
 // The flash backend: hands tensors to headwise's own kernel for their device.
+#include <ATen/ops/cat.h>
 #include <c10/core/DeviceGuard.h>
 
 #include "gpu/runtime.h"
@@ -9,6 +10,7 @@
 #include "ops/attention/backends/profile.h"
 #include "ops/attention/backends/torch_plan.h"
 #include "ops/attention/heads.h"
+#include "ops/attention/lse.h"
 #include "ops/cpu.h"
 
 namespace headwise::ops {
@@ -17,6 +19,26 @@ namespace {
 namespace cuda = kernel::cuda;
 using kernel::Normalizer;
 
+at::Tensor lse_of(const Call& call, const at::Tensor& normalizers, float scale_of_maxima = 1) {
+  const std::vector<at::Tensor> max_and_sum = normalizers.unbind(3);
+  return with_alibi_gap(call, max_and_sum[1].log().add(max_and_sum[0], scale_of_maxima));
+}
+
+/// What the kernels' backward passes take of a call's result and of its gradient.
+struct BackwardParts {
+  BackwardParts(const Call& call, const at::Tensor& result, const at::Tensor& grad_result) {
+    const auto [output, lse] = parts_of(call, result);
+    const AttentionWithLse grads = parts_of(call, grad_result);
+    out = output;
+    grad_out = grads.output;
+    grad_lse = lse.defined() ? grads.lse.masked_fill(lse.isneginf(), 0).contiguous() : lse;
+  }
+
+  at::Tensor out;
+  at::Tensor grad_out;
+  at::Tensor grad_lse;
+};
+
 kernel::Problem cpu_problem(KernelInputs& inputs, const Call& call) {
   kernel::Problem problem = inputs.problem(call);
   problem.dropout.seed = call.dropout > 0 ? call.seed.item<std::int64_t>() : 0;
@@ -24,12 +46,15 @@ kernel::Problem cpu_problem(KernelInputs& inputs, const Call& call) {
 }
 
 Tensors cpu_kernel_forward(const Call& call) {
-  const at::Tensor out = empty_heads_like(call.q, call.v.size(3), at::kFloat);
+  const at::Tensor out = empty_heads_like(call.q, call.result_width(), at::kFloat);
   const at::Tensor normalizers = empty_normalizers(call.q);
   KernelInputs inputs;
   kernel::forward(cpu_problem(inputs, call), {as_output(out), memory_of<Normalizer>(normalizers)},
                   torch_workers());
-  return {out.to(call.q.scalar_type()), normalizers};
+  if (call.gives_lse()) {
+    parts_of(call, out).lse.copy_(lse_of(call, normalizers));
+  }
+  return {out.to(call.result_type()), normalizers};
 }
 
 /// The gradients are float32; autograd casts each to its input's type.
@@ -37,13 +62,14 @@ Trainables cpu_kernel_backward(const Call& call, const Tensors& results, const a
                                const Wanted& wanted) {
   const auto [q, k, v] = empty_gradients({call.q, call.k, call.v}, at::kFloat, call.is_compiled);
   const BiasGradients terms(call, wanted);
+  const BackwardParts parts(call, results[0], grad_out);
   KernelInputs inputs;
-  kernel::backward(
-      cpu_problem(inputs, call),
-      {inputs.strided(results[0]), inputs.strided(grad_out), memory_of<Normalizer>(results[1])},
-      {as_output(q), as_output(k), as_output(v), as_output(terms.bias),
-       memory_of<float>(terms.sinks)},
-      torch_workers());
+  kernel::backward(cpu_problem(inputs, call),
+                   {inputs.strided(parts.out), inputs.strided(parts.grad_out),
+                    memory_of<Normalizer>(results[1]), memory_of<float>(parts.grad_lse)},
+                   {as_output(q), as_output(k), as_output(v), as_output(terms.bias),
+                    memory_of<float>(terms.sinks), memory_of<float>(terms.relative_bias)},
+                   torch_workers());
   return terms.after(q, k, v);
 }
 
@@ -54,8 +80,12 @@ cuda::Arguments cuda_arguments(KernelInputs& inputs, const Call& call, const Ten
           memory_of<Normalizer>(results[1])};
 }
 
-void run_on_device(at::Device device, decltype(cuda::forward) pass,
-                   const cuda::Arguments& arguments) {
+void run_on_device(at::Device device, decltype(cuda::forward) pass, cuda::Arguments arguments) {
+  const kernel::Problem& problem = arguments.problem;
+  const at::Tensor range_tiles = problem.key_ranges ? at::empty({cuda::RangeTiles(problem).size()},
+                                                                at::device(device).dtype(at::kByte))
+                                                    : at::Tensor();
+  arguments.range_tiles = memory_of<kernel::Visibility>(range_tiles);
   const c10::DeviceGuard guard(device);
   const auto* devices = c10::impl::getDeviceGuardImpl(at::kCUDA);
   try {
@@ -71,8 +101,8 @@ at::Tensor in_chunks(const at::Tensor& x) {
 }
 
 Call in_chunks(const Call& call) {
-  return call.with(
-      {in_chunks(call.q), in_chunks(call.k), in_chunks(call.v), call.bias, call.sinks});
+  return call.with({in_chunks(call.q), in_chunks(call.k), in_chunks(call.v), call.bias, call.sinks,
+                    call.relative_bias});
 }
 
 at::Tensor as_wide_as(const at::Tensor& input, const at::Tensor& x) {
@@ -84,14 +114,21 @@ Tensors cuda_kernel_forward(const Call& given) {
   const Tensors results{empty_heads_like(call.q, call.v.size(3), call.q.scalar_type()),
                         empty_normalizers(call.q)};
   KernelInputs inputs;
-  run_on_device(call.q.device(), cuda::forward, cuda_arguments(inputs, call, results));
-  return {as_wide_as(given.v, results[0]), results[1]};
+  const cuda::Arguments arguments = cuda_arguments(inputs, call, results);
+  run_on_device(call.q.device(), cuda::forward, arguments);
+  const at::Tensor out = as_wide_as(given.v, results[0]);
+  if (!call.gives_lse()) {
+    return {out, results[1]};
+  }
+  const at::Tensor lse = lse_of(call, results[1], cuda::scale_of_maxima(arguments.problem));
+  return {at::cat({out, lse.unsqueeze(3)}, 3), results[1]};
 }
 
 Trainables cuda_kernel_backward(const Call& given, const Tensors& saved, const at::Tensor& grad_out,
                                 const Wanted& wanted) {
   const Call call = in_chunks(given);
-  const Tensors results{in_chunks(saved[0]), saved[1]};
+  const BackwardParts parts(call, saved[0], grad_out);
+  const Tensors results{in_chunks(parts.out.to(call.q.scalar_type())), saved[1]};
   const auto [q, k, v] =
       empty_gradients({call.q, call.k, call.v}, call.q.scalar_type(), call.is_compiled);
   const BiasGradients terms(call, wanted);
@@ -99,12 +136,14 @@ Trainables cuda_kernel_backward(const Call& given, const Tensors& saved, const a
       {call.batch(), call.heads(), call.queries(), sizeof(cuda::QueryTerms) / sizeof(float)});
   KernelInputs inputs;
   cuda::Arguments arguments = cuda_arguments(inputs, call, results);
-  arguments.grad_out = inputs.strided(in_chunks(grad_out));
+  arguments.grad_out = inputs.strided(in_chunks(parts.grad_out.to(call.q.scalar_type())));
+  arguments.grad_lse = memory_of<float>(parts.grad_lse);
   arguments.grad_q = as_kernel_rows(q);
   arguments.grad_k = as_kernel_rows(k);
   arguments.grad_v = as_kernel_rows(v);
   arguments.grad_bias = as_output(terms.bias);
   arguments.grad_sinks = memory_of<float>(terms.sinks);
+  arguments.grad_relative_bias = memory_of<float>(terms.relative_bias);
   arguments.scratch = memory_of<cuda::QueryTerms>(scratch);
   run_on_device(call.q.device(), cuda::backward, arguments);
   return terms.after(as_wide_as(given.q, q), as_wide_as(given.k, k), as_wide_as(given.v, v));
@@ -157,8 +196,9 @@ Refusal why_flash_declines(const Call& call, bool named) {
 }
 
 Passes flash_passes(const Call& call) {
-  return call.q.is_cpu() ? Passes{cpu_kernel_forward, cpu_kernel_backward}
-                         : Passes{cuda_kernel_forward, cuda_kernel_backward};
+  return {.forward = call.q.is_cpu() ? cpu_kernel_forward : cuda_kernel_forward,
+          .backward = call.q.is_cpu() ? cpu_kernel_backward : cuda_kernel_backward,
+          .broadcasts_bias = true};
 }
 
 at::Tensor flash_attention(const Call& call) {

@@ -44,8 +44,9 @@ CallKind kind_of(const Call& call) {
        {Dropout},
        {Dropout, KeyMask},
        {Dropout, KeyMask, Segments},
-       {Dropout, KeyMask, Segments, Mask, Bias, Alibi},
-       {Dropout, KeyMask, Segments, Mask, Bias, Alibi, Softcap, Sinks}}};
+       {Dropout, KeyMask, Segments, QuerySegments, KeyRanges, Mask, Bias, RelativeBias, Alibi},
+       {Dropout, KeyMask, Segments, QuerySegments, KeyRanges, Mask, Bias, RelativeBias, Alibi,
+        Softcap, Sinks, Lse}}};
   const auto* kind = std::find_if(kCovered.begin() + (call.hides_behind() ? 1 : 0), kCovered.end(),
                                   [&](Features each) { return call.features.are_within(each); });
   return static_cast<CallKind>(kind - kCovered.begin());

@@ -111,8 +111,9 @@ at::Tensor attention_in_blocks(const Call& call, std::int64_t block_queries,
   const std::vector<Block> blocks = blocks_of(call, block_queries);
 
   const auto forward = [=](const Call& whole) {
-    const at::Tensor out = at::zeros(
-        {whole.batch(), whole.heads(), whole.queries(), whole.v.size(3)}, whole.q.options());
+    const at::Tensor out =
+        at::zeros({whole.batch(), whole.heads(), whole.queries(), fixed(whole.result_width())},
+                  whole.q.options().dtype(whole.result_type()));
     for (const auto& [queries, keys] : blocks) {
       rows_of(out, queries).copy_(attend(whole.block(queries, keys)));
     }
@@ -139,7 +140,8 @@ at::Tensor attention_in_blocks(const Call& call, std::int64_t block_queries,
     return sums;
   };
 
-  return recorded_forward({forward, backward}, call)[0];
+  return recorded_forward({.forward = forward, .backward = backward, .broadcasts_bias = true},
+                          call)[0];
 }
 
 }  // namespace

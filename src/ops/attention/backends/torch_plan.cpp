@@ -26,8 +26,9 @@ constexpr std::int64_t kWidestCudnnHead = 128;
 constexpr double kLeastCudnnWork = 0x1p30;
 
 /// What LibTorch's kernels take: dropout, and whatever can be put into an additive mask.
-constexpr Features kOfFusedKernels{Feature::Mask, Feature::KeyMask, Feature::Segments,
-                                   Feature::Bias, Feature::Alibi,   Feature::Dropout};
+constexpr Features kOfFusedKernels{Feature::Mask,          Feature::KeyMask,   Feature::Segments,
+                                   Feature::QuerySegments, Feature::KeyRanges, Feature::Bias,
+                                   Feature::RelativeBias,  Feature::Alibi,     Feature::Dropout};
 
 bool has_band(const Call& call) { return call.hides_ahead() || call.hides_behind(); }
 
@@ -108,7 +109,7 @@ Plan cpu_plan(const Call& call) {
   const bool masked = !call.features.are_within({Feature::Dropout}) || !causal_flag_suffices(call);
   // The kernel turns a NaN query into zeros when an unmasked row is shorter than a vector.
   const bool loses_nan = !masked && call.keys() < 16;
-  if (call.dropout > 0 || records_gradients(call.bias) || loses_nan) {
+  if (call.dropout > 0 || records_gradients({call.bias, call.relative_bias}) || loses_nan) {
     return {};
   }
   const std::int64_t width = std::max(call.k.size(3), call.v.size(3));

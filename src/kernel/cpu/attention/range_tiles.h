@@ -1,0 +1,54 @@
+// What `key_ranges` leaves of a panel's tiles. One pass over the ranges fills a table, so that a
+// hidden tile costs a look at the table, and not one at each of its rows.
+#pragma once
+
+#include <vector>
+
+#include "kernel/cpu/attention/panel.h"
+
+namespace headwise::kernel {
+
+/// A bit for each key of a block.
+using KeyBits = std::uint64_t;
+
+class RangeTiles {
+ public:
+  /// For the panel's rows against `keys`. Without `key_ranges`, it hides nothing.
+  RangeTiles(const Panel& panel, Range keys)
+      : panel_(panel), ranges_(panel.problem().key_ranges), keys_(keys) {
+    if (ranges_) {
+      fill();
+    }
+  }
+
+  /// From the first to the last key that a row of the panel sees.
+  Range keys() const { return keys_; }
+  /// `keys`, of one block, without those at either end that all of `rows` are kept from.
+  Range trim(Range rows, Range keys) const {
+    return ranges_ && !keys.empty() ? seen_part(rows, keys) : keys;
+  }
+  bool hides_any(const Tile& tile) const { return ranges_ && !is_full(tile); }
+  /// Those of `keys` that `row` sees, counted from the first of them.
+  KeyBits seen_by(std::int64_t row, Range keys) const;
+
+ private:
+  /// kLeastTileRows rows against a block of keys.
+  struct Cell {
+    KeyBits seen = 0;            // by any of the rows
+    std::int64_t full_rows = 0;  // how many, from the first on, have a range over the whole block
+  };
+
+  template <class Visit>
+  void for_each_range(std::int64_t row, Range keys, const Visit& visit) const;
+  void fill();
+  std::int64_t cell_index(std::int64_t row, std::int64_t key) const;
+  Range seen_part(Range rows, Range keys) const;
+  bool is_full(const Tile& tile) const;
+
+  const Panel& panel_;
+  const KeyRanges& ranges_;
+  Range keys_;
+  std::vector<Cell> cells_;
+};
+
+}  // namespace headwise::kernel
