@@ -13,10 +13,11 @@ set(layers
   "kernel/cpu/product: kernel kernel/cpu"
   "kernel/cpu/rotary: kernel kernel/cpu"
   "kernel/cuda: kernel"
+  "kernel/cuda/layers: kernel kernel/cuda"
   "gpu:"
-  "ops: kernel/cpu os"
-  "ops/layers: ops kernel kernel/cpu/activation kernel/cpu/dropout kernel/cpu/loss kernel/cpu/norm\
-   kernel/cpu/product kernel/cpu/rotary"
+  "ops: gpu kernel kernel/cpu os"
+  "ops/layers: ops gpu kernel kernel/cpu/activation kernel/cpu/dropout kernel/cpu/loss\
+   kernel/cpu/norm kernel/cpu/product kernel/cpu/rotary kernel/cuda/layers"
   "ops/attention: ops kernel ops/attention/backends"
   "ops/attention/backends: ops ops/attention gpu kernel kernel/cpu/attention kernel/cuda"
   "nn: io ops ops/attention ops/layers"
@@ -30,9 +31,10 @@ set(layers
   "formats: io model nn os recipe text"
   "train: charts data formats gpu io kernel/cpu nn ops ops/layers os recipe text"
   "arrays: data io text"
-  "bench: io kernel kernel/cpu nn ops ops/attention ops/attention/backends os train"
+  "bench: gpu io kernel kernel/cpu nn ops ops/attention ops/attention/backends ops/layers os train"
   "experiments: charts data formats gpu io model nn ops/attention os page recipe text train"
-  "program: arrays bench charts data experiments gpu io kernel/cpu ops/attention/backends os text train"
+  "program: arrays bench charts data experiments gpu io kernel/cpu ops ops/attention/backends\
+   ops/layers os text train"
   "python: experiments formats io model nn ops ops/attention page recipe text"
   "headwise.h: io nn ops/attention ops/layers page")
 

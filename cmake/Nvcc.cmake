@@ -47,13 +47,15 @@ void trial() { launch<Forward<kSmall>>(1, nullptr, Arguments{}); }
 endfunction()
 
 set(HEADWISE_CUDA_KERNEL AUTO CACHE STRING
-    "Build the CUDA attention kernel: ON, OFF, or AUTO for where it compiles and a GPU can run it")
+    "Build the CUDA kernels: ON, OFF, or AUTO for those that compile and that a GPU here can run")
 set(why "HEADWISE_CUDA_KERNEL is off")
+set(has_ampere ON)
 if(HEADWISE_CUDA_KERNEL STREQUAL AUTO)
   execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
                   OUTPUT_VARIABLE capabilities ERROR_QUIET)
-  set(why "no GPU here has compute capability 8.0 or later")
-  if(capabilities MATCHES "(^|\n)([89]|[1-9][0-9])\\.[0-9]")
+  set(why "no GPU here has compute capability 7.5 or later")
+  string(REGEX MATCH "(^|\n)([89]|[1-9][0-9])\\.[0-9]" has_ampere "${capabilities}")
+  if(has_ampere OR capabilities MATCHES "(^|\n)7\\.5")
     headwise_try_nvcc(why)
   endif()
 elseif(HEADWISE_CUDA_KERNEL)
@@ -62,24 +64,30 @@ elseif(HEADWISE_CUDA_KERNEL)
     message(FATAL_ERROR "HEADWISE_CUDA_KERNEL is on, but ${why}")
   endif()
 endif()
+set(headwise_has_cuda_kernel ON)
+set(headwise_has_cuda_attention OFF)
 if(why)
-  message(STATUS "The CUDA kernel: not built, because ${why}")
+  message(STATUS "The CUDA kernels: not built, because ${why}")
   set(headwise_has_cuda_kernel OFF)
+elseif(has_ampere)
+  message(STATUS "The CUDA kernels: built, for compute capabilities ${HEADWISE_CUDA_ARCHITECTURES}")
+  set(headwise_has_cuda_attention ON)
 else()
-  message(STATUS "The CUDA kernel: built, for compute capabilities ${HEADWISE_CUDA_ARCHITECTURES}")
-  set(headwise_has_cuda_kernel ON)
+  message(STATUS "The CUDA kernels: only the layers', since attention needs compute capability 8.0")
 endif()
 
-# Adds the object of a .cu `source` to `target`, compiled with that target's include folders.
+# Adds the object of a .cu `source` to `target`, compiled with that target's include folders and
+# any further arguments.
 function(headwise_compile_with_nvcc target source)
-  set(object ${CMAKE_CURRENT_BINARY_DIR}/${target}_nvcc.o)
+  cmake_path(GET source FILENAME name)
+  set(object ${CMAKE_CURRENT_BINARY_DIR}/${name}.o)
   set(folders "$<FILTER:$<TARGET_PROPERTY:${target},INCLUDE_DIRECTORIES>,EXCLUDE,^/usr/include$>")
   if(NOT HEADWISE_SPILL_BUDGET STREQUAL "")
     set(within_budget ${PROJECT_SOURCE_DIR}/scripts/spill_budget.py ${HEADWISE_SPILL_BUDGET})
   endif()
   add_custom_command(
     OUTPUT ${object}
-    COMMAND ${within_budget} ${headwise_nvcc} "-I$<JOIN:${folders},;-I>" -MD -MF ${object}.d
+    COMMAND ${within_budget} ${headwise_nvcc} ${ARGN} "-I$<JOIN:${folders},;-I>" -MD -MF ${object}.d
             -c ${CMAKE_CURRENT_SOURCE_DIR}/${source} -o ${object}
     DEPENDS ${source}
     DEPFILE ${object}.d

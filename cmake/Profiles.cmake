@@ -3,8 +3,8 @@
 # package that was built apart from it share their profiles.
 function(headwise_add_profiles target)
   set(src ${PROJECT_SOURCE_DIR}/src)
-  file(GLOB sources CONFIGURE_DEPENDS ${src}/kernel/*.h ${src}/kernel/cuda/*
-       ${src}/ops/attention/backends/*)
+  file(GLOB sources CONFIGURE_DEPENDS ${src}/kernel/*.h ${src}/kernel/cuda/*.*
+       ${src}/kernel/cuda/layers/* ${src}/ops/attention/backends/* ${src}/ops/layers/gpu_*)
   file(GLOB profiles CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/profiles/*.json)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${sources} ${profiles})
 

@@ -173,4 +173,15 @@ double rounding_tolerance(at::ScalarType type) {
   }
 }
 
+void require_right(const std::string& what, const at::Tensor& found, const at::Tensor& exact,
+                   at::ScalarType type) {
+  // One wrong element shows in the largest error, and a slight error in all of them in the RMS.
+  const double tolerance = rounding_tolerance(type);
+  const Difference error = difference(found.cpu(), exact);
+  const double rms = error.rms / exact.square().mean().sqrt().item<double>();
+  TORCH_CHECK(error.largest <= tolerance && rms <= tolerance / 4, what,
+              " is wrong: its largest error is ", error.largest, " and its RMS error ", rms,
+              ", where rounding explains ", tolerance, " and ", tolerance / 4);
+}
+
 }  // namespace headwise::bench

@@ -55,4 +55,8 @@ Difference difference(const at::Tensor& result, const at::Tensor& exact);
 /// The largest `Difference::largest` that rounding explains in the given type.
 double rounding_tolerance(at::ScalarType type);
 
+/// Throws unless rounding in `type` explains the error of what is `found`, on any device.
+void require_right(const std::string& what, const at::Tensor& found, const at::Tensor& exact,
+                   at::ScalarType type);
+
 }  // namespace headwise::bench

@@ -1,4 +1,5 @@
 #include "bench/attention_bench.h"
+#include "bench/layer_tuning.h"
 #include "bench/tuning.h"
 
 namespace headwise::bench {
@@ -25,6 +26,10 @@ ops::ProfileRow time_row(const ops::ProfileCell& cell, at::Device device) {
   const auto [flash_forward, flash_both] = times_on(Backend::Flash);
   const auto [torch_forward, torch_both] = times_on(Backend::Torch);
   return {cell, {flash_forward, torch_forward}, {flash_both, torch_both}};
+}
+
+ops::LayerRow time_layer(ops::GpuLayer layer, at::Device device) {
+  return time_both_ways(layer, device, /*sequences=*/468);
 }
 
 }  // namespace headwise::bench

@@ -12,12 +12,12 @@ namespace {
 
 /// A call on the CPU, with the options that `name` lists. Two heads share their keys, and it is
 /// long enough for a second block, for tiles that need no mask, and for a last one that is not
-/// full.
+/// full. A "short" call and a "long" one have other backward passes.
 ops::Call call_to_check(at::ScalarType type, std::int64_t width, std::string_view name) {
-  constexpr std::int64_t kLength = 170;
   const auto random = [&](at::IntArrayRef sizes) { return at::randn(sizes).to(type); };
   const auto has = [&](const char* word) { return name.find(word) != std::string::npos; };
-  const at::Tensor places = at::arange(kLength).unsqueeze(0);
+  const std::int64_t length = has("short") ? 50 : (has("long") ? 270 : 170);
+  const at::Tensor places = at::arange(length).unsqueeze(0);
   AttentionOptions options;
   options.causal(has("causal")).dropout(has("dropout") ? 0.2 : 0);
   if (has("padding")) {
@@ -25,16 +25,19 @@ ops::Call call_to_check(at::ScalarType type, std::int64_t width, std::string_vie
     options.window(140);
   }
   if (has("bias")) {
-    options.bias(at::randn({kLength, kLength})).mask(at::rand({kLength, kLength}) > 0.1);
+    options.bias(at::randn({length, length})).mask(at::rand({length, length}) > 0.1);
     options.alibi(at::rand({2}) / 50).softcap(5).sinks(at::randn({2}) + 3);
   }
   if (has("ranges")) {
-    options.key_ranges(prefix_lm_ranges(kLength, at::tensor(70))).relative_bias(at::randn({2, 41}));
+    options.key_ranges(prefix_lm_ranges(length, at::tensor(70)));
   }
-  const at::Tensor q = random({1, 2, kLength, width});
-  const at::Tensor k = random({1, 1, kLength, width});
+  if (has("relative")) {
+    options.relative_bias(at::randn({2, 41}));
+  }
+  const at::Tensor q = random({1, 2, length, width});
+  const at::Tensor k = random({1, 1, length, width});
   ops::Call call = ops::checked_call("tune", q, k, random(k.sizes()), options);
-  if (has("ranges")) {
+  if (has("log-sum-exp")) {
     call.features.add(ops::Feature::Lse);
   }
   call.seed = at::randint(INT64_MAX, {}, at::kLong);
@@ -75,17 +78,10 @@ void check_call(const ops::Call& call, at::Device device) {
           .to(call.q.dtype());
   const auto exact = results_on(Backend::Reference, at::kCPU, call, grad_out);
   const auto found = results_on(Backend::Flash, device, call, grad_out);
-  // One wrong element shows in the largest error, and a slight error in all of them in the RMS.
-  const double tolerance = rounding_tolerance(call.q.scalar_type());
   for (std::size_t i = 0; i < exact.size(); ++i) {
-    if (!exact[i].defined()) {
-      continue;
+    if (exact[i].defined()) {
+      require_right(kResults.at(i), found[i], exact[i], call.q.scalar_type());
     }
-    const Difference error = difference(found[i].cpu(), exact[i]);
-    const double rms = error.rms / exact[i].square().mean().sqrt().item<double>();
-    TORCH_CHECK(error.largest <= tolerance && rms <= tolerance / 4, kResults.at(i),
-                " is wrong: its largest error is ", error.largest, " and its RMS error ", rms,
-                ", where rounding explains ", tolerance, " and ", tolerance / 4);
   }
 }
 
@@ -95,9 +91,10 @@ void check_cuda_kernel(c10::Device device, const std::function<void(const std::s
   torch::manual_seed(0);
   for (const at::ScalarType type : {at::kBFloat16, at::kHalf}) {
     for (const std::int64_t width : ops::kProfiledWidths) {
-      for (const char* options : {"causal", "padding, segments and a window", "causal, dropout",
-                                  "ranges, a relative bias and the log-sum-exp",
-                                  "dropout, padding, bias and all other options"}) {
+      for (const char* options :
+           {"long, causal", "short", "padding, segments and a window", "causal, dropout",
+            "long, causal, dropout", "short, dropout", "ranges and the log-sum-exp",
+            "ranges and a relative table", "dropout, padding, bias and all other options"}) {
         begin(c10::str(type, " at width ", width, " (", options, ")"));
         check_call(call_to_check(type, width, options), device);
       }

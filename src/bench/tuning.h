@@ -1,7 +1,8 @@
 // What a GPU's profile is made from.
 #pragma once
 
-#include "ops/attention/backends/profile.h"
+#include "ops/attention/backends/backends.h"
+#include "ops/profile.h"
 
 namespace headwise::bench {
 

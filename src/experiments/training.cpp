@@ -199,7 +199,7 @@ Backend TrainingPlan::settle_backend(const Training& training) {
   if (!request_.device.is_cuda()) {
     return use(asked);
   }
-  if (type != at::kFloat && (asked == Backend::Auto || asked == Backend::Flash) && request_.tune) {
+  if (type != at::kFloat && request_.tune) {
     std::exchange(request_.tune, {})();
   }
   // Backends round, and drop weights, in different ways.

@@ -32,9 +32,12 @@ struct Dropout {
   constexpr std::uint32_t row_code(std::int64_t row) const { return code(2 * row); }
   constexpr std::uint32_t key_code(std::int64_t key) const { return code(2 * key + 1); }
 
-  constexpr bool drops(std::uint32_t one_code, std::uint32_t other_code) const {
+  static constexpr std::int32_t hash(std::uint32_t one_code, std::uint32_t other_code) {
     const std::uint32_t x = (one_code ^ other_code) * kFirstFactor;
-    return static_cast<std::int32_t>((x ^ (x >> kShift)) * kSecondFactor) < threshold();
+    return static_cast<std::int32_t>((x ^ (x >> kShift)) * kSecondFactor);
+  }
+  constexpr bool drops(std::uint32_t one_code, std::uint32_t other_code) const {
+    return hash(one_code, other_code) < threshold();
   }
 
  private:

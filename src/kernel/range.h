@@ -6,20 +6,22 @@
 namespace headwise::kernel {
 
 /// The indices from `begin` up to, and without, `end`.
-struct Range {
-  std::int64_t begin = 0;
-  std::int64_t end = 0;
+template <class Index>
+struct Interval {
+  Index begin = 0;
+  Index end = 0;
 
-  constexpr std::int64_t size() const { return std::max<std::int64_t>(end - begin, 0); }
+  constexpr Index size() const { return std::max<Index>(end - begin, 0); }
   constexpr bool empty() const { return end <= begin; }
-  constexpr bool has(std::int64_t index) const { return index >= begin && index < end; }
-  constexpr Range within(Range other) const {
+  constexpr bool has(Index index) const { return index >= begin && index < end; }
+  constexpr Interval within(Interval other) const {
     return {std::max(begin, other.begin), std::min(end, other.end)};
   }
-  constexpr Range spanning(Range other) const {
+  constexpr Interval spanning(Interval other) const {
     return {std::min(begin, other.begin), std::max(end, other.end)};
   }
 };
+using Range = Interval<std::int64_t>;
 
 constexpr std::int64_t divide_up(std::int64_t n, std::int64_t step) {
   return (n + step - 1) / step;

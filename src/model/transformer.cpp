@@ -4,9 +4,12 @@
 
 #include "headwise/nn/module_weights.h"
 #include "model/stack.h"
+#include "nn/layers/sublayers.h"
 #include "nn/linear.h"
 #include "nn/module_options.h"
 #include "nn/weights/parts.h"
+#include "ops/dropout_pattern.h"
+#include "ops/layers/cast_weights.h"
 #include "ops/seeds.h"
 
 namespace headwise {
@@ -24,6 +27,29 @@ TransformerOptions with_edits_that_act(const TransformerOptions& now, Transforme
   };
   live(built) = live(now);
   return built;
+}
+
+/// Those of every linear layer, and `head`, if they are to be cast.
+ops::Tensors weights_to_cast(const torch::nn::Module& model, const at::Tensor& head) {
+  if (!ops::CastWeights::takes(head)) {
+    return {};
+  }
+  ops::Tensors weights{head};
+  for (const auto& module : model.modules(/*include_self=*/false)) {
+    if (const auto* linear = module->as<torch::nn::Linear>()) {
+      weights.insert(weights.end(), {linear->weight, linear->bias});
+    }
+  }
+  return weights;
+}
+
+ops::Residual with_dropout(const TransformerImpl& model, const at::Tensor& embedded) {
+  return {.x = embedded, .dropout = model.is_training() ? model.options.dropout : 0};
+}
+
+/// The stream as it is; or added up, after it has joined any `states`.
+ops::Residual noted_in(std::vector<at::Tensor>* states, const ops::Residual& x) {
+  return states != nullptr ? ops::Residual{states->emplace_back(x.sum())} : x;
 }
 
 }  // namespace
@@ -78,6 +104,8 @@ void TransformerImpl::reset_parameters() {
 at::Tensor TransformerImpl::forward(const at::Tensor& tokens, const at::Tensor& key_mask,
                                     const at::Tensor& answer) const {
   TORCH_CHECK(!answer.defined() || decoder_, kTransformerName, ": only a decoder takes an answer");
+  const ops::CastWeights once(weights_to_cast(*this, (decoder_ ? decoder_ : stack_)->head));
+  const ops::SeedPool seeds;
   const at::Tensor states = encode(tokens, key_mask);  // [B,L,E]
   if (decoder_) {
     return ops::linear(decode(answer, states, key_mask), decoder_->head);
@@ -91,24 +119,25 @@ at::Tensor TransformerImpl::forward(const at::Tensor& tokens, const at::Tensor& 
 
 at::Tensor TransformerImpl::encode(const at::Tensor& tokens, const at::Tensor& key_mask,
                                    States* inputs) const {
-  at::Tensor x = embed(*stack_, tokens, key_mask);  // [B,L,E]
+  ops::Residual x = with_dropout(*this, embed(*stack_, tokens, key_mask));  // [B,L,E]
   const AttentionOptions call = self_call(*stack_, key_mask);
   for (std::int64_t layer = 0; layer < options.layers; ++layer) {
-    x = stack_->block(layer).forward(inputs ? inputs->emplace_back(x) : x, call);
+    x = nn::through(stack_->block(layer), noted_in(inputs, x), call);
   }
-  return stack_->final_norm->forward(x);
+  const bool is_for_the_head = inputs == nullptr && options.head == Head::NextToken;
+  return stack_->final_norm->of_sum(x, is_for_the_head).normed;
 }
 
 at::Tensor TransformerImpl::decode(const at::Tensor& answer, const at::Tensor& memory,
                                    const at::Tensor& key_mask, States* inputs) const {
   TORCH_CHECK(answer.defined(), kTransformerName, ": a decoder needs the answer so far");
-  at::Tensor x = embed(*decoder_, answer, {});  // [B,T,E]
+  ops::Residual x = with_dropout(*this, embed(*decoder_, answer, {}));  // [B,T,E]
   const AttentionOptions call = self_call(*decoder_);
   for (std::int64_t layer = 0; layer < options.layers; ++layer) {
-    x = decoder_->block<DecoderLayer>(layer).forward(inputs ? inputs->emplace_back(x) : x, memory,
-                                                     call, cross_call(key_mask));
+    x = nn::through(decoder_->block<DecoderLayer>(layer), noted_in(inputs, x), memory, call,
+                    cross_call(key_mask));
   }
-  return decoder_->final_norm->forward(x);
+  return decoder_->final_norm->of_sum(x, /*for_products=*/true).normed;
 }
 
 std::vector<at::Tensor> TransformerImpl::hidden_states(const at::Tensor& tokens,
@@ -127,7 +156,7 @@ at::Tensor TransformerImpl::next_logits(const at::Tensor& tokens, Cache& cache,
               ": the cache must have ", options.layers, " layers, but has ", cache.layers.size());
   const model::Stack& stack = decoder_ ? *decoder_ : *stack_;
   const KeyValueCache& first = cache.layers.front().tokens;
-  at::Tensor x = embed(stack, tokens, key_mask, &first);
+  at::Tensor x = with_dropout(*this, embed(stack, tokens, key_mask, &first)).sum();
   TORCH_CHECK(x.size(1) > 0, kTransformerName, ": there must be at least one new token");
   at::Tensor real = key_mask;
   if (key_mask.defined()) {  // the padding moves to the left
@@ -214,8 +243,7 @@ at::Tensor TransformerImpl::embed(const model::Stack& stack, const at::Tensor& t
                                   const at::Tensor& key_mask, const KeyValueCache* cache) const {
   nn::check_unchanged(kTransformerName, options, with_edits_that_act(options, built_),
                       "causal, window, scaled, context and how weights are drawn");
-  return at::dropout(stack.embed(tokens, key_mask, cache, options.context), options.dropout,
-                     is_training());
+  return stack.embed(tokens, key_mask, cache, options.context);
 }
 
 AttentionOptions TransformerImpl::self_call(const model::Stack& stack,

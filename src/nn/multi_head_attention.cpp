@@ -6,6 +6,7 @@
 #include "nn/query_key.h"
 #include "nn/weights/parts.h"
 #include "ops/attention/heads.h"
+#include "ops/layers/queries_and_keys.h"
 
 namespace headwise {
 namespace {
@@ -57,15 +58,23 @@ at::Tensor project_alone(const MultiHeadAttentionImpl& module, Projection projec
   return ops::split_heads(ops::linear(batched(input), weights[0], bias), heads);
 }
 
-/// query W_Q, key W_K and value W_V, as [B,heads,L,width]. Self-attention takes one product.
-ops::Qkv project(const MultiHeadAttentionImpl& module, const nn::Inputs& x) {
+/// query W_Q, key W_K and value W_V, as [B,heads,L,width], with any norm and rotary positions.
+/// Self-attention takes one product.
+ops::Qkv project(const MultiHeadAttentionImpl& module, const nn::Inputs& x,
+                 const KeyValueCache* cache = nullptr) {
+  const MultiHeadAttentionOptions& options = module.options;
   if (module.linear_qkv && x.query.is_same(x.key) && x.key.is_same(x.value)) {
-    return ops::split_projection(nn::project(module.linear_qkv, batched(x.query)),
-                                 qkv_heads(module.options));
+    return nn::split_normed_and_rotated(nn::project(module.linear_qkv, batched(x.query)),
+                                        qkv_heads(options), options.qk_norm(), options.rotary(),
+                                        x.call, cache);
   }
-  return {project_alone(module, Projection::Query, x.query),
-          project_alone(module, Projection::Key, x.key),
-          x.value.defined() ? project_alone(module, Projection::Value, x.value) : x.value};
+  const at::Tensor queries = project_alone(module, Projection::Query, x.query);
+  const at::Tensor keys = project_alone(module, Projection::Key, x.key);
+  const at::Tensor v =
+      x.value.defined() ? project_alone(module, Projection::Value, x.value) : x.value;
+  const auto [q, k] =
+      nn::normed_and_rotated(queries, keys, options.qk_norm(), options.rotary(), x.call, cache);
+  return {q, k, v};
 }
 
 /// One input's projection as [B,heads,L,width], for attention over a projected memory.
@@ -77,14 +86,7 @@ at::Tensor heads_of(const MultiHeadAttentionImpl& module, Projection projection,
   const at::Tensor& weight = input_layers(module).at(static_cast<int>(projection))->weight;
   nn::check_input(kFusedName, name, input, weight.size(1), weight);
   const at::Tensor heads = project_alone(module, projection, input);
-  return options.qk_norm() && projection != Projection::Value ? nn::rms_normed(heads) : heads;
-}
-
-ops::Qkv normed_and_rotated(const MultiHeadAttentionOptions& options, const ops::Qkv& projected,
-                            const AttentionOptions& call, const KeyValueCache* cache = nullptr) {
-  const auto [q, k] = nn::normed_and_rotated(projected[0], projected[1], options.qk_norm(),
-                                             options.rotary(), call, cache);
-  return {q, k, projected[2]};
+  return options.qk_norm() && projection != Projection::Value ? ops::rms_normed(heads) : heads;
 }
 
 /// `result` without a batch dimension, if `input` had none.
@@ -128,8 +130,7 @@ at::Tensor MultiHeadAttentionImpl::forward(const at::Tensor& query, const at::Te
                                            const at::Tensor& value,
                                            const AttentionOptions& call) const {
   const nn::Inputs x = checked(*this, {query, key, value, call});
-  const ops::Qkv projected = project(*this, x);                            // [B,H,L,d_k], ...
-  const auto [q, k, v] = normed_and_rotated(options, projected, x.call);   // if the options ask
+  const auto [q, k, v] = project(*this, x);                                // [B,H,L,d_k], ...
   const at::Tensor heads = attention(q, k, v, x.call);                     // [B,H,L,d_v]
   const at::Tensor concatenated = ops::concatenate_heads(heads);           // [B,L,H*d_v]
   return batched_like(query, nn::project(linear_o, gated(concatenated)));  // [B,L,E]
@@ -138,10 +139,9 @@ at::Tensor MultiHeadAttentionImpl::forward(const at::Tensor& query, const at::Te
 at::Tensor MultiHeadAttentionImpl::forward(const at::Tensor& x, KeyValueCache& cache,
                                            const AttentionOptions& call) const {
   const nn::Inputs inputs = checked(*this, {x, x, x, call});
-  const ops::Qkv projected = project(*this, inputs);
-  TORCH_CHECK(projected[0].size(0) == cache.options().batch(), kFusedName,
+  TORCH_CHECK(batched(x).size(0) == cache.options().batch(), kFusedName,
               ": the cache holds a batch of ", cache.options().batch(), ", but x is ", x.sizes());
-  const auto [q, k, v] = normed_and_rotated(options, projected, inputs.call, &cache);
+  const auto [q, k, v] = project(*this, inputs, &cache);
   const at::Tensor concatenated = ops::concatenate_heads(cache.attend(q, k, v, inputs.call));
   return batched_like(x, nn::project(linear_o, gated(concatenated)));
 }
@@ -169,7 +169,7 @@ at::Tensor MultiHeadAttentionImpl::forward(const at::Tensor& query, const Projec
 at::Tensor MultiHeadAttentionImpl::weights(const at::Tensor& query, const at::Tensor& key,
                                            const AttentionOptions& call) const {
   const nn::Inputs x = checked(*this, {query, key, {}, call});
-  const auto [q, k, no_values] = normed_and_rotated(options, project(*this, x), x.call);
+  const auto [q, k, no_values] = project(*this, x);
   return batched_like(query, attention_weights(q, k, x.call));
 }
 

@@ -4,16 +4,13 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/embedding.h>
 #include <ATen/ops/ones_like.h>
-#include <ATen/ops/rms_norm.h>
 #include <ATen/ops/zeros_like.h>
 
-#include "ops/autocast.h"
+#include "ops/layers/gpu_layers.h"
 #include "ops/layers/rotary.h"
 
 namespace headwise::nn {
 namespace {
-
-constexpr double kQkNormEpsilon = 1e-6;
 
 /// How many real tokens of its own segment come before each key: [S] or [B,S].
 at::Tensor key_positions(const ops::CallTensors& call) {
@@ -77,18 +74,13 @@ AttentionOptions placing(const AttentionOptions& call) {
 
 }  // namespace
 
-at::Tensor rms_normed(const at::Tensor& x) {
-  const ops::AutocastScope keep_type(x.device().type(), std::nullopt);
-  return at::rms_norm_symint(x, {x.sym_size(-1)}, std::nullopt, kQkNormEpsilon);
-}
-
 std::pair<at::Tensor, at::Tensor> normed_and_rotated(at::Tensor q, at::Tensor k, bool qk_norm,
                                                      const std::optional<RotaryOptions>& rotary,
                                                      const AttentionOptions& call,
                                                      const KeyValueCache* cache) {
   if (qk_norm) {
-    q = rms_normed(q);
-    k = rms_normed(k);
+    q = ops::rms_normed(q);
+    k = ops::rms_normed(k);
   }
   if (!rotary) {
     return {q, k};
@@ -109,12 +101,30 @@ std::pair<at::Tensor, at::Tensor> normed_and_rotated(at::Tensor q, at::Tensor k,
   return {rotated(q, of_queries), rotated(k, of_keys)};
 }
 
+ops::Qkv split_normed_and_rotated(const at::Tensor& projection, const ops::QkvHeads& heads,
+                                  bool qk_norm, const std::optional<RotaryOptions>& rotary,
+                                  const AttentionOptions& call, const KeyValueCache* cache) {
+  const auto [q, k, v] = ops::split_projection(projection, heads);
+  ops::QueriesAndKeys steps{q.size(1) + k.size(1), k.size(3), qk_norm};
+  if (!(qk_norm || rotary) || call.query_offset().value_or(0) != 0 ||
+      !ops::gpu_takes(projection, steps)) {
+    const auto [queries, keys] = normed_and_rotated(q, k, qk_norm, rotary, call, cache);
+    return {queries, keys, v};
+  }
+  if (rotary) {
+    ops::check_rotary(k, *rotary);
+    steps.rotations =
+        key_rotations(ops::checked_call("attention", q, k, {}, placing(call)), cache, *rotary);
+  }
+  return ops::split_projection(ops::normed_and_rotated_on_gpu(projection, steps), heads);
+}
+
 ops::CallTensors normed_and_rotated_for_tracing(ops::CallTensors call, bool qk_norm,
                                                 const std::optional<RotaryOptions>& rotary,
                                                 const std::optional<c10::SymInt>& query_offset) {
   if (qk_norm) {
-    call.q = rms_normed(call.q);
-    call.k = rms_normed(call.k);
+    call.q = ops::rms_normed(call.q);
+    call.k = ops::rms_normed(call.k);
   }
   if (rotary) {
     ops::check_rotary(call.k, *rotary);

@@ -4,11 +4,9 @@
 #include "headwise/nn/key_value_cache.h"
 #include "headwise/ops/layers/rotary.h"
 #include "ops/attention/call.h"
+#include "ops/attention/heads.h"
 
 namespace headwise::nn {
-
-/// What `qk_norm` does to a query or a key.
-at::Tensor rms_normed(const at::Tensor& x);
 
 /// `q` and `k` after their RMS norm and their rotary positions, where those are asked for.
 /// `cache` holds the tokens that these continue, or is null.
@@ -16,6 +14,11 @@ std::pair<at::Tensor, at::Tensor> normed_and_rotated(at::Tensor q, at::Tensor k,
                                                      const std::optional<RotaryOptions>& rotary,
                                                      const AttentionOptions& call,
                                                      const KeyValueCache* cache = nullptr);
+
+/// The same for all of self-attention's one `projection`, which may be overwritten.
+ops::Qkv split_normed_and_rotated(const at::Tensor& projection, const ops::QkvHeads& heads,
+                                  bool qk_norm, const std::optional<RotaryOptions>& rotary,
+                                  const AttentionOptions& call, const KeyValueCache* cache);
 
 /// The same in operations that any transform can follow. Sizes and the offset may be symbolic.
 ops::CallTensors normed_and_rotated_for_tracing(ops::CallTensors call, bool qk_norm,

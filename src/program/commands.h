@@ -32,7 +32,7 @@ extern const Command kCompareCommand;
 extern const Command kBenchCommand;
 extern const Command kTuneCommand;
 
-/// Tunes a GPU that could run the kernel and has no profile. It prints what goes wrong, and goes
+/// Tunes a GPU that could run a kernel and has no profile. It prints what goes wrong, and goes
 /// on.
 void tune_if_new(c10::Device device);
 

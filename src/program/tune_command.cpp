@@ -6,9 +6,11 @@
 #include <cstring>
 #include <iostream>
 
+#include "bench/layer_tuning.h"
 #include "bench/tuning.h"
 #include "io/files.h"
 #include "io/json.h"
+#include "ops/layers/gpu_layers.h"
 #include "os/process.h"
 #include "program/commands.h"
 #include "program/flags.h"
@@ -72,9 +74,17 @@ void tune_for_the_parent(at::Device device, std::int64_t timeout) {
   ops::use_profile(device, nullptr);  // an earlier fault would keep the kernel from running
   ops::Profile profile;
   try {
-    bench::check_cuda_kernel(device, [&](const std::string& name) { begin("checking " + name); });
-    profile.rows =
-        bench::time_grid(device, [&](const std::string& name) { begin("timing " + name); });
+    const auto checking = [&](const std::string& name) { begin("checking " + name); };
+    const auto timing = [&](const std::string& name) { begin("timing " + name); };
+    if (!ops::why_flash_cannot_run_on(device)) {
+      bench::check_cuda_kernel(device, checking);
+      profile.rows = bench::time_grid(device, timing);
+    }
+    bench::check_gpu_layers(device, checking);
+    for (std::size_t i = 0; i < ops::kGpuLayers.size(); ++i) {
+      timing(std::string(ops::kGpuLayers.at(i)));
+      profile.layers.push_back(bench::time_layer(static_cast<ops::GpuLayer>(i), device));
+    }
   } catch (const c10::Error& error) {  // the allocator, CUDA and cuBLAS each have their own words
     for (const char* words : {"out of memory", "ALLOC_FAILED"}) {
       if (error.msg().find(words) != std::string::npos) {
@@ -88,8 +98,8 @@ void tune_for_the_parent(at::Device device, std::int64_t timeout) {
   std::cout << ops::profile_as_json(profile, device) << '\n' << std::flush;
 }
 
-/// Checks and times the kernel, and makes the result this process's profile. Throws if the child is
-/// stopped by something that is not the kernel's fault, such as a lack of memory.
+/// Checks and times the kernels, and makes the result this process's profile. Throws if the child
+/// is stopped by something that is not the kernel's fault, such as a lack of memory.
 std::shared_ptr<const ops::Profile> tune(at::Device device, std::int64_t timeout) {
   const ChildRun child = run_child(device, timeout);
   auto profile = ops::parse_profile(child.output.substr(0, child.output.find('\n')), device);
@@ -117,7 +127,7 @@ std::filesystem::path store_profile(const ops::Profile& profile, at::Device devi
 
 /// With all that a bug report needs.
 std::string fault_report(const ops::Profile& profile, at::Device device) {
-  return c10::str("headwise's own CUDA kernel failed its check, so this GPU will not use it. ",
+  return c10::str("A CUDA kernel of headwise's failed its check, so this GPU will use none. ",
                   "Please paste these lines into a bug report:\n  headwise " HEADWISE_VERSION ", ",
                   ops::profile_key(device), "\n  ", printable(profile.fault));
 }
@@ -137,9 +147,9 @@ class TuneCommand {
       return tune_for_the_parent(device, timeout_);
     }
     if (const ops::Refusal refusal =
-            device.is_cuda() ? ops::why_flash_cannot_run_on(device) : "needs a GPU") {
+            device.is_cuda() ? ops::why_gpu_layers_cannot_run_on(device) : "need a GPU") {
       const std::string words = c10::str("There is nothing to tune on ", describe(device),
-                                         ": headwise's own CUDA kernel ", *refusal);
+                                         ": headwise's own CUDA kernels ", *refusal);
       std::cout << (json_ ? io::Json{{"unavailable", words}}.dump() : words) << '\n';
       return;
     }
@@ -161,8 +171,20 @@ class TuneCommand {
 
  private:
   static void print_times(const ops::Profile& profile, at::Device device) {
-    std::cout << "headwise's own CUDA kernel, the flash backend, agrees with the reference on "
-              << describe(device) << ".\nThese are the milliseconds of a call in bfloat16.\n\n";
+    std::cout << "headwise's own CUDA kernels agree with their formulas on " << describe(device)
+              << ".\nThese are the milliseconds of a call in 16 bits.\n\n";
+    std::vector<std::vector<std::string>> layers{
+        {"layer", "with backward: fused", "torch", "takes"}};
+    for (const ops::LayerRow& row : profile.layers) {
+      layers.push_back({std::string(row.name()), rounded(row.fused_ms), rounded(row.torch_ms),
+                        row.fused_wins() ? "fused" : "torch"});
+    }
+    print_table(std::cout, layers);
+    std::cout << '\n';
+    if (const ops::Refusal refusal = ops::why_flash_cannot_run_on(device)) {
+      std::cout << "The flash backend " << *refusal << ".\n";
+      return;
+    }
     std::vector<std::vector<std::string>> lines{{"kind", "length", "width", "forward: flash",
                                                  "torch", "auto takes", "with backward: flash",
                                                  "torch", "auto takes"}};
@@ -186,10 +208,10 @@ class TuneCommand {
 }  // namespace
 
 void tune_if_new(at::Device device) {
-  if (ops::why_flash_cannot_run_on(device) || ops::profile_of(device)) {
+  if (ops::why_gpu_layers_cannot_run_on(device) || ops::profile_of(device)) {
     return;
   }
-  std::cerr << "Checking and timing headwise's own kernel, once for this GPU\n";
+  std::cerr << "Checking and timing headwise's own kernels, once for this GPU\n";
   try {
     const std::shared_ptr<const ops::Profile> profile = tune(device, kTuningTimeout);
     if (!profile->fault.empty()) {
@@ -201,8 +223,9 @@ void tune_if_new(at::Device device) {
   }
 }
 
-const Command kTuneCommand{declare_and_run<TuneCommand>, "tune",
-                           "Checks and times headwise's CUDA kernel, so that this GPU can use it",
-                           "  headwise tune\n  headwise tune --device cuda:1 --json"};
+const Command kTuneCommand{
+    declare_and_run<TuneCommand>, "tune",
+    "Checks and times headwise's CUDA kernels, so that this GPU can use them",
+    "  headwise tune\n  headwise tune --device cuda:1 --json"};
 
 }  // namespace headwise::program

@@ -38,17 +38,18 @@ at::Tensor times(const at::Tensor& a, const at::Tensor& b) {
   return in_kernel ? ops::matrix_product(a, b) : a.mm(b);
 }
 
-/// `orthogonalize` for matrices [N,rows,columns], in three launches a step for them all.
+/// `orthogonalize` for matrices [N,rows,columns], in three launches a step for them all. The
+/// result is in bfloat16 where the GPU has that.
 at::Tensor orthogonalize_batch(const at::Tensor& matrices) {
-  at::Tensor x = flat_like(matrices, matrices) / (matrices.norm(2, {1, 2}, true) + kLeastNorm);
-  if (gpu::has_bfloat16(x.device())) {
-    x = x.to(at::kBFloat16);
-  }
+  const at::Tensor flat = flat_like(matrices, matrices);
+  at::Tensor x =
+      at::empty_like(flat, gpu::has_bfloat16(flat.device()) ? at::kBFloat16 : flat.scalar_type());
+  at::div_out(x, flat, matrices.norm(2, {1, 2}, true) + kLeastNorm);
   for (int step = 0; step < kNewtonSchulzSteps; ++step) {
     const at::Tensor gram = x.bmm(x.mT());
     x = x.baddbmm(gram.baddbmm(gram, gram, kB, kC), x, kA);
   }
-  return flat_like(matrices, x.to(matrices.scalar_type()));
+  return flat_like(matrices, x);
 }
 
 /// Matrices of one shape; on a CPU, only one. A matrix may be several parameters, one below
@@ -84,8 +85,10 @@ void update_with_muon(const MuonBatch& batch, const at::Tensor& rate, const Trai
       weights[i].addcmul_(updates[i], rate, -scale);
     }
   } else {
-    const at::Tensor updates = orthogonalize_batch(directions.reshape({-1, rows, columns})) * rate;
-    at::_foreach_add_(weights, batch.split(updates.contiguous()), -scale);
+    // One launch also casts and transposes. A rate with no dimension would be rounded to 16 bits.
+    at::Tensor updates = directions.reshape({-1, rows, columns}).contiguous();
+    at::mul_out(updates, orthogonalize_batch(updates), rate.view({1}));
+    at::_foreach_add_(weights, batch.split(updates), -scale);
   }
 }
 

@@ -132,7 +132,8 @@ void Step::accumulate(std::int64_t steps_done) {
       reweigh(share_of(before, targets_so_far));
       loss = at::where(targets > 0, loss, 0) * share_of(targets.detach(), targets_so_far);
     }
-    loss = loss / ((by_targets ? 1 : options_.accumulation) * ranks_->count());
+    const std::int64_t terms = (by_targets ? 1 : options_.accumulation) * ranks_->count();
+    loss = terms > 1 ? loss / terms : loss;
     if (loss.requires_grad() ||
         !(objective_.shares_batches || by_targets)) {  // a part may be empty
       (loss_scale_ ? loss_scale_->scaled(loss) : loss).backward();

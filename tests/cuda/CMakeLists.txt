@@ -1,6 +1,7 @@
 # The CUDA kernel's source over the emulator's primitives, whose header hides the real one.
 add_library(emulator OBJECT
-  ../emulator/attention.cpp ../emulator/emulator.cpp ../emulator/fiber.cpp ../emulator/instructions.cpp)
+  ../emulator/attention.cpp ../emulator/emulator.cpp ../emulator/fiber.cpp
+  ../emulator/instructions.cpp ../emulator/layers.cpp)
 headwise_configure(emulator)
 target_include_directories(emulator BEFORE PRIVATE ../emulator PUBLIC ..)
 target_compile_options(emulator PRIVATE -Wno-unknown-pragmas $<$<CONFIG:Release>:-O2>)
@@ -15,7 +16,7 @@ headwise_configure(cuda_emulated_tests)
 target_link_libraries(cuda_emulated_tests PRIVATE cuda_cases emulator)
 add_test(NAME cuda-kernel-emulated COMMAND cuda_emulated_tests)
 
-if(headwise_has_cuda_kernel)
+if(headwise_has_cuda_attention)
   add_executable(cuda_gpu_tests real_device.cpp ../emulator/instructions.cpp)
   headwise_configure(cuda_gpu_tests)
   headwise_compile_with_nvcc(cuda_gpu_tests primitives_test.cu)

@@ -126,14 +126,21 @@ TEST(Emulator, CountsBankConflicts) {
 }
 
 TEST(EmulatedKernel, LoadsItsMatricesWithoutABankConflict) {
-  for (const std::int64_t width : {32, 64, 128}) {
+  for (const auto [width, keys] : {std::array{32, 64},
+                                   {32, 256},
+                                   {32, 257},
+                                   {64, 64},
+                                   {64, 256},
+                                   {64, 257},
+                                   {128, 64},
+                                   {128, 65}}) {
     Case c(0);
-    c.p = {.queries = 128, .keys = 64, .key_width = width, .value_width = width};
+    c.p = {.queries = 64, .keys = keys, .key_width = width, .value_width = width};
     c.draw_inputs();
     device::traffic() = {};
     DeviceCase(c, Element::BFloat16).run();
     EXPECT_GT(device::traffic().matrix_loads, 0);
-    EXPECT_EQ(device::traffic().bank_conflicts, 0) << "width " << width;
+    EXPECT_EQ(device::traffic().bank_conflicts, 0) << width << " x " << keys;
   }
 }
 

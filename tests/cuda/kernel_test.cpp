@@ -76,6 +76,44 @@ TEST_F(CudaKernel, MatchesFloat64InEveryVariant) {
   }
 }
 
+TEST_F(CudaKernel, MatchesFloat64WhereOneBlockHoldsAllKeys) {
+  unsigned turn = 0;
+  for (const auto [width, keys] :
+       {std::array{32, 128}, {24, 200}, {32, 256}, {64, 100}, {64, 256}, {40, 129}, {128, 64}}) {
+    for (const float dropout : {0.0F, 0.2F}) {
+      for (const Element type : {Element::BFloat16, Element::Float16}) {
+        SCOPED_TRACE(testing::Message() << width << " x " << keys << ", dropout " << dropout);
+        Case c(++turn);
+        c.p = {.heads = 2, .queries = 150, .keys = keys, .key_width = width, .value_width = width};
+        c.draw_inputs();
+        c.p.query_offset = c.draw(-40, keys);  // so that some queries at either end see no key
+        c.p.reach_back = c.one_in(2) ? 70 : kUnlimited;
+        c.p.reach_ahead = c.one_in(3) ? kUnlimited : 0;
+        c.p.dropout = {dropout, turn};
+        DeviceCase(c, type).check();
+      }
+    }
+  }
+}
+
+/// The forward pass keeps a stale maximum until a score is far above it.
+TEST_F(CudaKernel, MatchesFloat64WhereScoresRiseOrFallAlongTheKeys) {
+  unsigned turn = 0;
+  for (const float step : {0.02F, 0.08F, 0.1F, 3.0F, -0.1F}) {
+    std::vector<float> ramp(330);
+    std::ranges::generate(ramp, [step, bias = 0.0F]() mutable { return bias += step; });
+    for (const Element type : {Element::BFloat16, Element::Float16}) {
+      SCOPED_TRACE(testing::Message() << "step " << step);
+      Case c(++turn);
+      c.p = {.queries = 40, .keys = std::ssize(ramp), .key_width = 16, .value_width = 16};
+      c.draw_inputs();
+      c.p.bias = {ramp.data(), Element::Float32, {.column = 1}};
+      c.bias_sizes = {1, 1, 1, c.p.keys};
+      DeviceCase(c, type).check();
+    }
+  }
+}
+
 /// Where one run of tokens fills several tiles, the kernel tests neither their rows nor their
 /// scores.
 TEST_F(CudaKernel, MatchesFloat64WhereLongRunsOfTokensEndOrHaveAHole) {

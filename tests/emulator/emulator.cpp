@@ -220,9 +220,7 @@ void* this_thread::global(const void* address, std::size_t bytes, Access access)
   return host;
 }
 
-const void* this_thread::shared(int offset, std::size_t bytes) {
-  return running->shared(offset, bytes);
-}
+void* this_thread::shared(int offset, std::size_t bytes) { return running->shared(offset, bytes); }
 
 void this_thread::start_copy(int offset, const void* source, bool read) {
   std::memset(running->shared(offset, kCopyBytes), kPoison, kCopyBytes);

@@ -47,7 +47,7 @@ Sums multiply_add(Element type, const Factors& factors);
 
 enum class Access : std::uint8_t { Read, Write, Atomic };
 void* global(const void* address, std::size_t bytes, Access access);
-const void* shared(int offset, std::size_t bytes);
+void* shared(int offset, std::size_t bytes);
 void start_copy(int offset, const void* source, bool read);
 void wait_for_copies();
 

@@ -2,6 +2,7 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include "headwise/ops/layers/rotary.h"
+#include "ops/layers/activation.h"
 #include "ops/layers/dropout.h"
 #include "ops/layers/linear.h"
 #include "ops/layers/mlp.h"
@@ -101,12 +102,12 @@ TEST(Layers, NormedSumMatchesFloat64) {
     x.requires_grad_();
     for (const at::Tensor& addend : {at::Tensor(), x.sin()}) {
       const at::Tensor sum = addend.defined() ? wide(x) + addend : wide(x);
-      const auto [our_sum, centered] = ops::normed_sum(x, addend, {weight, bias, true, 1e-3});
+      const auto [our_sum, centered] = ops::normed_sum({x, addend}, {weight, bias, true, 1e-3});
       const at::Tensor exact = at::layer_norm(sum, {33}, wide(weight), wide(bias), 1e-3);
       expect_equal_derivatives(centered, exact, {x, bias, weight});
       expect_equal_derivatives(our_sum + centered, sum + exact, {x, bias, weight});
       expect_equal_derivatives(our_sum.sin(), sum.sin(), {x});
-      expect_equal_derivatives(ops::normed_sum(x, addend, {weight, {}, false, 1e-3}).normed,
+      expect_equal_derivatives(ops::normed_sum({x, addend}, {weight, {}, false, 1e-3}).normed,
                                at::rms_norm(sum, {33}, wide(weight), 1e-3), {x, weight});
     }
   }
@@ -115,7 +116,7 @@ TEST(Layers, NormedSumMatchesFloat64) {
 TEST(Layers, NormKeepsItsDigitsUnderALargeMean) {
   const at::Tensor ones = at::ones({50});
   const auto normed = [&](const at::Tensor& x) {
-    return ops::normed_sum(x, {}, {ones, {}, true, 1e-12}).normed;
+    return ops::normed_sum({x}, {ones, {}, true, 1e-12}).normed;
   };
   EXPECT_TRUE(normed(ones * 1234.567).equal(ones * 0));
   const at::Tensor signs = at::arange(50) % 2 * 2 - 1.0;

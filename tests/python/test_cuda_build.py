@@ -4,6 +4,7 @@ import os
 
 import pytest
 from conftest import ROOT, run
+from loop_budget import WORK, hot_loop
 
 PROJECT = f"""
 cmake_minimum_required(VERSION 3.25)
@@ -26,9 +27,10 @@ def configure(folder, capability, nvcc, *flags, **options):
 @pytest.mark.parametrize(
     ("capability", "nvcc", "words"),
     [
-        ("9.0", "true", "kernel: built"),
-        ("12.0", "true", "kernel: built"),
-        ("7.5", "true", "not built, because no GPU here has compute capability 8.0"),
+        ("9.0", "true", "kernels: built"),
+        ("12.0", "true", "kernels: built"),
+        ("7.5", "true", "kernels: only the layers'"),
+        ("7.0", "true", "not built, because no GPU here has compute capability 7.5"),
         ("9.0", "echo unsupported GNU version >&2; false", "unsupported GNU version"),
     ],
 )
@@ -46,3 +48,21 @@ def test_a_spill_past_the_budget_fails_the_build():
     nvcc = ["sh", "-c", f'echo "{warning} spill stores, 48 bytes spill loads" >&2']
     assert "at most 40 bytes" in run(ROOT / "scripts/spill_budget.py", 40, *nvcc)
     assert "_Z1kv spills 40 bytes" in run(ROOT / "scripts/spill_budget.py", 39, *nvcc, ok=False)
+
+
+def test_the_hot_loop_runs_all_the_work_and_skips_what_it_may():
+    code = [
+        "MOV R0, RZ",
+        "@P0 BRA 0x40",  # over a copy
+        "LDGSTS",
+        "IADD3",
+        "@P1 BRA 0x70",  # over a mask
+        "FSEL",
+        "FSEL",
+        "HMMA",
+        "@P2 BRA 0x10",
+        "@P3 BRA 0x0",  # an outer loop
+        "EXIT",
+    ]
+    assert hot_loop(code, WORK) == [*code[1:5], *code[7:9]]
+    assert hot_loop(code, WORK + "|FSEL") == code[1:9]

@@ -1,6 +1,7 @@
 """`headwise tune` on the stand-in. The kernel runs on the emulator, and the times are made up."""
 
 import json
+import re
 import shutil
 import subprocess
 
@@ -100,8 +101,22 @@ def test_a_cache_that_cannot_be_written_does_not_stop_a_run(train, tmp_path, mon
     assert "torch backend" in start and "cannot store the profile" in notes
 
 
-def test_there_is_nothing_to_tune_on_a_cpu_or_before_ampere(train, profiles, monkeypatch):
-    assert "needs a GPU" in headwise("tune", "--device", "cpu")
+def test_there_is_nothing_to_tune_on_a_cpu():
+    assert "need a GPU" in json.loads(headwise("tune", "--device", "cpu", "--json"))["unavailable"]
+
+
+@pytest.mark.parametrize("recipe", ["char-fast", "char-gpu", "char-gpu-fast"])
+def test_before_ampere_the_layers_are_tuned_and_follow_the_unfused_losses(
+    recipe, story, tmp_path, monkeypatch
+):
+    """Without dropout, whose patterns differ."""
     monkeypatch.setenv("HEADWISE_STAND_IN_CAPABILITY", "75")
-    assert "8.0 or later" in json.loads(stand_in("tune", "--json"))["unavailable"]
-    assert train("run", 1)[1] == "" and not profiles.exists()
+    for wins, way in [("all", "fused"), ("", "torch")]:
+        monkeypatch.setenv("HEADWISE_STAND_IN_KERNEL_WINS", wins)
+        table = stand_in("tune")
+        assert "8.0 or later" in table and len(re.findall(rf"\d +{way}\n", table)) == 5
+        where = ["--text", story, "--out", tmp_path / way, "--steps", 20]
+        start = stand_in("train", recipe, *where, *TINY, "layers=2", "dropout=0")
+        assert "float16, torch backend, CUDA graph" in start
+    ours, theirs = losses(tmp_path / "fused"), losses(tmp_path / "torch")
+    assert ours == pytest.approx(theirs, abs=0.01) and ours != theirs and ours[-1] < ours[0] - 0.5

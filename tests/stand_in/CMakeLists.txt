@@ -16,7 +16,7 @@ set_target_properties(headwise-stand-in stand_in_tests PROPERTIES
   HEADWISE_STAND_IN ON RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 add_test(NAME stand-in COMMAND stand_in_tests --gtest_filter=*/cuda_*:StandIn*)
 add_test(NAME stand-in-before-ampere
-         COMMAND stand_in_tests --gtest_filter=On/FusedKernels*:On/Properties*/cuda_torch:On/*Muon*Cpu*)
+         COMMAND stand_in_tests --gtest_filter=On/FusedKernels*:On/GpuLayers*:On/Properties*/cuda_torch:On/*Muon*Cpu*)
 set_property(TEST stand-in stand-in-before-ampere PROPERTY ENVIRONMENT
              XDG_CACHE_HOME=${CMAKE_CURRENT_BINARY_DIR}/no-profiles)
 set_property(TEST stand-in-before-ampere APPEND PROPERTY ENVIRONMENT

@@ -1,6 +1,7 @@
 // Every operator on a device tensor comes here. It is checked as CUDA would check it, counted,
 // perhaps recorded, and computed on the host's alias of the memory.
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 #include <atomic>
@@ -20,6 +21,8 @@ using Tensors = std::vector<at::Tensor>;
 std::atomic<std::int64_t> operations = 0;
 std::atomic<std::int64_t> host_reads = 0;
 std::atomic<std::int64_t> transfers = 0;
+std::atomic<std::int64_t> bytes_moved = 0;
+std::atomic<bool> counting = false;
 
 /// `value` with each defined tensor in it, or in its list, replaced.
 template <class Replace>
@@ -210,6 +213,20 @@ void return_results(const Launch& launch, const Launch& on_cpu, const Stack& res
   }
 }
 
+/// Without what they repeat by broadcasting, and with a tensor that comes twice only once.
+std::int64_t bytes_in(const Tensors& operands) {
+  std::set<std::pair<const void*, std::int64_t>> distinct;
+  std::int64_t total = 0;
+  for (const at::Tensor& x : operands) {
+    std::int64_t bytes = x.element_size();
+    for (std::int64_t dim = 0; dim < x.dim(); ++dim) {
+      bytes *= x.stride(dim) == 0 ? 1 : x.size(dim);
+    }
+    total += x.has_storage() && distinct.emplace(x.const_data_ptr(), bytes).second ? bytes : 0;
+  }
+  return total;
+}
+
 void dispatch(const c10::OperatorHandle& op, Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   if (only_makes_a_view(schema)) {  // the CPU's code for these touches no element
@@ -221,7 +238,13 @@ void dispatch(const c10::OperatorHandle& op, Stack* stack) {
   admit(launch);
   const Launch on_cpu = with_host_aliases(launch);
   const Kernel compute = is_capturing() ? run_and_record : run_kernel;
-  return_results(launch, on_cpu, (only_allocates(schema) ? allocate : compute)(on_cpu), *stack);
+  const Stack results = (only_allocates(schema) ? allocate : compute)(on_cpu);
+  if (counting && !only_allocates(schema)) {
+    Stack operands = on_cpu.arguments;
+    operands.insert(operands.end(), results.begin(), results.end());
+    count_bytes(bytes_in(tensors_in(operands)));
+  }
+  return_results(launch, on_cpu, results, *stack);
 }
 
 /// Those that CUDA has a kernel for. LibTorch composes all the others out of them.
@@ -247,11 +270,17 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
 
 void count_launch() { ++operations; }
 
+bool is_counting() { return counting; }
+
+void count_bytes(std::int64_t bytes) { bytes_moved += bytes; }
+
 Counts count(const std::function<void()>& work) {
-  const Counts before{operations, host_reads, transfers};
+  const Counts before{operations, host_reads, transfers, bytes_moved};
+  counting = true;
+  const auto stop = c10::make_scope_exit([] { counting = false; });
   work();
   return {operations - before.operations, host_reads - before.host_reads,
-          transfers - before.transfers};
+          transfers - before.transfers, bytes_moved - before.bytes};
 }
 
 }  // namespace headwise::stand_in

@@ -11,16 +11,35 @@ namespace {
 
 class StandInLaunches : public testing::Test {
  protected:
-  /// One step of a shipped recipe, after a first one.
+  static Recipe shipped(const std::string& name) {
+    return read_recipe(HEADWISE_MODELS "/" + name + ".json");
+  }
+
   stand_in::Counts step_of(const std::string& name, const RunOptions& run,
                            at::Device device = {at::kCUDA, 0}) const {
-    const Recipe recipe = read_recipe(HEADWISE_MODELS "/" + name + ".json");
-    const Corpus corpus = read_corpus({folder_.write("text.txt", c10::str(at::arange(300)))});
+    return step_of(shipped(name), run, device);
+  }
+
+  /// One step, after a first one, on a text with as many characters as Tiny Shakespeare has.
+  stand_in::Counts step_of(const Recipe& recipe, const RunOptions& run, at::Device device) const {
+    std::string text(3000, ' ');
+    std::ranges::generate(text, [i = 0]() mutable { return '0' + i++ % 65; });
+    const Corpus corpus = read_corpus({folder_.write("text.txt", text)});
     const std::shared_ptr<Dataset> data = text_dataset(corpus, recipe, device);
     const Objective objective = language_objective(new_language_model(recipe, *data, device), data);
     train::Step step(objective, recipe.train, run);
     step.run(0);
     return stand_in::count([&] { step.run(1); });
+  }
+
+  /// The same with the bytes worked out from two small batches, since each sequence adds as many.
+  stand_in::Counts large_step_of(Recipe recipe) const {
+    const std::int64_t batch = std::exchange(recipe.train.batch, 1);
+    const stand_in::Counts one = step_of(recipe, {.bfloat16 = true}, {at::kCUDA, 0});
+    recipe.train.batch = 2;
+    stand_in::Counts all = step_of(recipe, {.bfloat16 = true}, {at::kCUDA, 0});
+    all.bytes = one.bytes + (batch - 1) * (all.bytes - one.bytes);
+    return all;
   }
 
   static at::Tensor inputs(at::IntArrayRef sizes) {
@@ -41,13 +60,41 @@ testing::AssertionResult takes_at_most(std::int64_t operations, const stand_in::
 }
 
 TEST_F(StandInLaunches, AStepNeverWaitsForTheHostOnEitherGpu) {
-  EXPECT_TRUE(takes_at_most(250, step_of("char-small", {.bfloat16 = true})));
+  EXPECT_TRUE(takes_at_most(200, step_of("char-small", {.bfloat16 = true})));
   EXPECT_TRUE(takes_at_most(250, step_of("char-small", {}, {at::kCUDA, 1})));
 }
 
 TEST_F(StandInLaunches, AStepWithRotaryPositionsAndMuonIsShort) {
-  EXPECT_TRUE(takes_at_most(350, step_of("char-fast", {.bfloat16 = true})));
-  EXPECT_TRUE(takes_at_most(350, step_of("char-fast", {.bfloat16 = true}, {at::kCUDA, 1})));
+  EXPECT_TRUE(takes_at_most(250, step_of("char-fast", {.bfloat16 = true})));
+  EXPECT_TRUE(takes_at_most(250, step_of("char-fast", {.bfloat16 = true}, {at::kCUDA, 1})));
+}
+
+TEST_F(StandInLaunches, WithOurKernelsAStepIsWithinItsBudget) {
+  const KernelsWin winning({at::kCUDA, 0});
+  EXPECT_TRUE(takes_at_most(200, large_step_of(shipped("char-fast"))));
+  const auto expect_within = [&](std::int64_t megabytes, Positions positions, Mlp mlp) {
+    Recipe recipe = shipped("char-gpu");
+    recipe.model.positions = positions;
+    recipe.model.mlp = mlp;
+    const stand_in::Counts counts = large_step_of(recipe);
+    EXPECT_TRUE(takes_at_most(200, counts));
+    EXPECT_LE(counts.bytes, megabytes * 1'000'000);
+  };
+  expect_within(9000, Positions::Learned, Mlp::Gelu);
+  expect_within(9000, Positions::Learned, Mlp::SquaredRelu);
+  expect_within(9250, Positions::Rotary, Mlp::Gelu);
+}
+
+TEST_F(StandInLaunches, BytesCountEachOperandOnceInLibTorchsKernelsAndInOurs) {
+  const at::Tensor x = inputs({1, 2, 64, 16});
+  const auto bytes_of = [](const std::function<void()>& work) {
+    return stand_in::count(work).bytes;
+  };
+  EXPECT_EQ(bytes_of([&] { x.add(x); }), 2 * x.nbytes());
+  EXPECT_EQ(bytes_of([&] { x.add_(x[0][0].expand_as(x)); }), x.nbytes() * 3 / 2);
+  const std::int64_t normalizers = x.numel() / 2;
+  EXPECT_EQ(bytes_of([&] { attention(x, x, x, AttentionOptions().backend(Backend::Flash)); }),
+            2 * x.nbytes() + normalizers);
 }
 
 TEST_F(StandInLaunches, BeforeAmpereMuonUsesNoBFloat16AndLossScalingNeverWaits) {

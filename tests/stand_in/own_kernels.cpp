@@ -3,6 +3,7 @@
 #include <bit>
 #include <csignal>
 #include <thread>
+#include <unordered_set>
 
 #include "emulator/emulator.h"
 #include "stand_in/graph.h"
@@ -18,6 +19,14 @@ void* with_lost_chunks(const void* address, std::size_t bytes) {
   zeros = {};
   const bool is_lost = bytes == zeros.size() && std::bit_cast<std::uintptr_t>(address) % 4096 == 0;
   return is_lost ? zeros.data() : host_address(address, bytes);
+}
+
+constexpr std::uintptr_t kSector = 32;  // the least that a GPU's memory moves
+thread_local std::unordered_set<std::uintptr_t> sectors;
+
+void* with_sector_noted(const void* address, std::size_t bytes) {
+  sectors.insert(std::bit_cast<std::uintptr_t>(address) / kSector);
+  return host_address(address, bytes);
 }
 
 }  // namespace
@@ -41,7 +50,10 @@ void headwise::emulator::submit(const Launch& launch, void* stream) {
   const auto run_now = [launch, resolve] {
     thread_local unsigned launches = 0;
     Traffic unused;
-    run(launch, resolve, ++launches, unused);
+    run(launch, stand_in::is_counting() ? stand_in::with_sector_noted : resolve, ++launches,
+        unused);
+    stand_in::count_bytes(std::ssize(std::exchange(stand_in::sectors, {})) *
+                          std::int64_t{stand_in::kSector});
   };
   stand_in::is_capturing() ? stand_in::record_for_replay(device, run_now) : run_now();
 }

@@ -1,6 +1,8 @@
 // How `Auto` follows a GPU's profile. The times here are made up.
+#include "bench/layer_tuning.h"
 #include "bench/tuning.h"
 #include "io/json.h"
+#include "ops/layers/activation.h"
 #include "stand_in/stand_in.h"
 #include "support/testing.h"
 
@@ -47,6 +49,7 @@ TEST_F(StandInProfile, EachKindOfCallFollowsItsOwnRow) {
       {CallKind::Dropout, AttentionOptions().window(9).dropout(0.1)},
       {CallKind::Padded, AttentionOptions().key_mask(real).dropout(0.1)},
       {CallKind::Packed, AttentionOptions().key_mask(real).segments(real.to(at::kLong))},
+      {CallKind::Packed, AttentionOptions().key_ranges(at::ones({64, 1, 2}, gpu).to(at::kLong))},
       {CallKind::Bias, AttentionOptions().alibi(one).key_mask(real)},
       {CallKind::Bias, AttentionOptions().mask(real)},
       {CallKind::Bias, AttentionOptions().bias(real.to(at::kFloat))},
@@ -81,15 +84,29 @@ TEST_F(StandInProfile, AKernelThatFailedItsCheckDoesNotRunEvenWhenNamed) {
                       {"headwise tune", "it crashed"}));
 }
 
+TEST_F(StandInProfile, ALayersKernelRunsOnlyWhereItPassedAndWon) {
+  using ops::GpuLayer;
+  const auto is_fused = [&] {
+    return ops::squared_relu(heads(4).requires_grad_()).grad_fn()->name().starts_with("Gpu");
+  };
+  EXPECT_FALSE(is_fused());
+  use({.layers = {{GpuLayer::SquaredRelu, 2, 1}, {GpuLayer::SwiGlu, 1, 2}}});
+  EXPECT_FALSE(is_fused());
+  use({.layers = {{GpuLayer::SquaredRelu, 1, 2}}});
+  EXPECT_TRUE(is_fused());
+  use({.fault = "it crashed", .layers = {{GpuLayer::SquaredRelu, 1, 2}}});
+  EXPECT_FALSE(is_fused());
+}
+
 TEST_F(StandInProfile, OneThatIsStaleOrDamagedIsNone) {
   const std::string json =
-      ops::profile_as_json({.rows = {{{CallKind::Bias, 32, 64}, kWin, kWin}}}, gpu);
+      ops::profile_as_json({.rows = {{{CallKind::Bias, 32, 64}, kWin, kWin}}, .layers = {{}}}, gpu);
   ASSERT_NE(ops::parse_profile(json, gpu), nullptr);
   for (std::size_t size = 0; size < json.size(); ++size) {
     EXPECT_EQ(ops::parse_profile(json.substr(0, size), gpu), nullptr);
   }
-  for (const char* place :
-       {"/key", "/rows", "/rows/0/kind", "/rows/0/width", "/rows/0/both_ms/flash"}) {
+  for (const char* place : {"/key", "/rows", "/rows/0/kind", "/rows/0/width",
+                            "/rows/0/both_ms/flash", "/layers/0/kind"}) {
     io::Json changed = io::Json::parse(json);
     changed[io::Json::json_pointer(place)] = "other";
     EXPECT_EQ(ops::parse_profile(changed.dump(), gpu), nullptr) << place;
@@ -106,6 +123,10 @@ TEST_F(StandInProfile, CallsCanBeTimedAsGraphs) {
   for (const CallKind kind : {CallKind::Dropout, CallKind::Bias}) {
     const ops::ProfileRow row = bench::time_row({kind, 8, 8}, gpu);
     EXPECT_GT(std::min({row.forward.flash, row.forward.torch, row.both.flash, row.both.torch}), 0);
+  }
+  for (const ops::GpuLayer layer : {ops::GpuLayer::Norm, ops::GpuLayer::Rotary}) {
+    const ops::LayerRow row = bench::time_both_ways(layer, gpu, /*sequences=*/1);
+    EXPECT_GT(std::min(row.fused_ms, row.torch_ms), 0);
   }
 }
 

@@ -19,6 +19,7 @@ struct Counts {
   std::int64_t operations = 0;  // each is a launch or more on a GPU; views and allocations are none
   std::int64_t host_reads = 0;  // each waits for the device
   std::int64_t transfers = 0;   // between two devices, or a device and the host
+  std::int64_t bytes = 0;       // that each operation reads or writes, with each counted once
 };
 
 /// What `work` asks of the devices.
@@ -26,6 +27,9 @@ Counts count(const std::function<void()>& work);
 
 /// Counts an operation that does not go through LibTorch.
 void count_launch();
+/// Whether such an operation has to work out its bytes, and where it adds them.
+bool is_counting();
+void count_bytes(std::int64_t bytes);
 
 /// Whether HEADWISE_STAND_IN_FAULT is `name`. docs/gpu.md lists the faults.
 bool has_fault(std::string_view name);

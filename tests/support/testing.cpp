@@ -9,6 +9,7 @@
 
 #include "gpu/runtime.h"
 #include "kernel/cuda/attention.h"
+#include "ops/profile.h"
 
 namespace headwise::test {
 
@@ -93,6 +94,23 @@ void OnDevice::SetUp() {
   }
   torch::manual_seed(0);
 }
+
+KernelsWin::KernelsWin(at::Device gpu) : gpu_(gpu) {
+  ops::Profile profile;
+  for (std::size_t kind = 0; kind < ops::kCallKinds.size(); ++kind) {
+    for (const std::int64_t width : ops::kProfiledWidths) {
+      for (const std::int64_t length : ops::kProfiledLengths) {
+        profile.rows.push_back({{static_cast<ops::CallKind>(kind), width, length}, {1, 2}, {1, 2}});
+      }
+    }
+  }
+  for (std::size_t layer = 0; layer < ops::kGpuLayers.size(); ++layer) {
+    profile.layers.push_back({static_cast<ops::GpuLayer>(layer), 1, 2});
+  }
+  ops::use_profile(gpu, std::make_shared<ops::Profile>(profile));
+}
+
+KernelsWin::~KernelsWin() { ops::use_profile(gpu_, nullptr); }
 
 ScratchFolder::ScratchFolder()
     : path_(std::filesystem::temp_directory_path() /

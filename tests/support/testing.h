@@ -83,6 +83,18 @@ class OnDevice : public testing::TestWithParam<Setting> {
   INSTANTIATE_TEST_SUITE_P(OnKernel, Suite, testing::Values(Setting{at::kCUDA, Backend::Flash}), \
                            testing::PrintToStringParamName())
 
+/// Until the end of the scope, `gpu` has a profile in which every kernel of ours has won.
+class KernelsWin {
+ public:
+  explicit KernelsWin(at::Device gpu);
+  ~KernelsWin();
+  KernelsWin(const KernelsWin&) = delete;
+  KernelsWin& operator=(const KernelsWin&) = delete;
+
+ private:
+  at::Device gpu_;
+};
+
 /// An empty folder that is removed at the end of the scope.
 class ScratchFolder {
  public:

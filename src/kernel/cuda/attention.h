@@ -2,19 +2,19 @@
 // the method. Every pointer here is to the memory of the current device.
 #pragma once
 
+#include "kernel/cuda/rows.h"
 #include "kernel/problem.h"
 
 namespace headwise::kernel::cuda {
 
 constexpr int kLeastCapability = 80;
 constexpr std::int64_t kWidestHead = 128;
-/// Rows of q, k, v and their like are moved in chunks of this many elements. So each must be a
-/// whole number of chunks, with adjacent columns, at an address that is a multiple of 16.
-constexpr int kChunk = 8;
+/// Of queries or of keys. A thread counts them in 32 bits, which saves it many registers.
+constexpr std::int64_t kMostTokens = std::int64_t{1} << 30;
 
 /// The options that a variant takes.
 enum class Options : std::uint8_t {
-  Plain,    // a positive scale, `causal`, `window`, `key_mask` and both kinds of segments
+  Plain,    // a positive scale, `causal`, `window`, `key_mask`, segments and `key_ranges`
   Dropout,  // those, and always dropout
   All,
 };
@@ -23,7 +23,7 @@ enum class Options : std::uint8_t {
 inline Options options_of(const Problem& p) {
   if (p.scale < 0x1p-64F || p.scale > 0x1p64F ||
       !p.features.are_within({Feature::KeyMask, Feature::Segments, Feature::QuerySegments,
-                              Feature::Dropout, Feature::Lse})) {
+                              Feature::KeyRanges, Feature::Dropout, Feature::Lse})) {
     return Options::All;
   }
   return p.dropout ? Options::Dropout : Options::Plain;
@@ -58,17 +58,12 @@ struct RangeTiles {
   std::int64_t of_keys;
 };
 
-/// An array that the kernel writes, in the type of the queries.
-struct Rows {
-  void* data = nullptr;
-  Strides strides;
-};
-
-/// What the backward pass needs to know of a query: weight = exp(score - max) * inverse_sum.
+/// What the backward pass needs to know of a query: weight = exp(score - max) / 2^log_sum.
 struct alignas(16) QueryTerms {
   float max = 0;
-  float inverse_sum = 0;
-  float delta = 0;  // output . its gradient, less the gradient of the log-sum-exp
+  float log_sum = 0;
+  float delta = 0;  // (output . its gradient - the log-sum-exp's gradient) / dropout's scale
+  std::uint32_t dropout_code = 0;
 };
 
 struct Arguments {

@@ -10,13 +10,21 @@ template <Variant kVariant, Side kSide>
 class WarpDropout {
  public:
   HEADWISE_DEVICE WarpDropout(const Arguments& arguments, const Block<kVariant, kSide>& block)
-      : p_(arguments.problem), b_(block.b) {
+      : p_(arguments.problem) {
     if (is_on()) {
       pattern_ = {p_.dropout.rate, static_cast<std::uint64_t>(load_global(arguments.seed))};
+      threshold_ = opaque(pattern_.threshold());
       unrolled<Matrix::kLaneRows>([&](int r) {
-        row_codes_[r] = code_of(kSide, block.h, block.warp_rows.begin + row_of(r));
+        const int row = block.warp_rows.begin + row_of(r);
+        row_codes_[r] =
+            opaque(kSide == Side::Keys ? pattern_.key_code(row)
+                                       : query_code(p_.row_index(block.b, block.h, row)));
       });
     }
+  }
+
+  HEADWISE_DEVICE bool is_on() const {
+    return kVariant.options == Options::Dropout || (kVariant.takes_all() && p_.dropout);
   }
 
   /// What the weights that are kept are multiplied by.
@@ -24,40 +32,29 @@ class WarpDropout {
     return kVariant.options == Options::Plain ? 1 : p_.dropout.kept_scale();
   }
 
-  /// Calls `body(r, c, is_dropped)` for each of the lane's elements of `tile`.
-  template <class Body>
-  HEADWISE_DEVICE void for_each(const ScoreTile<kVariant, kSide>& tile, const Body& body) const {
-    constexpr Side kColumns = kSide == Side::Keys ? Side::Queries : Side::Keys;
-    if (!is_on()) {
-      unrolled<Matrix::kLaneColumns>(
-          [&](int c) { unrolled<Matrix::kLaneRows>([&](int r) { body(r, c, false); }); });
-      return;
-    }
-    unrolled<Matrix::kLaneColumns>([&](int c) {
-      // A code is dear, so each column's is worked out by one lane for all.
-      const int first = 4 * c / kLanes * kLanes;
-      const std::uint32_t code =
-          from_lane(code_of(kColumns, tile.head(), tile.first_column() + (first + lane())),
-                    column_of(c) - first);
-      unrolled<Matrix::kLaneRows>([&](int r) { body(r, c, pattern_.drops(row_codes_[r], code)); });
-    });
+  HEADWISE_DEVICE std::uint32_t query_code(std::int64_t index) const {
+    return pattern_.row_code(index);
+  }
+
+  /// The code of the lane's column `c`, where those are keys. A code is dear, so each is worked out
+  /// by one lane for all.
+  HEADWISE_DEVICE std::uint32_t key_code(int first_key, int c) const {
+    const int first = 4 * c / kLanes * kLanes;
+    const auto key = static_cast<std::uint32_t>(first_key + lane());
+    return from_lane(pattern_.key_code(std::int64_t{key} + first), column_of(c) - first);
+  }
+
+  /// `weight`, or 0 if it is dropped.
+  HEADWISE_DEVICE float kept(float weight, int r, std::uint32_t column_code) const {
+    return Dropout::hash(row_codes_[r], column_code) < threshold_ ? 0 : weight;
   }
 
  private:
   using Matrix = WarpMatrix<kVariant.warp_rows, kVariant.columns>;
 
-  HEADWISE_DEVICE bool is_on() const {
-    return kVariant.options == Options::Dropout || (kVariant.takes_all() && p_.dropout);
-  }
-
-  HEADWISE_DEVICE std::uint32_t code_of(Side side, std::int64_t h, std::int64_t index) const {
-    return side == Side::Keys ? pattern_.key_code(index)
-                              : pattern_.row_code(p_.row_index(b_, h, index));
-  }
-
   const Problem& p_;
-  std::int64_t b_;
   Dropout pattern_;
+  int threshold_ = 0;
   std::uint32_t row_codes_[Matrix::kLaneRows]{};
 };
 

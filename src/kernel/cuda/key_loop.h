@@ -12,16 +12,22 @@ template <Variant kVariant, class FetchKept, class Use>
 HEADWISE_DEVICE void for_each_key_tile(const Arguments& arguments,
                                        const Block<kVariant, Side::Queries>& block, int start,
                                        const FetchKept& fetch_kept, const Use& use) {
-  using Streamed = Tile<kVariant.columns, kVariant.width>;
+  using Streamed = typename Pass<kVariant>::Streamed;
   const Problem& p = arguments.problem;
-  const std::int64_t g = block.h / p.group_size();
+  const int g = block.h / static_cast<int>(p.group_size());
   const auto k = [&](int stage) { return Streamed(start + stage * Streamed::kBytes); };
   const auto v = [&](int stage) { return k(2 + stage); };
-  const auto fetch = [&](int stage, std::int64_t /*head*/, Range keys, bool is_whole) {
-    k(stage).fetch(p.k, block.b, g, keys, p.key_width, block.real_keys(), is_whole);
-    v(stage).fetch(p.v, block.b, g, keys, p.value_width, block.real_keys(), is_whole);
+  Source of_k = nullptr;
+  Source of_v = nullptr;
+  const auto fetch = [&](int stage, Tokens keys) {
+    of_k = k(stage).fetch(p.k, block.b, g, keys, p.key_width, block.real_keys());
+    of_v = v(stage).fetch(p.v, block.b, g, keys, p.value_width, block.real_keys());
   };
-  const auto use_if_seen = [&](int stage, std::int64_t /*head*/, Range keys, bool is_clear) {
+  const auto fetch_next = [&](int stage) {
+    of_k = k(stage).fetch_next(p.k, of_k, p.key_width);
+    of_v = v(stage).fetch_next(p.v, of_v, p.value_width);
+  };
+  const auto use_if_seen = [&](int stage, Tokens keys, bool is_clear) {
     const ScoreTile<kVariant, Side::Queries> tile(arguments, block.b, block.h, block.warp_rows,
                                                   keys, is_clear);
     if (is_clear || !tile.is_wholly_hidden()) {
@@ -30,7 +36,7 @@ HEADWISE_DEVICE void for_each_key_tile(const Arguments& arguments,
   };
   if (const Span keys = block.columns(); !keys.empty()) {
     fetch_kept();
-    block.stream({block.h, block.h + 1}, keys, fetch, use_if_seen);
+    block.stream(block.h, keys, fetch, fetch_next, use_if_seen);
   }
 }
 

@@ -2,6 +2,8 @@
 // implements these on a CPU.
 #pragma once
 
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
 #include <array>
@@ -15,8 +17,18 @@
 
 namespace headwise::kernel::cuda {
 
-HEADWISE_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+HEADWISE_DEVICE int thread_index() {
+  __builtin_assume(threadIdx.x < 1024);  // or each division by a power of two would mind a sign
+  return static_cast<int>(threadIdx.x);
+}
 HEADWISE_DEVICE std::uint32_t block_index() { return blockIdx.x; }
+
+/// `value`, with its origin hidden from the compiler, which then moves no work across this call.
+template <class Word>
+HEADWISE_DEVICE Word opaque(Word value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
 
 /// Waits for every thread of the block, and makes their finished writes visible.
 HEADWISE_DEVICE void barrier() { __syncthreads(); }
@@ -53,6 +65,11 @@ HEADWISE_DEVICE std::uint32_t shared_address(int offset) {
 template <class T>
 HEADWISE_DEVICE T load_shared(int offset) {
   return *reinterpret_cast<const T*>(shared_memory + offset);
+}
+
+template <class T>
+HEADWISE_DEVICE void store_shared(int offset, const T& value) {
+  *reinterpret_cast<T*>(shared_memory + offset) = value;
 }
 
 /// Starts to copy 16 bytes to shared memory, or to zero them without reading `source`.
@@ -104,13 +121,13 @@ HEADWISE_DEVICE void multiply_add(float* upper, float* lower, const Fragment& a,
 /// Two numbers rounded to 16 bits, with the first in the low half.
 template <Element kType>
 HEADWISE_DEVICE std::uint32_t pack(float first, float second) {
-  std::uint32_t pair;
   if constexpr (kType == Element::BFloat16) {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+    const __nv_bfloat162 pair = __floats2bfloat162_rn(first, second);
+    return reinterpret_cast<const std::uint32_t&>(pair);
   } else {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+    const __half2 pair = __floats2half2_rn(first, second);
+    return reinterpret_cast<const std::uint32_t&>(pair);
   }
-  return pair;
 }
 
 template <Element kType>

@@ -8,6 +8,7 @@ namespace headwise::kernel::cuda {
 constexpr int kLanes = 32;
 
 HEADWISE_DEVICE int lane() { return thread_index() % kLanes; }
+HEADWISE_DEVICE int warp() { return thread_index() / kLanes; }
 
 /// A loop whose index is a constant in each round, so that the arrays it indexes stay in registers.
 template <int kCount, class Body>
@@ -28,12 +29,19 @@ HEADWISE_DEVICE T across_lanes(T value, const Combine& combine) {
   return value;
 }
 
-HEADWISE_DEVICE std::int64_t least_of_lanes(std::int64_t value) {
-  return across_lanes<kLanes>(value, [](std::int64_t a, std::int64_t b) { return a < b ? a : b; });
+template <class T>
+HEADWISE_DEVICE T least_of_lanes(T value) {
+  return across_lanes<kLanes>(value, [](T a, T b) { return a < b ? a : b; });
 }
 
-HEADWISE_DEVICE std::int64_t most_of_lanes(std::int64_t value) {
-  return across_lanes<kLanes>(value, [](std::int64_t a, std::int64_t b) { return a > b ? a : b; });
+template <class T>
+HEADWISE_DEVICE T most_of_lanes(T value) {
+  return across_lanes<kLanes>(value, [](T a, T b) { return a > b ? a : b; });
+}
+
+template <class T>
+HEADWISE_DEVICE T sum_of_lanes(T value) {
+  return across_lanes<kLanes>(value, [](T a, T b) { return a + b; });
 }
 
 /// Four neighbouring lanes share each row of a matrix.
@@ -59,6 +67,15 @@ struct WarpMatrix {
   template <class Body>
   static HEADWISE_DEVICE void for_each(const Body& body) {
     unrolled<kLaneRows>([&](int r) { unrolled<kLaneColumns>([&](int c) { body(r, c); }); });
+  }
+
+  /// The same, column by column, as `body(r, c, of_column(c))`.
+  template <class OfColumn, class Body>
+  static HEADWISE_DEVICE void for_each(const OfColumn& of_column, const Body& body) {
+    unrolled<kLaneColumns>([&](int c) {
+      const auto shared = of_column(c);
+      unrolled<kLaneRows>([&](int r) { body(r, c, shared); });
+    });
   }
 
   /// The 16 x 16 square `(m, n)`, rounded to be the left factor of a product.

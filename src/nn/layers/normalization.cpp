@@ -24,8 +24,8 @@ void Normalization::reset_parameters() {
   }
 }
 
-ops::NormedSum Normalization::of_sum(const at::Tensor& x, const at::Tensor& addend) const {
-  return ops::normed_sum(x, addend, {weight_, bias_, kind_ == Norm::Layer, epsilon_});
+ops::NormedSum Normalization::of_sum(const ops::Residual& stream, bool for_products) const {
+  return ops::normed_sum(stream, {weight_, bias_, kind_ == Norm::Layer, epsilon_}, for_products);
 }
 
 void Normalization::pretty_print(std::ostream& stream) const {

@@ -12,8 +12,8 @@ class Normalization : public torch::nn::Cloneable<Normalization> {
  public:
   Normalization(Norm kind, std::int64_t width, double epsilon, bool bias);
 
-  at::Tensor forward(const at::Tensor& x) const { return of_sum(x, {}).normed; }
-  ops::NormedSum of_sum(const at::Tensor& x, const at::Tensor& addend) const;
+  at::Tensor forward(const at::Tensor& x) const { return of_sum({x}).normed; }
+  ops::NormedSum of_sum(const ops::Residual& stream, bool for_products = false) const;
   void reset() override;
   void reset_parameters();
   void pretty_print(std::ostream& stream) const override;

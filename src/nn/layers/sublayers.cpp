@@ -2,9 +2,9 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/gelu.h>
-#include <ATen/ops/silu.h>
 
 #include "nn/linear.h"
+#include "ops/layers/activation.h"
 #include "ops/layers/dropout.h"
 #include "ops/layers/mlp.h"
 
@@ -70,11 +70,6 @@ std::optional<ops::Curve> curve_of(Activation activation) {
   }
 }
 
-at::Tensor swiglu(const at::Tensor& sums) {
-  const auto halves = sums.chunk(2, -1);
-  return at::silu(halves[0]) * halves[1];
-}
-
 }  // namespace
 
 void register_sublayers(torch::nn::Module& layer, const TransformerLayerOptions& options,
@@ -138,7 +133,7 @@ at::Tensor MlpSublayer::forward(const at::Tensor& x, double dropout,
   }
   const at::Tensor sums = ops::linear(x, in_.weight, in_.bias);
   const at::Tensor hidden =
-      activation_ == Activation::SwiGlu ? swiglu(sums) : at::gelu(sums, "tanh");
+      activation_ == Activation::SwiGlu ? ops::swiglu(sums) : at::gelu(sums, "tanh");
   const at::Tensor out = ops::linear(ops::dropout(hidden, dropout), out_.weight, out_.bias);
   return residual.defined() ? residual + out : out;
 }

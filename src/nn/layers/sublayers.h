@@ -58,4 +58,11 @@ class MlpSublayer {
 void register_sublayers(torch::nn::Module& layer, const TransformerLayerOptions& options,
                         bool has_cross_attention);
 
+/// The layers' `forward`, for a stack of them. Each leaves its last sum to the next one's norm.
+ops::Residual through(const TransformerEncoderLayerImpl& layer, const ops::Residual& x,
+                      const AttentionOptions& call);
+ops::Residual through(const TransformerDecoderLayerImpl& layer, const ops::Residual& x,
+                      const at::Tensor& memory, const AttentionOptions& self_options,
+                      const AttentionOptions& cross_options);
+
 }  // namespace headwise::nn

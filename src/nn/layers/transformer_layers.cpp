@@ -1,8 +1,5 @@
 #include "headwise/nn/transformer_layers.h"
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/dropout.h>
-
 #include "headwise/nn/module_weights.h"
 #include "nn/inputs.h"
 #include "nn/layers/sublayers.h"
@@ -72,31 +69,36 @@ class Sublayers {
 /// One call's way through a layer: the residual stream, which each sublayer adds to.
 class Stream : public Sublayers {
  public:
-  Stream(const TransformerLayerBase& layer, const at::Tensor& x,
+  Stream(const TransformerLayerBase& layer, const ops::Residual& x,
          const AttentionOptions& self_options)
-      : Sublayers(layer), options_(layer.options), training_(module_of(layer).is_training()) {
-    nn::check_input(name_of(layer), "x", x, options_.d_model(), self().linear_o()->weight);
-    x_ = nn::with_finite_padding(x, self_options.key_mask());  // for the norms and the MLP
+      : Sublayers(layer),
+        options_(layer.options),
+        training_(module_of(layer).is_training()),
+        x_(x) {
+    nn::check_input(name_of(layer), "x", x.x, options_.d_model(), self().linear_o()->weight);
+    if (self_options.key_mask().defined() || !options_.norm_first()) {
+      x_ = {
+          nn::with_finite_padding(x.sum(), self_options.key_mask())};  // for the norms and the MLP
+    }
   }
 
   /// What the sublayer that has this norm is given.
   at::Tensor input_for(const nn::Normalization& norm) {
     if (!options_.norm_first()) {
-      return x_;
+      return x_.x;
     }
-    const auto [sum, normed] = norm.of_sum(x_, std::exchange(to_add_, {}));
-    x_ = sum;
+    const auto [sum, normed] = norm.of_sum(x_, /*for_products=*/true);
+    x_ = {sum};
     return normed;
   }
 
   /// x + f(Norm(x)), or Norm(x + f(x)).
   template <class Sublayer>
   void add(const nn::Normalization& norm, const Sublayer& f) {
-    const at::Tensor term = at::dropout(f(input_for(norm)), options_.dropout(), training_);
-    if (options_.norm_first()) {
-      to_add_ = term;
-    } else {
-      x_ = norm.of_sum(x_, term).normed;
+    const at::Tensor term = f(input_for(norm));
+    x_ = {x_.x, term, training_ ? options_.dropout() : 0};
+    if (!options_.norm_first()) {
+      x_ = {norm.of_sum(x_).normed};
     }
   }
 
@@ -109,25 +111,25 @@ class Stream : public Sublayers {
   }
 
   /// The MLP is always the last.
-  at::Tensor finish_with_mlp() {
+  ops::Residual finish_with_mlp() {
     if (options_.dim_feedforward() > 0) {
       const nn::MlpSublayer last = mlp();
       const double rate =
           training_ ? options_.activation_dropout().value_or(options_.dropout()) : 0;
-      if (options_.norm_first() && (!training_ || options_.dropout() == 0)) {
+      // The CPU's product adds the stream as it stores its result.
+      if (x_.x.is_cpu() && options_.norm_first() && (!training_ || options_.dropout() == 0)) {
         const at::Tensor input = input_for(last.norm);
-        return last.forward(input, rate, /*residual=*/x_);
+        return {last.forward(input, rate, /*residual=*/x_.x)};
       }
       add(last.norm, [&](const at::Tensor& x) { return last.forward(x, rate); });
     }
-    return to_add_.defined() ? x_ + to_add_ : x_;
+    return x_;
   }
 
  private:
   const TransformerLayerOptions& options_;
   bool training_;
-  at::Tensor x_;
-  at::Tensor to_add_;  // the last sublayer's term, which the next norm adds in its own pass
+  ops::Residual x_;
 };
 
 /// The options of cross-attention for tokens that come after `earlier` others.
@@ -164,6 +166,24 @@ void print_layer(std::ostream& stream, const char* name, const TransformerLayerO
 
 }  // namespace
 
+ops::Residual nn::through(const TransformerEncoderLayerImpl& layer, const ops::Residual& x,
+                          const AttentionOptions& call) {
+  Stream stream(layer, x, call);
+  stream.add_self_attention(call);
+  return stream.finish_with_mlp();
+}
+
+ops::Residual nn::through(const TransformerDecoderLayerImpl& layer, const ops::Residual& x,
+                          const at::Tensor& memory, const AttentionOptions& self_options,
+                          const AttentionOptions& cross_options) {
+  Stream stream(layer, x, self_options);
+  const AttentionSublayer cross = stream.cross();
+  stream.add_self_attention(self_options);
+  stream.add(cross.norm,
+             [&](const at::Tensor& y) { return cross.forward(y, memory, cross_options); });
+  return stream.finish_with_mlp();
+}
+
 TransformerLayerBase::TransformerLayerBase(const TransformerLayerOptions& layer_options)
     : options(layer_options) {
   check_layer_options(options);
@@ -175,7 +195,7 @@ MultiHeadAttentionBase& TransformerLayerBase::self_attention() const {
 
 at::Tensor TransformerLayerBase::self_attention_weights(const at::Tensor& x,
                                                         const AttentionOptions& call) const {
-  Stream stream(*this, x, call);
+  Stream stream(*this, {x}, call);
   const at::Tensor input = stream.input_for(stream.self().norm);
   return stream.self().weights(input, input, call);
 }
@@ -212,16 +232,14 @@ void TransformerEncoderLayerImpl::reset() {
 
 at::Tensor TransformerEncoderLayerImpl::forward(const at::Tensor& x,
                                                 const AttentionOptions& call) const {
-  Stream stream(*this, x, call);
-  stream.add_self_attention(call);
-  return stream.finish_with_mlp();
+  return nn::through(*this, {x}, call).sum();
 }
 
 at::Tensor TransformerEncoderLayerImpl::forward(const at::Tensor& x, KeyValueCache& cache,
                                                 const AttentionOptions& call) const {
-  Stream stream(*this, x, call);
+  Stream stream(*this, {x}, call);
   stream.add_self_attention(call, &cache);
-  return stream.finish_with_mlp();
+  return stream.finish_with_mlp().sum();
 }
 
 KeyValueCache TransformerEncoderLayerImpl::make_cache(
@@ -246,26 +264,21 @@ void TransformerDecoderLayerImpl::reset() {
 at::Tensor TransformerDecoderLayerImpl::forward(const at::Tensor& x, const at::Tensor& memory,
                                                 const AttentionOptions& self_options,
                                                 const AttentionOptions& cross_options) const {
-  Stream stream(*this, x, self_options);
-  const nn::AttentionSublayer cross = stream.cross();
-  stream.add_self_attention(self_options);
-  stream.add(cross.norm,
-             [&](const at::Tensor& y) { return cross.forward(y, memory, cross_options); });
-  return stream.finish_with_mlp();
+  return nn::through(*this, {x}, memory, self_options, cross_options).sum();
 }
 
 at::Tensor TransformerDecoderLayerImpl::forward(const at::Tensor& x, DecoderCache& cache,
                                                 const AttentionOptions& self_options,
                                                 const AttentionOptions& cross_options) const {
   const AttentionOptions call = continued(cross_options, cache.tokens.length());
-  Stream stream(*this, x, self_options);
+  Stream stream(*this, {x}, self_options);
   const nn::AttentionSublayer cross = stream.cross();
   check_cross_call(x, cross.fused().options.num_heads(), cache.memory, call);
   stream.add_self_attention(self_options, &cache.tokens);
   stream.add(cross.norm, [&](const at::Tensor& y) {
     return cross.fused().forward(y, cache.memory, cross.with_dropout(call));
   });
-  return stream.finish_with_mlp();
+  return stream.finish_with_mlp().sum();
 }
 
 DecoderCache TransformerDecoderLayerImpl::make_cache(const KeyValueCacheOptions& cache_options,
@@ -285,7 +298,7 @@ MultiHeadAttentionBase& TransformerDecoderLayerImpl::cross_attention() const {
 at::Tensor TransformerDecoderLayerImpl::cross_attention_weights(
     const at::Tensor& x, const at::Tensor& memory, const AttentionOptions& self_options,
     const AttentionOptions& cross_options) const {
-  Stream stream(*this, x, self_options);
+  Stream stream(*this, {x}, self_options);
   const nn::AttentionSublayer cross = stream.cross();
   stream.add_self_attention(self_options);
   return cross.weights(stream.input_for(cross.norm), memory, cross_options);

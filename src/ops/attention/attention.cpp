@@ -1,11 +1,10 @@
 // The one entrance: check the arguments, choose a backend, call it.
 #include "headwise/ops/attention.h"
 
-#include <ATen/ops/empty.h>
-
 #include "ops/attention/backends/backends.h"
 #include "ops/attention/lse.h"
 #include "ops/autocast.h"
+#include "ops/dropout_pattern.h"
 
 namespace headwise {
 namespace {
@@ -38,7 +37,7 @@ at::Tensor ops::attend(const at::Tensor& q, const at::Tensor& k, const at::Tenso
   }
   const ops::BackendEntry& backend = ops::entry_to_run(call, options.backend());
   if (call.dropout > 0) {
-    call.seed = at::empty({}, q.options().dtype(at::kLong)).random_();
+    call.seed = ops::draw_seed(q.device());
   }
   const ops::AutocastScope types_are_settled(q.device().type(), std::nullopt);
   return ops::shaped_like(q, backend.run(call));

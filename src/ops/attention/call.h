@@ -73,19 +73,19 @@ struct CallTensors {
 };
 
 /// The trainables come first.
-constexpr std::array kCallTensors{&CallTensors::q,
-                                  &CallTensors::k,
-                                  &CallTensors::v,
-                                  &CallTensors::bias,
-                                  &CallTensors::sinks,
-                                  &CallTensors::relative_bias,
-                                  &CallTensors::mask,
-                                  &CallTensors::key_mask,
-                                  &CallTensors::query_segments,
-                                  &CallTensors::key_segments,
-                                  &CallTensors::key_ranges,
-                                  &CallTensors::alibi,
-                                  &CallTensors::seed};
+inline constexpr std::array kCallTensors{&CallTensors::q,
+                                         &CallTensors::k,
+                                         &CallTensors::v,
+                                         &CallTensors::bias,
+                                         &CallTensors::sinks,
+                                         &CallTensors::relative_bias,
+                                         &CallTensors::mask,
+                                         &CallTensors::key_mask,
+                                         &CallTensors::query_segments,
+                                         &CallTensors::key_segments,
+                                         &CallTensors::key_ranges,
+                                         &CallTensors::alibi,
+                                         &CallTensors::seed};
 
 /// A size as a number. Where it is a symbol, this ties the compiled code to its present value.
 inline std::int64_t fixed(const c10::SymInt& size) { return size.guard_int(__FILE__, __LINE__); }

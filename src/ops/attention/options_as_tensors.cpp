@@ -4,13 +4,11 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 
-#include "kernel/dropout.h"
 #include "ops/attention/expanded.h"
+#include "ops/dropout_pattern.h"
 
 namespace headwise::ops {
 namespace {
-
-using kernel::Dropout;
 
 at::Tensor indices(const Call& call, std::int64_t first, std::int64_t count) {
   return at::arange(first, first + count, call.q.options().dtype(at::kLong));
@@ -39,18 +37,6 @@ at::Tensor outside_ranges(const Call& call) {
   const at::Tensor steps =
       zeros.scatter_add(3, at::cat({begins, ends}, 3), at::cat({ones, -ones}, 3));
   return steps.cumsum(3, at::kInt).narrow_symint(3, 0, keys) == 0;
-}
-
-/// int64 stands in for uint64, so a shift must clear the bits that the sign fills in.
-at::Tensor shift_right(const at::Tensor& x, int bits) {
-  return x.bitwise_right_shift(bits) & static_cast<std::int64_t>(UINT64_MAX >> bits);
-}
-
-at::Tensor dropout_codes(const at::Tensor& seed, const at::Tensor& counters) {
-  at::Tensor x = seed + counters * static_cast<std::int64_t>(Dropout::kCounterStep);
-  x = (x ^ shift_right(x, 30)) * static_cast<std::int64_t>(Dropout::kFirstCodeFactor);
-  x = (x ^ shift_right(x, 27)) * static_cast<std::int64_t>(Dropout::kSecondCodeFactor);
-  return shift_right(x, 32).to(at::kInt);
 }
 
 }  // namespace
@@ -123,14 +109,7 @@ at::Tensor dropped_weights(const Call& call) {
   const at::Tensor rows =
       heads * call.all_queries + indices(call, call.first_query, call.queries());
   const at::Tensor keys = indices(call, call.first_key, call.keys());
-
-  // int32 stands in for uint32.
-  at::Tensor x =
-      dropout_codes(call.seed, 2 * rows).unsqueeze(-1) ^ dropout_codes(call.seed, 2 * keys + 1);
-  x *= std::int64_t{Dropout::kFirstFactor};
-  x = x ^ (x.bitwise_right_shift(Dropout::kShift) & std::int64_t{UINT32_MAX >> Dropout::kShift});
-  x *= std::int64_t{Dropout::kSecondFactor};
-  return x < Dropout{.rate = call.dropout}.threshold();
+  return dropped_elements(call.seed, call.dropout, rows, keys);
 }
 
 at::Tensor without_padding(const Call& call, const at::Tensor& x) {

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/linear.h>
 
+#include "ops/layers/cast_weights.h"
 #include "ops/layers/fused.h"
 #include "ops/layers/product.h"
 
@@ -31,7 +32,8 @@ bool linear_suits_kernel(std::int64_t rows, std::int64_t width, const at::Tensor
 at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) {
   const bool in_kernel = suits_kernel(x) && x.dim() >= 2 &&
                          linear_suits_kernel(x.numel() / x.size(-1), x.size(-1), weight, bias);
-  return in_kernel ? linear_in_kernel(x, weight, bias) : at::linear(x, weight, bias);
+  return in_kernel ? linear_in_kernel(x, weight, bias)
+                   : at::linear(x, CastWeights::of(weight), CastWeights::of(bias));
 }
 
 }  // namespace headwise::ops

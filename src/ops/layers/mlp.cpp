@@ -2,9 +2,9 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/gelu.h>
 
 #include "kernel/cpu/dropout/dropout.h"
+#include "ops/layers/activation.h"
 #include "ops/layers/dropout.h"
 #include "ops/layers/fused.h"
 #include "ops/layers/linear.h"
@@ -13,21 +13,12 @@
 namespace headwise::ops {
 namespace {
 
-/// The activation of `x`, or with `grad` the gradient of `x`. Both are dense.
-at::Tensor gelu_in_kernel(const at::Tensor& x, const at::Tensor& grad) {
-  at::Tensor out = at::empty(x.sizes(), x.options());
-  const kernel::Activation gelu{Curve::Gelu, floats_of(x), floats_of(grad), floats_of(out)};
-  kernel::share_rows(x.numel(), 1, torch_workers(),
-                     [&](kernel::Range elements) { kernel::activate(gelu, elements); });
-  return out;
-}
-
 /// `sums` is the projection's own result, so it may be overwritten.
 at::Tensor along(Curve curve, const at::Tensor& sums) {
   if (curve == Curve::Gelu) {
     return ops::gelu(sums);
   }
-  return curve == Curve::Relu ? sums.relu_() : sums.relu().square();
+  return curve == Curve::Relu ? sums.relu_() : squared_relu(sums);
 }
 
 template <class Drop>
@@ -95,18 +86,6 @@ at::Tensor mlp_in_kernel(const at::Tensor& x, const MlpWeights& weights, Curve c
   };
   return attach_layer({"MlpBackward", inputs, formula, backward, {sums, hidden}},
                       {projected(hidden, weights.out, weights.out_bias, residual)})[0];
-}
-
-at::Tensor gelu(const at::Tensor& x) {
-  if (!suits_kernel(x) || !x.is_contiguous()) {
-    return at::gelu(x);
-  }
-  const auto formula = [](const Tensors& t) { return Tensors{at::gelu(t[0])}; };
-  const auto backward = [](const Tensors& saved, const Tensors& grads,
-                           const std::vector<bool>& /*needed*/) {
-    return Tensors{gelu_in_kernel(dense(saved[0]), dense(grads[0]))};
-  };
-  return attach_layer({"GeluBackward", {x}, formula, backward}, {gelu_in_kernel(x, {})})[0];
 }
 
 at::Tensor mlp(const at::Tensor& x, const MlpWeights& weights, Curve curve, double dropout,

@@ -25,7 +25,4 @@ at::Tensor mlp(const at::Tensor& x, const MlpWeights& weights, Curve curve, doub
 at::Tensor mlp_in_kernel(const at::Tensor& x, const MlpWeights& weights, Curve curve,
                          double dropout, const at::Tensor& residual);
 
-/// As at::gelu. Dense float32 on a CPU goes through the kernel, which is faster at it.
-at::Tensor gelu(const at::Tensor& x);
-
 }  // namespace headwise::ops

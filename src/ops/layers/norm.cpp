@@ -1,22 +1,18 @@
 #include "ops/layers/norm.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/dropout.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/layer_norm.h>
 #include <ATen/ops/rms_norm.h>
 
 #include "kernel/cpu/norm/norm.h"
-#include "ops/layers/fused.h"
+#include "ops/dropout_pattern.h"
+#include "ops/layers/gpu_layers.h"
 
 namespace headwise::ops {
 namespace {
-
-NormedSum norm_formula(const at::Tensor& x, const at::Tensor& addend, const NormWeights& norm) {
-  const at::Tensor sum = addend.defined() ? x + addend : x;
-  const at::IntArrayRef width = norm.weight.sizes();
-  return {sum, norm.centers ? at::layer_norm(sum, width, norm.weight, norm.bias, norm.epsilon)
-                            : at::rms_norm(sum, width, norm.weight, norm.epsilon)};
-}
 
 at::Tensor empty_floats(at::IntArrayRef sizes) {
   return on_huge_pages(at::empty(sizes, at::kFloat));
@@ -56,7 +52,7 @@ NormedSum norm_in_kernel(const at::Tensor& x, const at::Tensor& addend, const No
     return gradients;
   };
   const auto formula = [centers = norm.centers, epsilon = norm.epsilon](const Tensors& t) {
-    const NormedSum results = norm_formula(t[0], t[1], {t[2], t[3], centers, epsilon});
+    const NormedSum results = norm_formula({t[0], t[1]}, {t[2], t[3], centers, epsilon});
     return Tensors{results.sum, results.normed};
   };
   const Tensors results = attach_layer(
@@ -67,11 +63,41 @@ NormedSum norm_in_kernel(const at::Tensor& x, const at::Tensor& addend, const No
 
 }  // namespace
 
-NormedSum normed_sum(const at::Tensor& x, const at::Tensor& addend, const NormWeights& norm) {
+Residual Residual::dropped() const {
+  at::Tensor y = term.defined() ? term : x;
+  if (dropout > 0 && seed.defined()) {
+    const at::Tensor is_dropped =
+        dropped_elements(seed, dropout, at::arange(y.numel() / y.size(-1), seed.options()),
+                         at::arange(y.size(-1), seed.options()));
+    y = y * (~is_dropped.view_as(y)).to(x.scalar_type()).div(1 - dropout);
+  } else if (dropout > 0) {
+    y = at::dropout(y, dropout, /*train=*/true);
+  }
+  return term.defined() ? Residual{x, y} : Residual{y};
+}
+
+at::Tensor Residual::sum() const {
+  const Residual parts = dropped();
+  return term.defined() ? parts.x + parts.term : parts.x;
+}
+
+NormedSum norm_formula(const Residual& stream, const NormWeights& norm) {
+  const at::Tensor sum = stream.sum();
+  const at::IntArrayRef width = norm.weight.sizes();
+  return {sum, norm.centers ? at::layer_norm(sum, width, norm.weight, norm.bias, norm.epsilon)
+                            : at::rms_norm(sum, width, norm.weight, norm.epsilon)};
+}
+
+NormedSum normed_sum(const Residual& stream, const NormWeights& norm, bool for_products) {
+  const at::Tensor& x = stream.x;
   const auto is_row = [&](const at::Tensor& y) { return y.sizes() == at::IntArrayRef(x.size(-1)); };
-  const bool in_kernel = suit_kernels({x, addend, norm.weight, norm.bias}) && is_row(norm.weight) &&
-                         (!norm.bias.defined() || is_row(norm.bias));
-  return in_kernel ? norm_in_kernel(x, addend, norm) : norm_formula(x, addend, norm);
+  if (suit_kernels({x, stream.term, norm.weight, norm.bias}) && is_row(norm.weight) &&
+      (!norm.bias.defined() || is_row(norm.bias))) {
+    const Residual parts = stream.dropped();
+    return norm_in_kernel(parts.x, parts.term, norm);
+  }
+  const std::optional<NormedSum> on_gpu = normed_sum_on_gpu(stream, norm, for_products);
+  return on_gpu ? *on_gpu : norm_formula(stream, norm);
 }
 
 }  // namespace headwise::ops

@@ -20,6 +20,8 @@ struct BackendEntry {
 };
 
 Refusal why_flash_declines(const Call& call, bool named);
+/// For a call that the CUDA kernel could take.
+Refusal why_profile_declines(const Call& call, bool named);
 Refusal why_flash_cannot_run_on(at::Device gpu);
 at::Tensor flash_attention(const Call& call);
 Passes flash_passes(const Call& call);

@@ -1,13 +1,11 @@
 // The flash backend: hands tensors to headwise's own kernel for their device.
 #include <ATen/ops/cat.h>
-#include <c10/core/DeviceGuard.h>
 
 #include "gpu/runtime.h"
 #include "kernel/cpu/attention/attention.h"
 #include "kernel/cuda/attention.h"
 #include "ops/attention/backends/backends.h"
 #include "ops/attention/backends/kernel_inputs.h"
-#include "ops/attention/backends/profile.h"
 #include "ops/attention/backends/torch_plan.h"
 #include "ops/attention/heads.h"
 #include "ops/attention/lse.h"
@@ -86,13 +84,7 @@ void run_on_device(at::Device device, decltype(cuda::forward) pass, cuda::Argume
                                                                 at::device(device).dtype(at::kByte))
                                                     : at::Tensor();
   arguments.range_tiles = memory_of<kernel::Visibility>(range_tiles);
-  const c10::DeviceGuard guard(device);
-  const auto* devices = c10::impl::getDeviceGuardImpl(at::kCUDA);
-  try {
-    pass(arguments, devices->getStreamNativeHandle(devices->getStream(device)));
-  } catch (const std::runtime_error& error) {
-    TORCH_CHECK(false, error.what());
-  }
+  run_on(device, pass, arguments);
 }
 
 /// The kernel reads a row in whole chunks, so narrower ones are padded with zeros and cut again.
@@ -161,6 +153,9 @@ Refusal why_cuda_kernel_declines(const Call& call, bool named) {
       return c10::str("takes widths of up to ", cuda::kWidestHead, " on a GPU, but ", name, " is ",
                       x.size(3));
     }
+  }
+  if (std::max(call.queries(), call.keys()) > cuda::kMostTokens) {
+    return "takes up to 2^30 queries and keys on a GPU";
   }
   return why_profile_declines(call, named);
 }

@@ -6,6 +6,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "ops/attention/call.h"
+#include "ops/gpu.h"
 
 namespace headwise::ops {
 
@@ -18,24 +19,6 @@ inline kernel::Strides strides_of(const at::Tensor& x) {
 /// `x` is float32, or undefined.
 inline kernel::Output as_output(const at::Tensor& x) {
   return x.defined() ? kernel::Output{x.data_ptr<float>(), strides_of(x)} : kernel::Output{};
-}
-
-template <class T>
-T* memory_of(const at::Tensor& x) {
-  return x.defined() ? static_cast<T*>(x.data_ptr()) : nullptr;
-}
-
-inline kernel::Element element_of(at::ScalarType type) {
-  switch (type) {
-    case at::kBFloat16:
-      return kernel::Element::BFloat16;
-    case at::kHalf:
-      return kernel::Element::Float16;
-    case at::kBool:
-      return kernel::Element::Bool;
-    default:
-      return kernel::Element::Float32;
-  }
 }
 
 /// The entries of `relative_bias` that the call reaches, and the one of query i and key i.

@@ -22,6 +22,11 @@ using this_thread::wait_for_copies;
 inline int thread_index() { return this_thread::index(); }
 inline std::uint32_t block_index() { return this_thread::block(); }
 
+template <class Word>
+Word opaque(Word value) {
+  return value;
+}
+
 template <class T>
 T from_lane(T value, int lane) {
   std::uint64_t bits = 0;
@@ -52,6 +57,11 @@ T load_shared(int offset) {
   T value;
   std::memcpy(&value, this_thread::shared(offset, sizeof(T)), sizeof(T));
   return value;
+}
+
+template <class T>
+void store_shared(int offset, const T& value) {
+  std::memcpy(this_thread::shared(offset, sizeof(T)), &value, sizeof(T));
 }
 
 template <bool kTransposed>

@@ -1,4 +1,4 @@
-#include "ops/attention/backends/profile.h"
+#include "ops/profile.h"
 
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/util/env.h>
@@ -6,11 +6,12 @@
 #include <nlohmann/json.hpp>
 #include <torch/version.h>
 
+#include <algorithm>
 #include <fstream>
+#include <map>
 #include <mutex>
 
 #include "gpu/runtime.h"
-#include "ops/node.h"
 
 namespace headwise::ops {
 namespace {
@@ -34,39 +35,6 @@ std::shared_ptr<const Profile> find_profile(at::Device device) {
 
 std::mutex profiles_mutex;
 std::map<c10::DeviceIndex, std::shared_ptr<const Profile>> profiles_by_device;
-
-/// The first kind that covers the call; `kCallKinds.size()` if none does.
-CallKind kind_of(const Call& call) {
-  using enum Feature;
-  constexpr std::array<Features, kCallKinds.size()> kCovered{
-      {{},
-       {},
-       {Dropout},
-       {Dropout, KeyMask},
-       {Dropout, KeyMask, Segments},
-       {Dropout, KeyMask, Segments, QuerySegments, KeyRanges, Mask, Bias, RelativeBias, Alibi},
-       {Dropout, KeyMask, Segments, QuerySegments, KeyRanges, Mask, Bias, RelativeBias, Alibi,
-        Softcap, Sinks, Lse}}};
-  const auto* kind = std::find_if(kCovered.begin() + (call.hides_behind() ? 1 : 0), kCovered.end(),
-                                  [&](Features each) { return call.features.are_within(each); });
-  return static_cast<CallKind>(kind - kCovered.begin());
-}
-
-/// Of the width that the kernel computes in, and of the nearest length by ratio.
-ProfileCell cell_of(const Call& call) {
-  const std::int64_t width = std::max(call.k.size(3), call.v.defined() ? call.v.size(3) : 0);
-  const auto distance = [&](std::int64_t length) {
-    return std::abs(std::log(static_cast<double>(call.keys()) / static_cast<double>(length)));
-  };
-  return {kind_of(call), *std::ranges::lower_bound(kProfiledWidths, width),
-          std::ranges::min(kProfiledLengths, {}, distance)};
-}
-
-/// A forward pass that is computed again for its gradients must run on the same backend, or it
-/// would drop other weights and save other results.
-bool may_need_gradients(const Call& call) {
-  return call.is_compiled || call.dropout > 0 || records_gradients(call.trainables());
-}
 
 }  // namespace
 
@@ -96,8 +64,14 @@ std::string profile_as_json(const Profile& profile, at::Device device) {
                     {"forward_ms", times(forward)},
                     {"both_ms", times(both)}});
   }
-  return Json{{"key", profile_key(device)}, {"fault", profile.fault}, {"rows", rows}}.dump(
-      -1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
+  Json layers = Json::array();
+  for (const LayerRow& row : profile.layers) {
+    layers.push_back(
+        {{"kind", row.name()}, {"fused_ms", row.fused_ms}, {"torch_ms", row.torch_ms}});
+  }
+  return Json{
+      {"key", profile_key(device)}, {"fault", profile.fault}, {"rows", rows}, {"layers", layers}}
+      .dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
 }
 
 std::shared_ptr<const Profile> parse_profile(std::string_view json, at::Device device) try {
@@ -116,6 +90,14 @@ std::shared_ptr<const Profile> parse_profile(std::string_view json, at::Device d
          times(row.at("forward_ms")),
          times(row.at("both_ms"))});
   }
+  for (const nlohmann::json& row : all.at("layers")) {
+    const auto* kind = std::ranges::find(kGpuLayers, row.at("kind").get<std::string>());
+    if (kind == kGpuLayers.end()) {
+      return nullptr;
+    }
+    profile.layers.push_back(
+        {static_cast<GpuLayer>(kind - kGpuLayers.begin()), row.at("fused_ms"), row.at("torch_ms")});
+  }
   return all.at("key") == profile_key(device) ? std::make_shared<Profile>(profile) : nullptr;
 } catch (const nlohmann::json::exception&) {
   return nullptr;
@@ -132,29 +114,6 @@ std::shared_ptr<const Profile> profile_of(at::Device device) {
 void use_profile(at::Device device, std::shared_ptr<const Profile> profile) {
   const std::scoped_lock lock(profiles_mutex);
   profiles_by_device[device.index()] = std::move(profile);
-}
-
-Refusal why_profile_declines(const Call& call, bool named) {
-  const std::shared_ptr<const Profile> profile = profile_of(call.q.device());
-  if (profile && !profile->fault.empty()) {
-    return "failed the check of headwise tune, by this GPU's profile: " + profile->fault;
-  }
-  if (named) {
-    return std::nullopt;
-  }
-  if (!profile) {
-    return "has no profile for this GPU from headwise tune, so it runs only when named";
-  }
-  // The kernel does not split the keys, so the few queries of decoding would leave a GPU idle.
-  const bool is_decoding = call.queries() * 8 <= call.keys();
-  const auto row = std::ranges::find(profile->rows, cell_of(call), &ProfileRow::cell);
-  if (is_decoding || row == profile->rows.end()) {
-    return "is not timed on such calls in this GPU's profile, so it runs only when named";
-  }
-  if (!(may_need_gradients(call) ? row->both : row->forward).flash_wins()) {
-    return "is the slower on such calls by this GPU's profile, so it runs only when named";
-  }
-  return std::nullopt;
 }
 
 }  // namespace headwise::ops

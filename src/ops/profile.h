@@ -1,10 +1,12 @@
-// What `headwise tune` found out about our CUDA kernel on one GPU; docs/gpu.md gives the format.
+// What `headwise tune` found out about our CUDA kernels on one GPU; docs/gpu.md gives the format.
 #pragma once
 
+#include <c10/core/Device.h>
+
+#include <array>
 #include <filesystem>
 #include <memory>
-
-#include "ops/attention/backends/backends.h"
+#include <vector>
 
 namespace headwise::ops {
 
@@ -37,27 +39,40 @@ struct ProfileRow {
   Milliseconds both;  // forward plus backward
 };
 
+/// The layers around attention that have a kernel.
+enum class GpuLayer : std::uint8_t { Norm, SquaredRelu, SwiGlu, Rotary, QkNorm };
+inline constexpr std::array<std::string_view, 5> kGpuLayers{"norm", "squared-relu", "swiglu",
+                                                            "rotary", "qk-norm"};
+
+/// Forward plus backward.
+struct LayerRow {
+  GpuLayer layer;
+  double fused_ms;
+  double torch_ms;
+
+  std::string_view name() const { return kGpuLayers.at(static_cast<std::size_t>(layer)); }
+  bool fused_wins() const { return fused_ms < torch_ms; }
+};
+
 struct Profile {
-  std::string fault;  // how the kernel failed its check, if it did
+  std::string fault;  // how a kernel failed its check, if one did
   std::vector<ProfileRow> rows;
+  std::vector<LayerRow> layers;
 };
 
 /// What a profile is valid for: the GPU, LibTorch and our build, in words.
-std::string profile_key(at::Device device);
+std::string profile_key(c10::Device device);
 /// Its file in the user's cache, or empty if there is no such folder.
-std::filesystem::path profile_path(at::Device device);
+std::filesystem::path profile_path(c10::Device device);
 
-std::string profile_as_json(const Profile& profile, at::Device device);
+std::string profile_as_json(const Profile& profile, c10::Device device);
 /// Null if `json` is damaged, or has another key.
-std::shared_ptr<const Profile> parse_profile(std::string_view json, at::Device device);
+std::shared_ptr<const Profile> parse_profile(std::string_view json, c10::Device device);
 
 /// The user's profile, else a shipped one, else null. A process looks only once, so that all
 /// passes of a call agree.
-std::shared_ptr<const Profile> profile_of(at::Device device);
+std::shared_ptr<const Profile> profile_of(c10::Device device);
 /// Replaces it for this process.
-void use_profile(at::Device device, std::shared_ptr<const Profile> profile);
-
-/// For a call that the CUDA kernel could take.
-Refusal why_profile_declines(const Call& call, bool named);
+void use_profile(c10::Device device, std::shared_ptr<const Profile> profile);
 
 }  // namespace headwise::ops
