@@ -266,9 +266,16 @@ def make_optimizers(model: Transformer, options: TrainOptions) -> list[torch.opt
 
 
 def train(
-    model: Transformer, options: TrainOptions, next_batch: Callable[[], Batch]
+    model: Transformer,
+    options: TrainOptions,
+    next_batch: Callable[[], Batch],
+    compiled: bool = False,
 ) -> Iterator[Tensor]:
-    """Yields each step's loss. On a GPU it runs under bfloat16 autocast, as headwise does."""
+    """Yields each step's loss. On a GPU it runs under bfloat16 autocast, as headwise does.
+
+    If `compiled`, the loss and its gradients are compiled, and on a GPU replayed as CUDA graphs.
+    """
+    loss_of = torch.compile(model.loss, mode="reduce-overhead") if compiled else model.loss
     optimizers = make_optimizers(model, options)
     schedules = [torch.optim.lr_scheduler.LambdaLR(each, options.schedule) for each in optimizers]
     device = model.token_embedding.device
@@ -276,10 +283,12 @@ def train(
     def steps() -> Iterator[Tensor]:
         for _ in range(options.steps):
             model.zero_grad()
+            if compiled:
+                torch.compiler.cudagraph_mark_step_begin()
             total = torch.zeros((), device=device)
             for _ in range(options.accumulation):
                 with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-                    loss = model.loss(*next_batch()) / options.accumulation
+                    loss = loss_of(*next_batch()) / options.accumulation
                 torch.autograd.backward(loss)
                 total += loss.detach()
             if options.clip:
@@ -301,7 +310,7 @@ def held_out_loss(model: Transformer, tokens: Tensor) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Trains a recipe on a text, in eager PyTorch.")
+    parser = argparse.ArgumentParser(description="Trains a recipe on a text, in PyTorch.")
     parser.add_argument("recipe", type=Path)
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--device", default="cpu")
@@ -309,6 +318,7 @@ def main() -> None:
     parser.add_argument(
         "--drop-in", action="store_true", help="use headwise.scaled_dot_product_attention"
     )
+    parser.add_argument("--compile", action="store_true", help="use torch.compile and CUDA graphs")
     arguments = parser.parse_args()
     recipe = json.loads(arguments.recipe.read_bytes())
     for setting in arguments.set:
@@ -337,7 +347,7 @@ def main() -> None:
     torch.set_float32_matmul_precision("high" if tokens.is_cuda else "highest")
     model = Transformer(model_options, len(numbers), attend).to(tokens.device)
 
-    steps = train(model, options, next_batch)
+    steps = train(model, options, next_batch, arguments.compile)
     losses: list[Tensor] = []
     times = [time.perf_counter()]
     for half in (options.steps // 2, options.steps - options.steps // 2):

@@ -26,6 +26,7 @@ BUILD = ROOT / "build" / "gpu-check"
 GPU_SUITES = {
     "flash-backend": ["CudaFlash"],
     "fused-kernels": ["FusedKernels"],
+    "layers": ["GpuLayers"],
     "graphs": ["CudaGraphs", "LargeCudaGraphs", "GpuTraining"],
 }
 SUITES = {
@@ -108,6 +109,10 @@ def made_up_table(path: Path) -> Path:
     return path
 
 
+def sanitizer(tool: str) -> list[object]:
+    return ["compute-sanitizer", "--error-exitcode", 1, "--tool", tool]
+
+
 class Checks:
     def __init__(self, target: str, text: Path | None, scratch: Path) -> None:
         self.on_gpu, self.on_stand_in = target == "cuda", target == "stand-in"
@@ -119,7 +124,7 @@ class Checks:
         self.scratch = scratch
         self.text = text.resolve() if text else made_up_text(scratch / "text.txt")
         self.table = made_up_table(scratch / "table.csv")
-        self.baseline_ms: dict[str, float] = {}
+        self.baseline_ms: dict[str, dict[str, float]] = {}  # by recipe and peer
 
     def headwise(self, shell: Shell, *arguments: object) -> str:
         """It keeps the GPU's profile beside the build, so the user's own plays no part."""
@@ -132,8 +137,10 @@ class Checks:
         (shell.log.parent / "profile.json").write_text(text)
         rows = profile["rows"]
         wins = sum(row["both_ms"]["flash"] < row["both_ms"]["torch"] for row in rows)
-        times = f"it wins {wins} of {len(rows)} rows, tuned in {time.monotonic() - start:.0f} s"
-        return "the kernel agrees with the reference; " + self.timed(times)
+        fused = [row["kind"] for row in profile["layers"] if row["fused_ms"] < row["torch_ms"]]
+        times = f"attention wins {wins} of {len(rows)} rows, and of the layers {fused}"
+        took = f"tuned in {time.monotonic() - start:.0f} s"
+        return "the kernels agree with their formulas; " + self.timed(f"{times}; {took}")
 
     def timed(self, figures: str) -> str:
         return "a stand-in's times mean nothing" if self.on_stand_in else figures
@@ -157,8 +164,15 @@ class Checks:
 
     def kernel(self, pattern: str, tool: str | None, shell: Shell) -> str:
         """The CUDA kernel's own tests, perhaps under one of compute-sanitizer's tools."""
-        sanitizer = ["compute-sanitizer", "--error-exitcode", 1, "--tool", tool] if tool else []
-        return self.tests([*sanitizer, BUILD / "tests/cuda" / self.kernel_program], pattern, shell)
+        program = BUILD / "tests/cuda" / self.kernel_program
+        return self.tests([*(sanitizer(tool) if tool else []), program], pattern, shell)
+
+    def layers_under(self, tool: str, shell: Shell) -> str:
+        command = [*sanitizer(tool), BUILD / "tests" / self.test_program]
+        # Without its cache, each tensor is an allocation of its own, whose bounds the tool knows.
+        return self.tests(
+            ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", *command], "*AtAnyWidth*", shell
+        )
 
     def tests(self, command: list[Any], all_wanted: str, shell: Shell) -> str:
         report = self.scratch / f"{shell.log.stem}.json"
@@ -285,15 +299,16 @@ class Checks:
 
     def settings(self, recipe: str) -> list[str]:
         """Part of a run; without a GPU, only enough of char-gpu to show that it runs."""
-        small = not self.on_gpu and recipe == "char-gpu"
+        small = not self.on_gpu and recipe.startswith("char-gpu")
         return ["train.steps=10", "train.batch=2"] if small else ["train.steps=200"]
 
-    def baseline(self, recipe: str, shell: Shell) -> str:
+    def baseline(self, recipe: str, peer: str, shell: Shell) -> str:
         flags = ["--text", self.text, "--device", self.device, "--set", *self.settings(recipe)]
+        flags += ["--compile"] if peer == "compiled" else []
         report = json.loads(
             self.python(shell, "benchmarks/baseline.py", f"models/{recipe}.json", *flags)
         )
-        self.baseline_ms[recipe] = report["step_ms"]
+        self.baseline_ms.setdefault(recipe, {})[peer] = report["step_ms"]
         return f"held-out loss {report['val_loss']:.3f}; {report['step_ms']:.2f} ms a step"
 
     def characters(self, recipe: str, flags: list[str], shell: Shell) -> str:
@@ -305,8 +320,8 @@ class Checks:
             raise CheckFailed(f"the loss went from {lines[0]['loss']} to {last['val_loss']}")
         step_ms = 1000 * (last["seconds"] - middle["seconds"]) / (last["step"] - middle["step"])
         speed = f"{step_ms:.2f} ms a step"
-        if recipe in self.baseline_ms:
-            speed += f", {self.baseline_ms[recipe] / step_ms:.2f}x PyTorch"
+        for peer, ms in self.baseline_ms.get(recipe, {}).items():
+            speed += f", {ms / step_ms:.2f}x {peer} PyTorch"
         return f"held-out loss {last['val_loss']:.3f}; {self.timed(speed)}"
 
     def all(self) -> list[Check]:
@@ -327,7 +342,11 @@ class Checks:
             untimed["kernel"] = partial(self.kernel, "CudaKernel.*", None)
         if self.on_gpu:
             untimed["kernel-memcheck"] = partial(self.kernel, "CudaKernel.*", "memcheck")
-            untimed["kernel-racecheck"] = partial(self.kernel, "*InEveryVariant", "racecheck")
+            untimed["kernel-racecheck"] = partial(
+                self.kernel, "*InEveryVariant:*AllKeys", "racecheck"
+            )
+            for tool in ("memcheck", "racecheck"):
+                untimed[f"layers-{tool}"] = partial(self.layers_under, tool)
         for name, group in suites.items():
             untimed[name] = partial(self.suites, group, [])
         untimed["other-tests"] = partial(self.suites, ["*"], named)
@@ -345,9 +364,9 @@ class Checks:
         timed: dict[str, Callable[[Shell], str]] = {"peers": self.peers} if self.on_gpu else {}
         for backend in ("torch", "flash"):
             timed[f"bench-{backend}"] = partial(self.bench, backend)
-        for recipe in ("char-fast", "char-small", "char-gpu"):
-            if not self.on_stand_in:
-                timed[f"{recipe}-pytorch"] = partial(self.baseline, recipe)
+        for recipe in ("char-fast", "char-small", "char-gpu", "char-gpu-fast"):
+            for peer in [] if self.on_stand_in else ["eager", "compiled"]:
+                timed[f"{recipe}-{peer}"] = partial(self.baseline, recipe, peer)
             for suffix, flags in modes.items():
                 timed[f"{recipe}{suffix}"] = partial(self.characters, recipe, flags)
         timed["compare"] = self.compare
@@ -355,7 +374,10 @@ class Checks:
             Check("build", 1800, self.build),
             *([Check("tune", 300, self.tune)] if self.device == "cuda" else []),
             *(Check(name, seconds, action, alone=False) for name, action in untimed.items()),
-            *(Check(name, seconds, action) for name, action in timed.items()),
+            *(
+                Check(name, seconds * (3 if name.endswith("compiled") else 1), action)
+                for name, action in timed.items()
+            ),
         ]
 
 
