@@ -29,7 +29,8 @@ def test_links_lead_somewhere(page):
         path = page.parent / target if target else page
         assert path.exists()
         if anchor:
-            assert f"# {anchor}\n" in re.sub(r"(?<!#) ", "-", path.read_text().lower())
+            headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w-]", "", line.replace(" ", "-")) for line in headings]
 
 
 def run_as_typed(pages, folder):
@@ -46,6 +47,11 @@ def run_as_typed(pages, folder):
             command = words.decode().split("\0")[1:-1]
             if command[0] == "compare" and "--batch" in command:
                 command[command.index("--batch") + 1] = 1
+            if "char-gpu-fast" in command:  # its lengths take the place of --steps
+                command = [re.sub(r"^steps=.*", "steps=21,22", word) for word in command]
+                headwise(*command, "--set", "layers=1", "context=4", "width=12", cwd=folder)
+                assert len([*folder.glob("runs/fewest-steps/**/model.json")]) >= 16
+                continue
             assert headwise(*command, *quickly.get(command[0], []), cwd=folder)
             count += 1
     return count
