@@ -5,6 +5,7 @@
 #include <ATen/ops/randint.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
+#include "cache.h"
 #include "nn/query_key.h"
 #include "ops/attention/lse.h"
 #include "ops/attention/portable.h"
@@ -32,44 +33,81 @@ at::Tensor draw_seed(const at::Tensor& q) {
          INT64_MAX;
 }
 
-/// `rotary` and `qk_norm` are a module's steps. `build` only enters the key of torch.compile's
-/// cache on disk, which outlives an upgrade.
-constexpr const char* kRest =
-    ", str? rotary=None, float rotary_base=10000., bool qk_norm=False, str build='') -> Tensor";
-using Attention = Operator<Tensor, std::optional<std::string_view>, double, bool, std::string_view>;
+/// What a module does between its projections and the scores.
+struct Steps {
+  bool qk_norm;
+  std::optional<RotaryOptions> rotary;
+  Tensor positions;
+};
+
+constexpr const char* kSteps =
+    ", str? rotary=None, float rotary_base=10000., int? rotary_width=None, "
+    "float[]? rotary_frequencies=None, bool qk_norm=False, Tensor? positions=None";
+
+/// An operator that takes a call, those steps, and one argument more.
+template <class Last, Tensor (*kBody)(const CallTensors&, const Scalars&, const Steps&, Last)>
+struct WithSteps {
+  using Frequencies = std::optional<c10::ArrayRef<double>>;
+  using Unpacked = Operator<Tensor, std::optional<std::string_view>, double,
+                            std::optional<std::int64_t>, Frequencies, bool, Maybe, Last>;
+
+  static Tensor gathered(const CallTensors& x, const Scalars& scalars,
+                         std::optional<std::string_view> pairing, double base,
+                         std::optional<std::int64_t> width, Frequencies frequencies, bool qk_norm,
+                         Maybe positions, Last last) {
+    return kBody(
+        x, scalars,
+        {qk_norm, parse_rotary(pairing, base, width, frequencies), or_undefined(positions)}, last);
+  }
+  static constexpr auto kKernel = &Unpacked::template kernel<&gathered>;
+};
 
 /// Checked and after a module's steps, with sizes that may be symbols.
-CallTensors traced(const CallTensors& x, const Scalars& scalars, bool qk_norm,
-                   const std::optional<RotaryOptions>& rotary) {
+CallTensors traced(const CallTensors& x, const Scalars& scalars, const Steps& steps) {
   const CallTensors call = ops::checked_tensors(x.v.defined() ? "attention" : "attention_weights",
                                                 ops::autocast_input(x.q), ops::autocast_input(x.k),
                                                 ops::autocast_input(x.v), tensor_options(x));
-  return nn::normed_and_rotated_for_tracing(call, qk_norm, rotary, scalars.query_offset);
+  return nn::normed_and_rotated_for_tracing(call, steps.qk_norm, steps.rotary, scalars.query_offset,
+                                            steps.positions);
 }
 
-Tensor attend(const CallTensors& x, const Scalars& scalars, std::optional<std::string_view> pairing,
-              double rotary_base, bool qk_norm, std::string_view /*build*/) {
+/// `build` only enters the key of torch.compile's cache on disk, which outlives an upgrade.
+Tensor attend(const CallTensors& x, const Scalars& scalars, const Steps& steps,
+              std::string_view /*build*/) {
   const auto [q, k, v] = std::tie(x.q, x.k, x.v);
-  const std::optional<RotaryOptions> rotary = parse_rotary(pairing, rotary_base);
   if (!is_transformed(x)) {
-    const AttentionOptions options = scalars.added_to(tensor_options(x));
-    const auto [queries, keys] = nn::normed_and_rotated(q, k, qk_norm, rotary, options);
+    AttentionOptions options = scalars.added_to(tensor_options(x)).positions(steps.positions);
+    const auto [queries, keys] = nn::normed_and_rotated(q, k, steps.qk_norm, steps.rotary, options);
     return v.defined() ? ops::attend(queries, keys, v, options, scalars.with_lse)
                        : attention_weights(queries, keys, options);
   }
 
-  CallTensors call = traced(x, scalars, qk_norm, rotary);
+  CallTensors call = traced(x, scalars, steps);
   if (scalars.dropout > 0) {
     call.seed = draw_seed(q);
   }
   return ops::shaped_like(q, attention_as_operators(call, scalars));
 }
 
+using CachePointer = const std::optional<c10::intrusive_ptr<Cache>>&;
+
+Tensor attend_through(const CallTensors& x, const Scalars& scalars, const Steps& steps,
+                      CachePointer given) {
+  TORCH_CHECK(given, "headwise: there must be a cache");
+  const c10::intrusive_ptr<Cache>& cache = *given;
+  TORCH_CHECK(x.q.size(0) == cache->tokens.options().batch(),
+              "headwise: the cache holds a batch of ", cache->tokens.options().batch(),
+              ", but there are ", x.q.size(0), " sequences");
+  AttentionOptions options = scalars.added_to(tensor_options(x)).positions(steps.positions);
+  const auto [q, k] =
+      nn::normed_and_rotated(x.q, x.k, steps.qk_norm, steps.rotary, options, &cache->tokens);
+  return cache->tokens.attend(q, k, x.v, options);
+}
+
 /// What `torch.export` decomposes `attention` into.
-Tensor attend_portably(const CallTensors& given, const Scalars& scalars,
-                       std::optional<std::string_view> pairing, double rotary_base, bool qk_norm,
+Tensor attend_portably(const CallTensors& given, const Scalars& scalars, const Steps& steps,
                        std::string_view /*build*/) {
-  const CallTensors x = traced(given, scalars, qk_norm, parse_rotary(pairing, rotary_base));
+  const CallTensors x = traced(given, scalars, steps);
   Scalars unplaced = scalars;
   unplaced.query_offset.reset();
   const ops::Call call =
@@ -82,10 +120,16 @@ Tensor attend_portably(const CallTensors& given, const Scalars& scalars,
 
 TORCH_LIBRARY(headwise, library) {
   library.set_python_module("headwise._operators");
-  define_composite(library, c10::str("attention(", kCallSchema, kRest),
-                   &Attention::kernel<&attend>);
-  define_composite(library, c10::str("_portable_attention(", kCallSchema, kRest),
-                   &Attention::kernel<&attend_portably>);
+  const std::string arguments = c10::str("(", kCallSchema, kSteps);
+  const std::string with_build = arguments + ", str build='') -> Tensor";
+  define_composite(library, "attention" + with_build, WithSteps<std::string_view, attend>::kKernel);
+  define_composite(library, "_portable_attention" + with_build,
+                   WithSteps<std::string_view, attend_portably>::kKernel);
+  Cache::define_in(library);
+  library.def(c10::str("_attend_through", arguments,
+                       ", __torch__.torch.classes.headwise.Cache? cache=None) -> Tensor")
+                  .c_str(),
+              WithSteps<CachePointer, attend_through>::kKernel);
 }
 
 }  // namespace headwise::python

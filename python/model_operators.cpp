@@ -32,8 +32,10 @@ class Description : public torch::CustomClassHolder {
                  {"kv_heads", options.key_value_heads()},
                  {"head_width", options.width_of_a_head()},
                  {"mlp_width", options.hidden_width()}});
-    for (const char* of_first_weights : {"init_std", "embedding_std", "zero_init"}) {
-      json.erase(of_first_weights);
+    json["rotary_frequencies"] = options.rotary().frequencies();
+    for (const char* not_needed : {"init_std", "embedding_std", "zero_init", "rotary_stretch",
+                                   "rotary_context", "rotary_few_turns", "rotary_many_turns"}) {
+      json.erase(not_needed);
     }
     return json.dump();
   }

@@ -56,9 +56,13 @@ class BareWeights : public MultiHeadAttentionBase {
 
 /// The sizes with their defaults filled in. Throws as a module's constructor does.
 std::vector<std::int64_t> completed_sizes(const Sizes& sizes, double dropout,
-                                          std::optional<std::string_view> pairing, double base) {
+                                          std::optional<std::string_view> pairing, double base,
+                                          std::optional<std::int64_t> width,
+                                          std::optional<c10::ArrayRef<double>> frequencies) {
   const MultiHeadAttentionOptions all =
-      BareWeights(options_of(sizes).dropout(dropout).rotary(parse_rotary(pairing, base))).options;
+      BareWeights(options_of(sizes).dropout(dropout).rotary(
+                      parse_rotary(pairing, base, width, frequencies)))
+          .options;
   return {all.d_model(),         all.num_heads(),       nn::filled(all.num_kv_heads()),
           nn::filled(all.d_k()), nn::filled(all.d_v()), nn::filled(all.kdim()),
           nn::filled(all.vdim())};
@@ -87,8 +91,10 @@ Dictionary in_layout(const Dictionary& state, const Sizes& sizes, bool bias, boo
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(headwise, library) {
-  library.def("_completed_sizes(int?[] sizes, float dropout, str? rotary, float base) -> int[]",
-              &completed_sizes);
+  library.def(
+      "_completed_sizes(int?[] sizes, float dropout, str? rotary, float base, int? width, "
+      "float[]? frequencies) -> int[]",
+      &completed_sizes);
   library.def(
       "_in_layout(Dict(str, Tensor) state, int?[] sizes, bool bias, bool output_bias, bool "
       "per_head) "

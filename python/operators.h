@@ -12,7 +12,8 @@ using Maybe = const std::optional<at::Tensor>&;
 inline at::Tensor or_undefined(Maybe x) { return x.value_or(at::Tensor()); }
 
 inline std::optional<RotaryOptions> parse_rotary(std::optional<std::string_view> pairing,
-                                                 double base) {
+                                                 double base, std::optional<std::int64_t> width,
+                                                 std::optional<c10::ArrayRef<double>> frequencies) {
   if (!pairing) {
     return std::nullopt;
   }
@@ -21,7 +22,9 @@ inline std::optional<RotaryOptions> parse_rotary(std::optional<std::string_view>
               "'");
   return RotaryOptions()
       .pairing(pairing == "adjacent" ? RotaryPairing::Adjacent : RotaryPairing::SplitHalves)
-      .base(base);
+      .base(base)
+      .width(width)
+      .frequencies(frequencies ? frequencies->vec() : std::vector<double>());
 }
 
 /// Defines an operator that is made of others, which every transform then looks through.

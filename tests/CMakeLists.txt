@@ -16,6 +16,7 @@ add_library(test_cases OBJECT
   ops/cuda_flash_test.cpp ops/layers_test.cpp ops/threads_test.cpp ops/torch_backend_test.cpp
   ops/amx_test.cpp ops/features_test.cpp ops/gpu_layers_test.cpp ops/patterns_test.cpp
   nn/cache_test.cpp nn/edits_test.cpp nn/module_weights_test.cpp nn/modules_test.cpp
+  nn/query_key_test.cpp
   nn/transformer_layers_test.cpp nn/weights_test.cpp nn/worked_examples_test.cpp
   io/safetensors_test.cpp
   data/corpus_test.cpp data/dataset_test.cpp

@@ -3,6 +3,7 @@
 from _headwise_launcher import BUILT
 
 from headwise import nn
+from headwise._cache import KeyValueCache
 from headwise._convert import to_fused, to_per_head
 from headwise._dot_product import DotProductAttention, ScaledDotProductAttention
 from headwise._drop_in import scaled_dot_product_attention
@@ -34,6 +35,7 @@ __all__ = [
     "AttentionOptions",
     "AttentionPage",
     "DotProductAttention",
+    "KeyValueCache",
     "LanguageModel",
     "MultiHeadAttention",
     "PerHeadMultiHeadAttention",

@@ -49,10 +49,18 @@ class ProjectingAttention(Attention, Projections):
     dropout: float
     rotary: Pairing | None
     rotary_base: float | None
+    rotary_width: int | None = None  # which an older pickle lacks, like the next
+    rotary_frequencies: list[float] | None = None
     qk_norm: bool
 
     def _steps(self) -> Steps:
-        return {"rotary": self.rotary, "rotary_base": self.rotary_base, "qk_norm": self.qk_norm}
+        return {
+            "rotary": self.rotary,
+            "rotary_base": self.rotary_base,
+            "rotary_width": self.rotary_width,
+            "rotary_frequencies": self.rotary_frequencies,
+            "qk_norm": self.qk_norm,
+        }
 
     def extra_repr(self) -> str:
         options = {"d_k": self.d_k, "d_v": self.d_v, "dropout": self.dropout, **self._steps()}

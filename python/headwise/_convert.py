@@ -50,6 +50,7 @@ def _converted(source: MultiHeadBase, form: type[_Form], state: dict[str, Tensor
             bias=bias,
             output_bias=output_bias,
             dropout=source.dropout,
+            qk_gain=source.qk_gain,
             **source._steps(),
         )
     module.load_state_dict(state, assign=True)  # changing the layout copies the weights

@@ -29,13 +29,17 @@ class Options:
     positions: Literal["learned", "sinusoidal", "rotary", "alibi"]
     rotary_pairing: Pairing
     rotary_base: float
+    rotary_width: int
+    rotary_frequencies: list[float]  # in place of the base, if the recipe stretches them
     norm: Literal["layer", "rms"]
     norm_epsilon: float
-    mlp: Literal["gelu", "gelu-tanh", "squared-relu", "swiglu", "none"]
+    mlp: Literal["gelu", "gelu-tanh", "squared-relu", "swiglu", "geglu", "geglu-tanh", "none"]
     attention: Literal["fused", "per-head"]
     scaled: bool
     qk_norm: bool
+    qk_gain: bool
     bias: bool
+    qkv_bias: bool
     tied: bool
     dropout: float
 

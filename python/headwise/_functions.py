@@ -20,6 +20,7 @@ class AttentionOptions(TypedDict, total=False):
     segments: Tensor | None
     query_segments: Tensor | None
     key_ranges: Tensor | None
+    positions: Tensor | None
     bias: Tensor | None
     relative_bias: Tensor | None
     alibi: Tensor | None

@@ -1,3 +1,5 @@
+from collections.abc import Iterable
+
 from torch import Tensor, nn
 
 from headwise._base import ProjectingAttention
@@ -26,6 +28,8 @@ class AttentionHead(ProjectingAttention):
         dropout: float = 0.0,
         rotary: Pairing | None = None,
         rotary_base: float | None = None,
+        rotary_width: int | None = None,
+        rotary_frequencies: Iterable[float] | None = None,
         qk_norm: bool = False,
     ) -> None:
         super().__init__()
@@ -33,12 +37,15 @@ class AttentionHead(ProjectingAttention):
             if len(textbook) != 1 or d_v is not None:
                 raise TypeError("the sizes are (d_model, d_k) or (d_k, d_v, d_model)")
             d_k, d_v, d_model = d_model, d_k, textbook[0]
+        self.dropout, self.qk_norm = dropout, qk_norm
+        self.rotary, self.rotary_base, self.rotary_width = rotary, rotary_base, rotary_width
+        self.rotary_frequencies = (
+            None if rotary_frequencies is None else [*map(float, rotary_frequencies)]
+        )
         sizes = [d_model, 1, 1, d_k, d_k if d_v is None else d_v, kdim, vdim]
         self.d_model, _, _, self.d_k, self.d_v, self.kdim, self.vdim = completed_sizes(
-            sizes, dropout, rotary, rotary_base
+            sizes, dropout, self._steps()
         )
-        self.dropout, self.qk_norm = dropout, qk_norm
-        self.rotary, self.rotary_base = rotary, rotary_base
 
         self.linear_q = nn.Linear(self.d_model, self.d_k, bias)
         self.linear_k = nn.Linear(self.kdim, self.d_k, bias)

@@ -16,18 +16,20 @@ class Steps(TypedDict):
 
     rotary: Pairing | None
     rotary_base: float | None
+    rotary_width: int | None
+    rotary_frequencies: list[float] | None
     qk_norm: bool
 
 
-def completed_sizes(
-    sizes: list[int | None], dropout: float, rotary: Pairing | None, rotary_base: float | None
-) -> list[int]:
+def completed_sizes(sizes: list[int | None], dropout: float, steps: Steps) -> list[int]:
     """d_model, num_heads, num_kv_heads, d_k, d_v, kdim and vdim, with their defaults filled in."""
-    if rotary_base is not None and rotary is None:
-        raise ValueError("rotary_base needs rotary to name a pairing")
+    for name, value in steps.items():
+        if name.startswith("rotary_") and value is not None and steps["rotary"] is None:
+            raise ValueError(f"{name} needs rotary to name a pairing")
     try:
-        base = 10000.0 if rotary_base is None else rotary_base
-        return list(operators._completed_sizes(sizes, dropout, rotary, base))
+        base = 10000.0 if steps["rotary_base"] is None else steps["rotary_base"]
+        rotary = steps["rotary"], base, steps["rotary_width"], steps["rotary_frequencies"]
+        return list(operators._completed_sizes(sizes, dropout, *rotary))
     except RuntimeError as error:
         raise ValueError(str(error).partition(": ")[2] or str(error)) from None
 

@@ -12,8 +12,10 @@ from _headwise_launcher import check_program
 from torch import Tensor
 
 from headwise import _folder, _sampling
+from headwise._cache import KeyValueCache
 from headwise._description import Description
 from headwise._layers import Transformer
+from headwise._module import MultiHeadAttention
 from headwise._multi_head import MultiHeadBase
 from headwise._operators import operators
 
@@ -51,6 +53,22 @@ class LanguageModel(Transformer):
             raise ValueError("inputs and answers have different tokens; pass answer=True or False")
         return str(self._description.native.decode(numbers, bool(answer)))
 
+    def make_cache(self, batch: int, capacity: int | None = None) -> KeyValueCache:
+        """For `cache=`. It starts with room for `capacity` tokens, by default the whole context."""
+        o = self.options
+        if not self._can_cache():
+            raise ValueError("only a causal model of a text, with fused attention, has a cache")
+        room = o.context if capacity is None else capacity
+        caches = (x.make_cache(batch, room, window=o.window or None) for x in self._attentions())
+        return KeyValueCache(cache._of_one_module() for cache in caches)
+
+    def _attentions(self) -> list[Any]:
+        return [block.attention for block in self.blocks]
+
+    def _can_cache(self) -> bool:
+        is_fused = all(isinstance(x, MultiHeadAttention) for x in self._attentions())
+        return is_fused and self.options.causal and not self.options.is_of_table
+
     def attention_weights(
         self, tokens: Tensor, key_mask: Tensor | None = None, answer: Tensor | None = None
     ) -> list[Tensor]:
@@ -85,15 +103,18 @@ class LanguageModel(Transformer):
         if temperature is None:
             temperature = float(o.task == "text" or (top_k, top_p, seed) != (0, 1.0, None))
         draw = _sampling.sampler(temperature, top_k, top_p, seed)
+        make_cache = self.make_cache if self._can_cache() else None
         usual = 200 if o.task == "text" else _ALL
         count = usual if tokens is None else tokens
         if isinstance(prompt, Tensor):
             if tokens is None and o.task != "text" and not o.is_of_table:
                 count = native.prepare_prompt(self.decode(prompt[0]))[1]
-            new = _sampling.written(self, o, prompt, count, draw, ends)
+            new = _sampling.written(self, o, prompt, count, draw, ends, make_cache)
             return new if o.is_of_table else torch.cat([prompt, new], 1)
         text, most = native.prepare_prompt(prompt)
-        new = _sampling.written(self, o, self.encode(text), min(count, most), draw, ends)
+        new = _sampling.written(
+            self, o, self.encode(text), min(count, most), draw, ends, make_cache
+        )
         added = self.decode([x for x in new[0].tolist() if x not in ends], answer=True)
         return added if o.is_of_table else str(text) + added
 

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from headwise._cache import KeyValueCache, check_distances_hold
 from headwise._description import Options
-from headwise._functions import AttentionOptions
 from headwise._module import MultiHeadAttention
 from headwise._per_head import PerHeadMultiHeadAttention
 
@@ -17,17 +18,23 @@ class SquaredRelu(nn.Module):
         return x.relu().square()
 
 
-class SwiGlu(nn.Module):
+class Gated(nn.Module):
+    def __init__(self, curve: nn.Module) -> None:
+        super().__init__()
+        self.curve: Callable[[Tensor], Tensor] = curve
+
     def forward(self, x: Tensor) -> Tensor:
         gate, value = x.chunk(2, -1)
-        return nn.functional.silu(gate) * value
+        return self.curve(gate) * value
 
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "gelu": nn.GELU,
     "gelu-tanh": lambda: nn.GELU("tanh"),
     "squared-relu": SquaredRelu,
-    "swiglu": SwiGlu,
+    "swiglu": lambda: Gated(nn.SiLU()),
+    "geglu": lambda: Gated(nn.GELU()),
+    "geglu-tanh": lambda: Gated(nn.GELU("tanh")),
 }
 
 
@@ -45,11 +52,15 @@ def _attention(o: Options, rotary: bool) -> nn.Module:
         num_kv_heads=o.kv_heads,
         d_k=o.head_width,
         d_v=o.head_width,
-        bias=o.bias,
+        bias=o.bias or o.qkv_bias,
+        output_bias=o.bias,
         dropout=o.dropout,
         qk_norm=o.qk_norm,
+        qk_gain=o.qk_gain,
         rotary=o.rotary_pairing if rotary else None,
-        rotary_base=o.rotary_base if rotary else None,
+        rotary_base=o.rotary_base if rotary and not o.rotary_frequencies else None,
+        rotary_width=o.rotary_width if rotary and o.rotary_width else None,
+        rotary_frequencies=o.rotary_frequencies if rotary and o.rotary_frequencies else None,
     )
 
 
@@ -75,13 +86,13 @@ class Block(nn.Module):
         self.has_mlp = o.mlp != "none"
         if self.has_mlp:
             self.mlp_norm = _norm(o)
-            self.mlp_in = nn.Linear(o.width, o.mlp_width * (2 if o.mlp == "swiglu" else 1), o.bias)
+            self.mlp_in = nn.Linear(o.width, o.mlp_width * (2 if "glu" in o.mlp else 1), o.bias)
             self.activation = _ACTIVATIONS[o.mlp]()
             self.mlp_out = nn.Linear(o.mlp_width, o.width, o.bias)
         self.dropout: Callable[[Tensor], Tensor] = nn.Dropout(o.dropout)
 
     def forward(
-        self, x: Tensor, own: AttentionOptions, memory: Tensor | None, cross: AttentionOptions
+        self, x: Tensor, own: dict[str, Any], memory: Tensor | None, cross: dict[str, Any]
     ) -> Tensor:
         x = x + self.dropout(self.attention(self.attention_norm(x), **own))
         if memory is not None:
@@ -111,17 +122,26 @@ class Stack(nn.Module):
         """The fields of the recipe's `model` that it was built with."""
         return self._options
 
-    def embed(self, tokens: Tensor, key_mask: Tensor | None) -> Tensor:
-        """A token's position is the number of real tokens before it."""
-        o = self.options
-        if tokens.dim() != 2 or tokens.shape[1] > o.context:
+    def embed(
+        self,
+        tokens: Tensor,
+        key_mask: Tensor | None,
+        cache: KeyValueCache | None,
+        positions: Tensor | None,
+    ) -> Tensor:
+        """By default, a token's position is the number of real tokens before it."""
+        o, earlier = self.options, 0 if cache is None else cache.length()
+        if tokens.dim() != 2 or earlier + tokens.shape[1] > o.context:
             raise ValueError(
-                f"tokens must be [B,L] with L up to the context of {o.context}, but are "
-                f"{list(tokens.shape)}"
+                f"tokens must be [B,L] with L up to the context of {o.context}, less the {earlier} "
+                f"in any cache, but are {list(tokens.shape)}"
             )
         real = torch.ones_like(tokens) if key_mask is None else key_mask.long()
         x: Tensor = self.token_embedding(tokens * real)
-        positions = real.cumsum(1) - real
+        if positions is None:
+            positions = (
+                real.cumsum(1) - real + (0 if cache is None else cache.real_lengths()[:, None])
+            )
         if o.positions == "learned":
             x = x + self.position_embedding(positions)
         elif o.positions == "sinusoidal":
@@ -134,19 +154,24 @@ class Stack(nn.Module):
         key_mask: Tensor | None = None,
         memory: Tensor | None = None,
         memory_mask: Tensor | None = None,
+        cache: KeyValueCache | None = None,
+        positions: Tensor | None = None,
+        key_ranges: Tensor | None = None,
     ) -> Tensor:
         o = self.options
-        cross: AttentionOptions = {"scale": None if o.scaled else 1.0, "key_mask": memory_mask}
-        own: AttentionOptions = {
+        cross = {"scale": None if o.scaled else 1.0, "key_mask": memory_mask}
+        own = {
             "scale": cross["scale"],
             "key_mask": key_mask,
             "causal": o.causal or memory is not None,
             "window": o.window or None,
             "alibi": _alibi_slopes(o.heads, tokens.device) if o.positions == "alibi" else None,
+            "positions": positions if o.positions == "rotary" else None,
+            "key_ranges": key_ranges,
         }
-        x = self.dropout(self.embed(tokens, key_mask))
-        for block in self.blocks:
-            x = block(x, own, memory, cross)
+        x = self.dropout(self.embed(tokens, key_mask, cache, positions))
+        for i, block in enumerate(self.blocks):
+            x = block(x, own if cache is None else own | {"cache": cache.layers[i]}, memory, cross)
         states: Tensor = self.final_norm(x)
         return states
 
@@ -168,16 +193,27 @@ class Transformer(Stack):
         return self.head.weight is (self.decoder or self).token_embedding.weight
 
     def forward(  # type: ignore[override]
-        self, tokens: Tensor, key_mask: Tensor | None = None, answer: Tensor | None = None
+        self,
+        tokens: Tensor,
+        key_mask: Tensor | None = None,
+        answer: Tensor | None = None,
+        *,
+        cache: KeyValueCache | None = None,
+        positions: Tensor | None = None,
+        key_ranges: Tensor | None = None,
     ) -> Tensor:
         """Tokens [B,L] -> logits [B,L,V], or [B,T,V] for an `answer`, or [B,1,V] for a label.
 
         `key_mask` is bool [B,L], true for a real token. A model of pairs needs the `answer` so far,
-        [B,T], which begins with the token 0.
+        [B,T], which begins with the token 0. With a `cache` the tokens continue those in it.
         """
         if (answer is None) != (self.decoder is None):
             raise ValueError("a model of pairs needs the answer so far, and no other takes one")
-        states = super().forward(tokens, key_mask)  # [B,L,E]
+        if self.options.window or self.options.positions == "alibi":
+            check_distances_hold(cache, key_mask, positions is None and key_ranges is None)
+        states = super().forward(
+            tokens, key_mask, None, None, cache, positions, key_ranges
+        )  # [B,L,E]
         if self.decoder is not None:
             states = self.decoder(answer, memory=states, memory_mask=key_mask)
         elif self.options.task == "labels":

@@ -1,11 +1,12 @@
 """The fused module. Pickled models name this file."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
 
-from headwise._functions import AttentionOptions
+from headwise._cache import KeyValueCache
+from headwise._functions import AttentionOptions, checked
 from headwise._inputs import checked_inputs, with_dropout, with_each_tensor
 from headwise._multi_head import MultiHeadBase
 from headwise._operators import attend, operators
@@ -30,6 +31,10 @@ def _split_heads(x: Tensor, heads: int) -> Tensor:
     return torch.unflatten(x if x.dim() == 3 else x.unsqueeze(0), -1, (heads, -1)).transpose(1, 2)
 
 
+def _normed(heads: Tensor, gain: Tensor) -> Tensor:
+    return nn.functional.rms_norm(heads, gain.shape, gain.to(heads.dtype), 1e-6).to(heads.dtype)
+
+
 class MultiHeadAttention(MultiHeadBase):
     """Fused multi-head attention: all heads in one projection and one attention call, then W_O.
 
@@ -44,6 +49,30 @@ class MultiHeadAttention(MultiHeadBase):
         self.W_k = nn.Linear(self.kdim, self.num_kv_heads * self.d_k, bias)
         self.W_v = nn.Linear(self.vdim, self.num_kv_heads * self.d_v, bias)
         self.W_o = nn.Linear(self.num_heads * self.d_v, self.d_model, output_bias)
+        if self.qk_gain:
+            self.q_gain = nn.Parameter(torch.ones(self.d_k))
+            self.k_gain = nn.Parameter(torch.ones(self.d_k))
+
+    def make_cache(
+        self, batch: int, capacity: int, *, window: int | None = None, grow: bool = True
+    ) -> KeyValueCache:
+        """With room for `capacity` tokens, on the module's device and in its type."""
+        sizes = [batch, capacity, self.num_kv_heads, self.d_k, self.d_v]
+        like = next((x for x in self.parameters() if x.is_floating_point()), torch.empty(0))
+        return KeyValueCache([operators._make_cache(sizes, window, grow, like)])
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor | None = None,
+        value: Tensor | None = None,
+        *,
+        cache: KeyValueCache | None = None,
+        **options: Unpack[AttentionOptions],
+    ) -> Tensor:
+        """`key` defaults to `query`, and `value` to `key`. New tokens follow a `cache`'s."""
+        key = query if key is None else key
+        return self._attend(query, key, key if value is None else value, checked(options), cache)
 
     def _biases(self) -> tuple[bool, bool]:
         return self.W_v.bias is not None, self.W_o.bias is not None
@@ -53,7 +82,12 @@ class MultiHeadAttention(MultiHeadBase):
         return [getattr(self, "W_" + projection[0])], heads
 
     def _attend(
-        self, query: Tensor, key: Tensor, value: Tensor | None, options: AttentionOptions
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor | None,
+        options: AttentionOptions,
+        cache: KeyValueCache | None = None,
     ) -> Tensor:
         batched = query.dim() == 3
         call = with_each_tensor(
@@ -61,13 +95,15 @@ class MultiHeadAttention(MultiHeadBase):
             lambda name, x: operators._for_all_heads(name, x, batched),
         )
         q, k, v = self._project(*checked_inputs(query, key, value, call))
-        result = attend(
-            _split_heads(q, self.num_heads),  # [B,H,L,d_k]
-            _split_heads(k, self.num_kv_heads),  # [B,G,S,d_k]
-            None if v is None else _split_heads(v, self.num_kv_heads),  # [B,G,S,d_v]
-            **self._steps(),
-            **call,
-        )
+        q = _split_heads(q, self.num_heads)  # [B,H,L,d_k]
+        k = _split_heads(k, self.num_kv_heads)  # [B,G,S,d_k]
+        v = None if v is None else _split_heads(v, self.num_kv_heads)  # [B,G,S,d_v]
+        steps = self._steps()
+        if self.qk_gain:
+            if not self.qk_norm:
+                raise ValueError("qk_gain needs qk_norm")
+            q, k, steps["qk_norm"] = _normed(q, self.q_gain), _normed(k, self.k_gain), False
+        result: Tensor = (attend if cache is None else cache._attend)(q, k, v, **steps, **call)
         result = result if batched else result.squeeze(0)
         if value is None:
             return result

@@ -1,6 +1,7 @@
 """What the two forms of multi-head attention have in common."""
 
 import re
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -20,6 +21,7 @@ _ANY_LAYOUT = re.compile(r"(W_[qkvo]|heads|linear_(qkv|[qkvo])|out_proj)\.|(in|[
 class MultiHeadBase(ProjectingAttention):
     _PER_HEAD: ClassVar[bool]
     head_gate: Tensor | None = None
+    qk_gain = False
 
     def __init__(
         self,
@@ -35,7 +37,10 @@ class MultiHeadBase(ProjectingAttention):
         dropout: float = 0.0,
         rotary: Pairing | None = None,
         rotary_base: float | None = None,
+        rotary_width: int | None = None,
+        rotary_frequencies: Iterable[float] | None = None,
         qk_norm: bool = False,
+        qk_gain: bool = False,
         output_bias: bool | None = None,
     ) -> None:
         """Four sizes are in the textbook's order, `(n_heads, d_k, d_v, d_model)`.
@@ -50,6 +55,11 @@ class MultiHeadBase(ProjectingAttention):
                     "the sizes are (d_model, num_heads) or (n_heads, d_k, d_v, d_model)"
                 )
             num_heads, d_k, d_v, d_model = d_model, num_heads, *textbook
+        self.dropout, self.qk_norm = dropout, qk_norm
+        self.rotary, self.rotary_base, self.rotary_width = rotary, rotary_base, rotary_width
+        self.rotary_frequencies = (
+            None if rotary_frequencies is None else [*map(float, rotary_frequencies)]
+        )
         sizes = [d_model, num_heads, num_kv_heads, d_k, d_v, kdim, vdim]
         (
             self.d_model,
@@ -59,9 +69,10 @@ class MultiHeadBase(ProjectingAttention):
             self.d_v,
             self.kdim,
             self.vdim,
-        ) = completed_sizes(sizes, dropout, rotary, rotary_base)
-        self.dropout, self.qk_norm = dropout, qk_norm
-        self.rotary, self.rotary_base = rotary, rotary_base
+        ) = completed_sizes(sizes, dropout, self._steps())
+        if qk_gain and (self._PER_HEAD or not qk_norm):
+            raise ValueError("qk_gain needs qk_norm, and the fused form")
+        self.qk_gain = qk_gain
         self._add_layers(bias, bias if output_bias is None else output_bias)
 
     def set_head_gate(self, gate: Tensor | None) -> None:

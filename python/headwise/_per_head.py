@@ -44,7 +44,7 @@ class PerHeadMultiHeadAttention(MultiHeadBase):
     def __setattr__(self, name: str, value: Any) -> None:
         """An edit of an option that the heads carry out reaches them."""
         super().__setattr__(name, value)
-        if name in ("dropout", "rotary", "rotary_base", "qk_norm"):
+        if name in ("dropout", "qk_norm") or name.startswith("rotary"):
             for head in getattr(self, "heads", ()):
                 setattr(head, name, value)
 

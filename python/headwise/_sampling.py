@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from headwise._cache import KeyValueCache
 from headwise._description import Options
 from headwise._operators import operators
 
@@ -38,7 +39,13 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def written(
-    model: nn.Module, o: Options, prompt: Tensor, count: int, draw: Draw, ends: list[int]
+    model: nn.Module,
+    o: Options,
+    prompt: Tensor,
+    count: int,
+    draw: Draw,
+    ends: list[int],
+    make_cache: Callable[[int, int], KeyValueCache] | None,
 ) -> Tensor:
     """[B,N], for N up to `count`. A row that ends before the others repeats its end token."""
     if count < 0 or prompt.dim() != 2 or prompt.numel() == 0:
@@ -51,6 +58,7 @@ def written(
     seen = torch.zeros_like(prompt[:, :1]) if answers else prompt
     seen = seen if o.is_of_table else seen[:, -o.context :]
     new, end_tokens = prompt[:, :0], prompt.new_tensor(ends)
+    cache = make_cache(*seen.shape) if make_cache else None
     with _evaluating(model):
         for _ in range(count):
             ended = torch.isin(new[:, -1:], end_tokens).any(1, keepdim=True)
@@ -58,7 +66,12 @@ def written(
                 break
             if seen.shape[1] > o.context and not o.is_of_table:
                 seen = seen[:, -((o.context + 1) // 2) :]
-            logits = model(prompt, answer=seen) if answers else model(seen)
+                if cache:
+                    cache.clear()
+            if cache:
+                logits = model(seen[:, cache.length() :], cache=cache)
+            else:
+                logits = model(prompt, answer=seen) if answers else model(seen)
             token = torch.where(ended, seen[:, -1:], draw(logits[:, -1]))
             seen, new = torch.cat([seen, token], 1), torch.cat([new, token], 1)
     return new

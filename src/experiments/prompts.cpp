@@ -134,12 +134,12 @@ std::int64_t prepare_prompt(const LanguageModel& model, std::string& prompt) {
 
 void write_sample(const LanguageModel& model, SampleRequest request,
                   const std::function<bool(const std::string&)>& on_text) {
-  auto& [prompt, tokens, stop, sampling, asks_to_sample] = request;
+  auto& [prompt, tokens, stop, sampling, asks_to_sample, beams] = request;
   const DataOptions& data = model.recipe.data;
   check_can_write(model);
   const std::int64_t most = prepare_prompt(model, prompt);
   if (data.task == Task::Labels) {
-    TORCH_CHECK(!asks_to_sample && !tokens && stop.empty(),
+    TORCH_CHECK(!asks_to_sample && !tokens && stop.empty() && beams == 0,
                 "the model gives one label, so it takes no flag for sampling or stopping");
     on_text(label_with_probability(model, prompt));
     return;
@@ -150,7 +150,7 @@ void write_sample(const LanguageModel& model, SampleRequest request,
   }
   on_text(data.is_table() ? "" : prompt_in_context(model, prompt));
   std::string waiting;  // not yet passed on, since it may be the start of the stop text
-  model.continue_text(prompt, tokens.value_or(200), sampling, [&](const std::string& text) {
+  const auto up_to_the_stop = [&](const std::string& text) {
     waiting += text;
     const std::size_t found = request.stop.empty() ? std::string::npos : waiting.find(request.stop);
     std::size_t ready = 0;
@@ -161,7 +161,9 @@ void write_sample(const LanguageModel& model, SampleRequest request,
     const bool goes_on = on_text(waiting.substr(0, ready)) && ready != found;
     waiting.erase(0, goes_on ? ready : std::string::npos);
     return goes_on;
-  });
+  };
+  beams > 0 ? model.search_text(prompt, tokens.value_or(200), beams, up_to_the_stop)
+            : model.continue_text(prompt, tokens.value_or(200), sampling, up_to_the_stop);
   on_text(waiting);
 }
 

@@ -12,6 +12,7 @@ struct SampleRequest {
   std::string stop;                    // it ends just before this text
   SamplingOptions sampling;
   bool asks_to_sample = false;  // otherwise an answer is greedy
+  std::int64_t beams = 0;       // with any, it searches and does not sample
 };
 
 /// Throws if the model cannot write, or not as its `generation_config.json` asks.

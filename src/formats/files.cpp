@@ -2,6 +2,7 @@
 
 #include "formats/hugging_face/folder.h"
 #include "headwise/io/safetensors.h"
+#include "headwise/io/tensors.h"
 #include "os/memory.h"
 #include "text/encoding.h"
 
@@ -59,9 +60,8 @@ LanguageModel load_language_model(const std::filesystem::path& directory) {
   constexpr double kCopies = 2;  // the file's and the model's
   os::check_fits_in_memory(kCopies * options.parameter_count() * sizeof(float),
                            "loading " + directory.string(), "");
-  const StateDict state =
-      is_ours ? load_safetensors(directory / formats::kWeightsFile)
-              : formats::from_hugging_face(formats::hugging_face_weights(directory), options);
+  const StateDict state = is_ours ? load_safetensors(directory / formats::kWeightsFile)
+                                  : formats::from_hugging_face(load_tensors(directory), options);
   options.tied = options.tied && (is_ours || !state.contains("head"));
   model.transformer = Transformer(options, state);
   formats::check_finite(*model.transformer, directory);

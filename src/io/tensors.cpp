@@ -6,6 +6,7 @@
 #include <fcntl.h>
 
 #include <array>
+#include <set>
 
 #include "headwise/io/safetensors.h"
 #include "io/files.h"
@@ -68,9 +69,9 @@ class Archive {
   std::unique_ptr<Zip> zip_;
 };
 
-}  // namespace
+using NamedTensors = std::map<std::string, at::Tensor>;
 
-std::map<std::string, at::Tensor> load_tensors(const std::filesystem::path& path) {
+NamedTensors tensors_in_file(const std::filesystem::path& path) {
   io::File file(path, O_RDONLY);
   std::array<char, 9> first{};
   const std::string_view start(first.data(), file.read(first));
@@ -86,6 +87,46 @@ std::map<std::string, at::Tensor> load_tensors(const std::filesystem::path& path
   return io::pickled_tensors(
       Archive::as_text(pickle), [&](const std::string& key) { return archive.read("data/" + key); },
       path);
+}
+
+NamedTensors tensors_in_shards(const std::filesystem::path& index_file) {
+  constexpr std::uint64_t kLargestIndex = 64 << 20;
+  const std::string source = index_file.string();
+  const io::Json index =
+      io::parse_json(io::File(index_file, O_RDONLY).read_all(kLargestIndex), source);
+  std::set<std::string> shards;
+  io::reading(source, [&] {
+    for (const io::Json& shard : index.at("weight_map")) {
+      shards.insert(shard.get<std::string>());
+    }
+  });
+  NamedTensors all;
+  for (const std::string& shard : shards) {
+    TORCH_CHECK(shard.find('/') == std::string::npos, source, " names the shard ", io::brief(shard),
+                ", which is not in its own folder");
+    NamedTensors tensors = tensors_in_file(index_file.parent_path() / shard);
+    all.merge(tensors);
+    TORCH_CHECK(tensors.empty(), source, ": ", io::brief(tensors.begin()->first),
+                " is in more than one shard");
+  }
+  return all;
+}
+
+}  // namespace
+
+NamedTensors load_tensors(const std::filesystem::path& path) {
+  if (std::error_code is_absent; !std::filesystem::is_directory(path, is_absent)) {
+    return path.string().ends_with(".index.json") ? tensors_in_shards(path) : tensors_in_file(path);
+  }
+  for (const char* name : {"model.safetensors", "model.safetensors.index.json", "pytorch_model.bin",
+                           "pytorch_model.bin.index.json"}) {
+    if (std::filesystem::exists(path / name)) {
+      return load_tensors(path / name);
+    }
+  }
+  TORCH_CHECK(
+      false, path.string(),
+      " has no weights: neither model.safetensors nor pytorch_model.bin, whole or in shards");
 }
 
 }  // namespace headwise

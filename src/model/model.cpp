@@ -3,6 +3,26 @@
 #include "text/pieces.h"
 
 namespace headwise {
+namespace {
+
+using OnToken = std::function<bool(std::int64_t)>;
+
+/// Passes the tokens that `write` gives, up to an end token, on as text.
+void spell(const LanguageModel& model, const std::function<bool(const std::string&)>& on_text,
+           const std::function<void(const OnToken&)>& write) {
+  Utf8Stream stream;
+  std::string separator;
+  write([&](std::int64_t token) {
+    return !model.ends_with(token) &&
+           on_text(std::exchange(separator, model.written().separator()) +
+                   stream.add(model.written().decode(token)));
+  });
+  if (const std::string rest = stream.finish(); !rest.empty()) {
+    on_text(rest);
+  }
+}
+
+}  // namespace
 
 bool LanguageModel::ends_with(std::int64_t token) const {
   return recipe.model.head == Head::Decoder ? token == 0
@@ -31,15 +51,23 @@ std::vector<std::int64_t> LanguageModel::encode_prompt(std::string_view prompt,
 void LanguageModel::continue_text(std::string_view prompt, std::int64_t tokens,
                                   const SamplingOptions& sampling,
                                   const std::function<bool(const std::string&)>& on_text) const {
-  Utf8Stream stream;
-  std::string separator;
-  generate(transformer, encode_prompt(prompt), tokens, sampling, [&](std::int64_t token) {
-    return !ends_with(token) && on_text(std::exchange(separator, written().separator()) +
-                                        stream.add(written().decode(token)));
+  spell(*this, on_text, [&](const OnToken& on_token) {
+    generate(transformer, encode_prompt(prompt), tokens, sampling, on_token);
   });
-  if (const std::string rest = stream.finish(); !rest.empty()) {
-    on_text(rest);
-  }
+}
+
+void LanguageModel::search_text(std::string_view prompt, std::int64_t tokens, std::int64_t beams,
+                                const std::function<bool(const std::string&)>& on_text) const {
+  const bool answers = recipe.model.head == Head::Decoder;
+  const BeamOptions options{beams, tokens, answers ? std::vector<std::int64_t>{0} : end_tokens};
+  const auto best = beam_search(transformer, {encode_prompt(prompt)}, options);
+  spell(*this, on_text, [&](const OnToken& on_token) {
+    for (const std::int64_t token : best[0]) {
+      if (!on_token(token)) {
+        break;
+      }
+    }
+  });
 }
 
 std::string LanguageModel::answer(std::string_view prompt, std::int64_t tokens,

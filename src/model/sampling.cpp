@@ -5,23 +5,11 @@
 #include <cmath>
 #include <random>
 
+#include "model/fused_form.h"
 #include "nn/evaluation_mode.h"
 
 namespace headwise {
 namespace {
-
-Transformer in_fused_form(Transformer model) {
-  if (model->options.attention == AttentionForm::Fused) {
-    return model;
-  }
-  TransformerOptions options = model->options;
-  options.attention = AttentionForm::Fused;
-  Transformer fused(options, model->state_dict());
-  const at::Tensor like = model->parameters().front();
-  fused->to(like.device(), like.scalar_type());
-  fused->set_backend(model->backend());
-  return fused;
-}
 
 std::int64_t draw_token(const at::Tensor& probabilities, std::mt19937_64& random) {
   const at::Tensor sums = probabilities.cumsum(0);
@@ -67,7 +55,7 @@ void generate(Transformer model, std::vector<std::int64_t> prompt, std::int64_t 
   options.check();
   TORCH_CHECK(!prompt.empty(), "the prompt must hold at least one token");
   TORCH_CHECK(count >= 0, "the number of tokens must be 0 or more, but is ", count);
-  model = in_fused_form(model);
+  model = model::in_fused_form(model);
   const nn::EvaluationMode evaluating(*model);
   const auto as_row = [device = model->device()](at::IntArrayRef tokens) {
     return at::tensor(tokens).unsqueeze(0).to(device);
@@ -99,7 +87,7 @@ void generate(Transformer model, std::vector<std::int64_t> prompt, std::int64_t 
   for (std::int64_t i = 0; i < count; ++i) {
     if (std::ssize(text) > context) {
       keep_last((context + 1) / 2);
-      std::ranges::for_each(cache.layers, [](DecoderCache& layer) { layer.tokens.clear(); });
+      cache.truncate(0);
     }
     const at::Tensor fresh = as_row(at::IntArrayRef(text).slice(cache.length()));
     if (!on_token(text.emplace_back(draw(model->next_logits(fresh, cache))))) {

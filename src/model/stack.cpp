@@ -20,6 +20,17 @@ at::Tensor positions_of(const at::Tensor& tokens, const at::Tensor& key_mask,
   return cache ? own + cache->real_lengths().unsqueeze(1) : own;
 }
 
+void check_given_positions(const at::Tensor& positions, const at::Tensor& tokens,
+                           std::int64_t context) {
+  TORCH_CHECK(
+      positions.scalar_type() == at::kLong &&
+          (positions.sizes() == tokens.sizes() || positions.sizes() == tokens.sizes().slice(1)),
+      kStackName, ": positions must be int64 [B,L] or [L] for the tokens ", tokens.sizes(),
+      ", but got ", positions.scalar_type(), " ", positions.sizes());
+  TORCH_CHECK(!positions.is_cpu() || ((positions >= 0) & (positions < context)).all().item<bool>(),
+              kStackName, ": positions must be from 0 to ", context - 1);
+}
+
 /// [...,E]: feature 2i is sin(p / 10000^(2i/E)), and feature 2i + 1 its cosine.
 at::Tensor sinusoids(const at::Tensor& positions, const at::Tensor& like) {
   const std::int64_t width = like.size(-1);
@@ -45,7 +56,9 @@ TransformerLayerOptions layer_options(const TransformerOptions& options) {
   static const std::map<Mlp, Activation> kActivations{{Mlp::Gelu, Activation::Gelu},
                                                       {Mlp::GeluTanh, Activation::GeluTanh},
                                                       {Mlp::SquaredRelu, Activation::SquaredRelu},
-                                                      {Mlp::SwiGlu, Activation::SwiGlu}};
+                                                      {Mlp::SwiGlu, Activation::SwiGlu},
+                                                      {Mlp::GeGlu, Activation::GeGlu},
+                                                      {Mlp::GeGluTanh, Activation::GeGluTanh}};
   auto layer = TransformerLayerOptions(options.width, options.heads)
                    .dim_feedforward(0)
                    .dropout(options.dropout)
@@ -58,12 +71,14 @@ TransformerLayerOptions layer_options(const TransformerOptions& options) {
                    .num_kv_heads(options.key_value_heads())
                    .d_k(options.width_of_a_head())
                    .d_v(options.width_of_a_head())
-                   .qk_norm(options.qk_norm);
+                   .qk_norm(options.qk_norm)
+                   .qk_gain(options.qk_gain)
+                   .qkv_bias(options.bias || options.qkv_bias);
   if (options.mlp != Mlp::None) {
     layer.dim_feedforward(options.hidden_width()).activation(kActivations.at(options.mlp));
   }
   if (options.positions == Positions::Rotary) {
-    layer.rotary(RotaryOptions().pairing(options.rotary_pairing).base(options.rotary_base));
+    layer.rotary(options.rotary());
   }
   return layer;
 }
@@ -112,7 +127,8 @@ AttentionOptions self_attention_call(const TransformerOptions& options, at::Devi
 }
 
 at::Tensor Stack::embed(const at::Tensor& tokens, const at::Tensor& key_mask,
-                        const KeyValueCache* cache, std::int64_t context) const {
+                        const KeyValueCache* cache, std::int64_t context,
+                        const at::Tensor& given) const {
   TORCH_CHECK(tokens.dim() == 2 && tokens.scalar_type() == at::kLong, kStackName,
               ": tokens must be int64 [batch, length], but got ", tokens.scalar_type(), " ",
               tokens.sizes());
@@ -126,15 +142,21 @@ at::Tensor Stack::embed(const at::Tensor& tokens, const at::Tensor& key_mask,
   const std::int64_t length = tokens.size(1) + (cache ? cache->length() : 0);
   TORCH_CHECK(length <= context, kStackName, ": the context is ", context, " tokens, but got ",
               length);
+  if (given.defined()) {
+    check_given_positions(given, tokens, context);
+  }
+  const auto positions = [&] {
+    return given.defined() ? given : positions_of(tokens, key_mask, cache);
+  };
   if (options_.positions == Positions::Learned && !key_mask.defined() && !cache) {
     return ops::embedding(token_embedding, tokens, position_embedding.narrow(0, 0, length));
   }
   at::Tensor x = ops::embedding(token_embedding, key_mask.defined() ? tokens * key_mask : tokens);
   if (options_.positions == Positions::Learned) {
-    x = x + ops::embedding(position_embedding, positions_of(tokens, key_mask, cache));
+    x = x + ops::embedding(position_embedding, positions());
   } else if (options_.positions == Positions::Sinusoidal) {
     // Scaled as in the original transformer, or the positions would drown the tokens.
-    x = x * std::sqrt(options_.width) + sinusoids(positions_of(tokens, key_mask, cache), x);
+    x = x * std::sqrt(options_.width) + sinusoids(positions(), x);
   }
   return x;
 }
@@ -162,6 +184,7 @@ void draw_weights(Stack& stack, const TransformerOptions& options) {
       nn::load_parts(kStackName, {{name, parts}}, {{name, at::randn(sizes) * deviation}});
     }
   }
+  nn::reset_gains(stack);
   for (const auto& module : stack.modules(/*include_self=*/false)) {
     if (auto* norm = module->as<nn::Normalization>()) {
       norm->reset_parameters();

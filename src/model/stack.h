@@ -14,9 +14,10 @@ class Stack : public torch::nn::Cloneable<Stack> {
   Stack(const TransformerOptions& options, bool is_decoder);
 
   /// Tokens [B,L] -> [B,L,E], with their positions. Those count only real tokens, and go on from
-  /// any in the cache. Throws if the tokens do not fit the mask, the cache or the `context`.
+  /// any in the cache, unless they are `given` beside one. Throws if the tokens do not fit the
+  /// mask, the cache or the `context`.
   at::Tensor embed(const at::Tensor& tokens, const at::Tensor& key_mask, const KeyValueCache* cache,
-                   std::int64_t context) const;
+                   std::int64_t context, const at::Tensor& given = {}) const;
   template <class Layer = TransformerEncoderLayerImpl>
   const Layer& block(std::int64_t layer) const {
     return blocks->at<Layer>(layer);

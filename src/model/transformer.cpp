@@ -47,6 +47,19 @@ ops::Residual with_dropout(const TransformerImpl& model, const at::Tensor& embed
   return {.x = embedded, .dropout = model.is_training() ? model.options.dropout : 0};
 }
 
+/// For a window or ALiBi. A row that has ended may go on with padding alone.
+void check_distances_hold(const KeyValueCache& cache, const AttentionOptions& given) {
+  TORCH_CHECK(
+      !given.positions().defined() && !given.key_ranges().defined(), kTransformerName,
+      ": a window and ALiBi go by distances in the cache, so they take no positions or key_ranges");
+  if (const at::Tensor& real = given.key_mask(); real.defined()) {
+    const at::Tensor has_begun = (cache.real_lengths().unsqueeze(1) + real.cumsum(1)) > 0;
+    TORCH_CHECK(!(has_begun & ~real & real.any(1, /*keepdim=*/true)).any().item<bool>(),
+                kTransformerName,
+                ": with a window or ALiBi, a row cannot have padding between its tokens");
+  }
+}
+
 /// The stream as it is; or added up, after it has joined any `states`.
 ops::Residual noted_in(std::vector<at::Tensor>* states, const ops::Residual& x) {
   return states != nullptr ? ops::Residual{states->emplace_back(x.sum())} : x;
@@ -148,35 +161,68 @@ std::vector<at::Tensor> TransformerImpl::hidden_states(const at::Tensor& tokens,
   return states;
 }
 
+at::Tensor TransformerImpl::forward(const at::Tensor& tokens, Cache& cache,
+                                    const at::Tensor& key_mask, const at::Tensor& positions,
+                                    const at::Tensor& key_ranges) const {
+  const model::Stack& stack = decoder_ ? *decoder_ : *stack_;
+  const at::Tensor states = continue_with(
+      tokens, cache,
+      AttentionOptions().key_mask(key_mask).positions(positions).key_ranges(key_ranges));
+  return ops::linear(stack.final_norm->forward(states), stack.head);
+}
+
 at::Tensor TransformerImpl::next_logits(const at::Tensor& tokens, Cache& cache,
                                         const at::Tensor& key_mask) {
+  const model::Stack& stack = decoder_ ? *decoder_ : *stack_;
+  std::array row{tokens, key_mask};
+  if (key_mask.defined() && key_mask.dim() == 2 && key_mask.sizes() == tokens.sizes()) {
+    const at::Tensor order = key_mask.to(at::kLong).argsort(/*stable=*/true, 1, false);
+    row = {tokens.gather(1, order), key_mask.gather(1, order)};
+  }
+  const at::Tensor states = continue_with(row[0], cache, AttentionOptions().key_mask(row[1]));
+  return ops::linear(stack.final_norm->forward(states.select(1, -1)), stack.head);
+}
+
+at::Tensor TransformerImpl::continue_with(const at::Tensor& tokens, Cache& cache,
+                                          AttentionOptions given) const {
   TORCH_CHECK(decoder_ || (options.causal && !classifier_), kTransformerName,
               ": this model is bidirectional or gives labels, so it cannot continue a text");
   TORCH_CHECK(std::ssize(cache.layers) == options.layers, kTransformerName,
               ": the cache must have ", options.layers, " layers, but has ", cache.layers.size());
   const model::Stack& stack = decoder_ ? *decoder_ : *stack_;
   const KeyValueCache& first = cache.layers.front().tokens;
-  at::Tensor x = with_dropout(*this, embed(stack, tokens, key_mask, &first)).sum();
+  const at::Tensor& real = given.key_mask();
+  at::Tensor x = with_dropout(*this, embed(stack, tokens, real, &first, given.positions())).sum();
   TORCH_CHECK(x.size(1) > 0, kTransformerName, ": there must be at least one new token");
-  at::Tensor real = key_mask;
-  if (key_mask.defined()) {  // the padding moves to the left
-    const at::Tensor order = key_mask.to(at::kLong).argsort(/*stable=*/true, 1, false);
-    x = x.gather(1, order.unsqueeze(-1).expand_as(x));
-    real = key_mask.gather(1, order);
-    const bool counts_padding = options.window > 0 || options.positions == Positions::Alibi;
-    TORCH_CHECK(!counts_padding ||
-                    !((first.real_lengths() > 0) & real.any(1) & ~real.all(1)).any().item<bool>(),
-                kTransformerName,
-                ": with a window or ALiBi, a row cannot have padding between its tokens");
+  if (options.window > 0 || options.positions == Positions::Alibi) {
+    check_distances_hold(first, given);
   }
-  const AttentionOptions call = self_call(stack, real);
+  const AttentionOptions call =
+      self_call(stack, real)
+          .key_ranges(given.key_ranges())
+          .positions(options.positions == Positions::Rotary ? given.positions() : at::Tensor());
   for (std::int64_t layer = 0; layer < options.layers; ++layer) {
     DecoderCache& kept = cache.layers[layer];
     x = decoder_
             ? stack.block<DecoderLayer>(layer).forward(x, kept, call, cross_call(cache.memory_mask))
             : stack.block(layer).forward(x, kept.tokens, call);
   }
-  return ops::linear(stack.final_norm->forward(x.select(1, -1)), stack.head);
+  return x;
+}
+
+void TransformerImpl::Cache::select(const at::Tensor& rows) {
+  std::ranges::for_each(layers, [&](DecoderCache& layer) { layer.select(rows); });
+  if (memory_mask.defined()) {
+    memory_mask = memory_mask.index_select(0, rows.to(memory_mask.device(), at::kLong));
+  }
+}
+
+void TransformerImpl::Cache::truncate(std::int64_t length) {
+  std::ranges::for_each(layers, [&](DecoderCache& layer) { layer.tokens.truncate(length); });
+}
+
+void TransformerImpl::Cache::truncate(const at::Tensor& lengths) {
+  std::ranges::for_each(layers, [&](DecoderCache& layer) { layer.tokens.truncate(lengths); });
 }
 
 TransformerImpl::Cache TransformerImpl::make_cache(std::int64_t batch,
@@ -240,10 +286,11 @@ MultiHeadAttentionBase& TransformerImpl::attention(std::int64_t index) const {
 }
 
 at::Tensor TransformerImpl::embed(const model::Stack& stack, const at::Tensor& tokens,
-                                  const at::Tensor& key_mask, const KeyValueCache* cache) const {
+                                  const at::Tensor& key_mask, const KeyValueCache* cache,
+                                  const at::Tensor& positions) const {
   nn::check_unchanged(kTransformerName, options, with_edits_that_act(options, built_),
                       "causal, window, scaled, context and how weights are drawn");
-  return stack.embed(tokens, key_mask, cache, options.context);
+  return stack.embed(tokens, key_mask, cache, options.context, positions);
 }
 
 AttentionOptions TransformerImpl::self_call(const model::Stack& stack,

@@ -17,7 +17,7 @@ nn::Inputs checked(const AttentionHeadImpl& head, nn::Inputs given) {
 }
 
 /// query W_Q, key W_K and value W_V.
-std::array<at::Tensor, 3> project(const AttentionHeadImpl& head, const nn::Inputs& x) {
+std::array<at::Tensor, 3> project(const AttentionHeadImpl& head, nn::Inputs& x) {
   const auto [q, k] =
       nn::normed_and_rotated(nn::project(head.linear_q, x.query), nn::project(head.linear_k, x.key),
                              head.options.qk_norm(), head.options.rotary(), x.call);
@@ -52,16 +52,17 @@ void AttentionHeadImpl::reset_parameters() {
 at::Tensor AttentionHeadImpl::forward(const at::Tensor& query, const at::Tensor& key,
                                       const at::Tensor& value, const AttentionOptions& call) const {
   check_options();
-  const nn::Inputs x = checked(*this, {query, key, value, call});  // [B,L,E], [B,S,E], [B,S,E]
-  const auto [q, k, v] = project(*this, x);    // [B,L,d_k], [B,S,d_k], [B,S,d_v]
-  return attention->forward(q, k, v, x.call);  // [B,L,d_v]
+  nn::Inputs x = checked(*this, {query, key, value, call});  // [B,L,E], [B,S,E], [B,S,E]
+  const auto [q, k, v] = project(*this, x);                  // [B,L,d_k], [B,S,d_k], [B,S,d_v]
+  return attention->forward(q, k, v, x.call);                // [B,L,d_v]
 }
 
 at::Tensor AttentionHeadImpl::weights(const at::Tensor& query, const at::Tensor& key,
                                       const AttentionOptions& call) const {
   check_options();
-  const auto [q, k, no_values] = project(*this, checked(*this, {query, key, {}, call}));
-  return attention->weights(q, k, call);
+  nn::Inputs x = checked(*this, {query, key, {}, call});
+  const auto [q, k, no_values] = project(*this, x);
+  return attention->weights(q, k, x.call);
 }
 
 void AttentionHeadImpl::check_options() const {

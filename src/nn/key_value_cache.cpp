@@ -1,6 +1,7 @@
 #include "headwise/nn/key_value_cache.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/InferenceMode.h>
@@ -15,6 +16,14 @@ namespace headwise {
 namespace {
 
 constexpr const char* kCacheName = "headwise::KeyValueCache";
+
+std::vector<std::int64_t> integers_in(const char* name, const at::Tensor& x) {
+  TORCH_CHECK(x.defined() && x.dim() == 1 && x.numel() > 0 &&
+                  at::isIntegralType(x.scalar_type(), /*includeBool=*/false),
+              kCacheName, ": ", name, " must be a 1-D tensor of at least one integer");
+  const at::Tensor all = x.to(at::kCPU, at::kLong).contiguous();
+  return {all.const_data_ptr<std::int64_t>(), all.const_data_ptr<std::int64_t>() + all.numel()};
+}
 
 }  // namespace
 
@@ -71,6 +80,59 @@ at::Tensor KeyValueCache::attend(const at::Tensor& q, const at::Tensor& k, const
   return out;
 }
 
+void KeyValueCache::select(const at::Tensor& rows) {
+  const std::vector<std::int64_t> numbers = integers_in("rows", rows);
+  for (const std::int64_t row : numbers) {
+    TORCH_CHECK(row >= 0 && row < options_.batch(), kCacheName, ": its rows are 0 to ",
+                options_.batch() - 1, ", but row ", row, " was selected");
+  }
+  const at::Tensor chosen = rows.to(keys_.device(), at::kLong);
+  const at::Tensor real_lengths = real_lengths_.index_select(0, chosen);
+  rebuild(capacity(), [&](const at::Tensor& old) { return old.index_select(0, chosen); });
+  real_lengths_ = real_lengths;
+  options_.batch(std::ssize(numbers));
+}
+
+void KeyValueCache::truncate(std::int64_t length) {
+  check_can_return_to(length);
+  if (length == 0) {
+    return clear();
+  }
+  const std::int64_t dropped = length_ - length;
+  real_lengths_ = real_lengths_ - real_.select(1, 0).narrow(1, held_ - dropped, dropped).sum(1);
+  length_ = length;
+  held_ -= dropped;
+}
+
+void KeyValueCache::truncate(const at::Tensor& lengths) {
+  std::vector<std::int64_t> each = integers_in("lengths", lengths);
+  TORCH_CHECK(std::ssize(each) == options_.batch(), kCacheName, ": it holds a batch of ",
+              options_.batch(), ", but there are ", each.size(), " lengths");
+  std::ranges::for_each(each, [&](std::int64_t length) { check_can_return_to(length); });
+  const std::int64_t longest = std::ranges::max(each);
+  if (std::ranges::min(each) == longest) {
+    return truncate(longest);
+  }
+  // A row that has forgotten tokens cannot be padded, so all keep only as many as the shortest.
+  std::erase(each, 0);
+  const std::int64_t forgotten = length_ - held_;
+  const std::int64_t kept = forgotten == 0 ? longest : std::ranges::min(each) - forgotten;
+  const at::Tensor ends = lengths.to(keys_.device(), at::kLong).unsqueeze(1) - forgotten;  // [B,1]
+  const at::Tensor columns = at::arange(held_, ends.options());
+  const at::Tensor dropped = (real_.select(1, 0).narrow(1, 0, held_) & (columns >= ends)).sum(1);
+  const at::Tensor real_lengths = (real_lengths_ - dropped) * (ends.squeeze(1) > -forgotten);
+  const at::Tensor sources = (ends - kept + columns.narrow(0, 0, kept)).unsqueeze(1);  // [B,1,kept]
+  rebuild(capacity(), [&](const at::Tensor& old) {
+    const at::Tensor places = sources.clamp_min(0);
+    return old.dim() == 3
+               ? old.gather(2, places) & (sources >= 0)
+               : old.gather(2, places.unsqueeze(3).expand({-1, old.size(1), -1, old.size(3)}));
+  });
+  real_lengths_ = real_lengths;
+  length_ = longest;
+  has_padding_ = true;
+}
+
 void KeyValueCache::clear() {
   real_lengths_ = real_lengths_.new_zeros(real_lengths_.sizes());
   length_ = 0;
@@ -80,7 +142,7 @@ void KeyValueCache::clear() {
 
 KeyValueCache KeyValueCache::clone() const {
   KeyValueCache copy(*this);
-  copy.move_to(capacity());
+  copy.rebuild(capacity(), std::identity());
   return copy;
 }
 
@@ -100,8 +162,9 @@ void KeyValueCache::check(const at::Tensor& q, const at::Tensor& k, const at::Te
                   (k.scalar_type() == type_ || ops::autocast_is_on(k.device().type())),
               kCacheName, ": it holds ", type_, " on ", keys_.device(), ", but k is ",
               k.scalar_type(), " on ", k.device());
-  TORCH_CHECK(!at::GradMode::is_enabled() || !(k.requires_grad() || v.requires_grad()), kCacheName,
-              ": no gradient flows through a cache; decode under torch::NoGradGuard");
+  TORCH_CHECK(
+      !at::GradMode::is_enabled() || !(k.requires_grad() || v.requires_grad()), kCacheName,
+      ": no gradient flows through a cache; decode under torch::NoGradGuard or torch.no_grad()");
   TORCH_CHECK(!call.segments().defined() && !call.query_offset(), kCacheName,
               ": the new tokens follow those seen, so segments and query_offset must be unset");
   if (const auto& window = options_.window()) {
@@ -140,7 +203,10 @@ void KeyValueCache::make_room(std::int64_t added) {
               ": it is full: it holds ", held_, " tokens of ", capacity(), ", and ", added,
               " more were given; raise its capacity or let it grow");
   const bool may_double = options_.grow() || never_full;
-  move_to(std::max(needed, may_double ? std::min(2 * capacity(), most_capacity()) : capacity()));
+  const std::int64_t spare = may_double ? std::min(options_.window().value_or(0) / 2, held_) : 0;
+  move_to(
+      std::max(needed + spare, may_double ? std::min(2 * capacity(), most_capacity()) : capacity()),
+      added);
 }
 
 void KeyValueCache::store_as(at::ScalarType type) {
@@ -150,20 +216,41 @@ void KeyValueCache::store_as(at::ScalarType type) {
   }
 }
 
-/// Moves the tokens that are still visible to the front of new memory.
-void KeyValueCache::move_to(std::int64_t capacity) {
+/// Moves the tokens that are still visible to the front of new memory. Up to half a window of older
+/// ones come along for `truncate`, as far as they leave room for `added` more.
+void KeyValueCache::move_to(std::int64_t capacity, std::int64_t added) {
+  const std::int64_t spare = std::min(options_.window().value_or(0) / 2, held_ - still_visible());
+  const std::int64_t kept =
+      std::max(still_visible(), std::min(still_visible() + spare, capacity - added));
+  rebuild(capacity, [&](const at::Tensor& old) { return old.narrow(2, held_ - kept, kept); });
+}
+
+void KeyValueCache::rebuild(std::int64_t capacity,
+                            const std::function<at::Tensor(const at::Tensor&)>& held) {
   const c10::InferenceMode usable_in_any_mode(false);
-  const std::int64_t kept = still_visible();
+  std::int64_t count = 0;
   const auto moved = [&](const at::Tensor& old) {
-    std::vector<std::int64_t> sizes = old.sizes().vec();
-    sizes[2] = capacity;
+    const at::Tensor tokens = held(old.narrow(2, 0, held_));
+    std::vector<std::int64_t> sizes = tokens.sizes().vec();
+    count = std::exchange(sizes[2], capacity);
     at::Tensor fresh = old.new_empty(sizes);
-    fresh.narrow(2, 0, kept).copy_(old.narrow(2, held_ - kept, kept));
+    fresh.narrow(2, 0, count).copy_(tokens);
     return fresh;
   };
   // All three are allocated before any is replaced, in case memory runs out.
   std::tie(keys_, values_, real_) = std::tuple(moved(keys_), moved(values_), moved(real_));
-  held_ = kept;
+  held_ = count;
+}
+
+void KeyValueCache::check_can_return_to(std::int64_t length) const {
+  TORCH_CHECK(length >= 0 && length <= length_, kCacheName, ": it has ", length_,
+              " tokens, so it cannot be truncated to ", length);
+  const std::int64_t forgotten = length_ - held_;
+  const std::int64_t least = forgotten + options_.window().value_or(1) - 1;
+  TORCH_CHECK(forgotten == 0 || length == 0 || length >= least, kCacheName,
+              ": its window has forgotten the first ", forgotten,
+              " tokens, so it can be truncated to 0, or to ", least, " or more, but not to ",
+              length);
 }
 
 }  // namespace headwise

@@ -9,6 +9,7 @@
 #include <ostream>
 
 #include "headwise/nn/multi_head_base.h"
+#include "ops/layers/rotary.h"
 
 namespace headwise::nn {
 
@@ -40,9 +41,7 @@ Options completed(const char* module, Options options) {
   TORCH_CHECK(options.dropout() >= 0 && options.dropout() < 1, module,
               ": dropout must be in [0, 1), but is ", options.dropout());
   if (const auto& rotary = options.rotary()) {
-    TORCH_CHECK(d_k % 2 == 0, module, ": rotary positions need an even d_k, but it is ", d_k);
-    TORCH_CHECK(rotary->base() > 0 && std::isfinite(rotary->base()), module,
-                ": the rotary base must be positive and finite, but is ", rotary->base());
+    ops::check_rotary(module, d_k, *rotary);
   }
   return options;
 }
@@ -76,14 +75,20 @@ void print_options(std::ostream& stream, const Options& options) {
     if (has_output_bias(options) != options.bias()) {
       stream << ", output_bias=" << (options.bias() ? "false" : "true");
     }
+    stream << (options.qk_gain() ? ", qk_gain=true" : "");
   }
   if (options.dropout() > 0) {
     stream << ", dropout=" << options.dropout();
   }
   if (const auto& rotary = options.rotary()) {
     stream << ", rotary="
-           << (rotary->pairing() == RotaryPairing::Adjacent ? "adjacent" : "split_halves")
-           << ", rotary_base=" << rotary->base();
+           << (rotary->pairing() == RotaryPairing::Adjacent ? "adjacent" : "split_halves");
+    rotary->frequencies().empty()
+        ? stream << ", rotary_base=" << rotary->base()
+        : stream << ", rotary_frequencies=" << rotary->frequencies().size();
+    if (const auto& width = rotary->width()) {
+      stream << ", rotary_width=" << *width;
+    }
   }
   if (options.qk_norm()) {
     stream << ", qk_norm=true";

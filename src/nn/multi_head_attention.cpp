@@ -1,5 +1,9 @@
 #include "headwise/nn/multi_head_attention.h"
 
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/ones_like.h>
+
 #include "nn/inputs.h"
 #include "nn/linear.h"
 #include "nn/module_options.h"
@@ -30,6 +34,8 @@ AttentionOptions for_heads(const MultiHeadAttentionImpl& module, const at::Tenso
                            const AttentionOptions& call) {
   nn::check_unchanged(kFusedName, module.options, nn::with_steps_of(module.options, module.built()),
                       "dropout, rotary and qk_norm");
+  TORCH_CHECK(module.options.qk_norm() || !module.options.qk_gain(), kFusedName,
+              ": qk_gain needs qk_norm");
   return nn::with_each_tensor(
       nn::with_dropout(call, module.is_training(), module.options.dropout()),
       [&](const char* name, const at::Tensor& option) {
@@ -58,23 +64,33 @@ at::Tensor project_alone(const MultiHeadAttentionImpl& module, Projection projec
   return ops::split_heads(ops::linear(batched(input), weights[0], bias), heads);
 }
 
+/// With a gain; the norm that has none goes with the rotation.
+at::Tensor normed_with(const at::Tensor& gain, const at::Tensor& heads) {
+  return gain.defined() ? ops::rms_normed(heads) * gain.to(heads.scalar_type()) : heads;
+}
+
 /// query W_Q, key W_K and value W_V, as [B,heads,L,width], with any norm and rotary positions.
 /// Self-attention takes one product.
-ops::Qkv project(const MultiHeadAttentionImpl& module, const nn::Inputs& x,
+ops::Qkv project(const MultiHeadAttentionImpl& module, nn::Inputs& x,
                  const KeyValueCache* cache = nullptr) {
   const MultiHeadAttentionOptions& options = module.options;
+  ops::Qkv all;
   if (module.linear_qkv && x.query.is_same(x.key) && x.key.is_same(x.value)) {
-    return nn::split_normed_and_rotated(nn::project(module.linear_qkv, batched(x.query)),
-                                        qkv_heads(options), options.qk_norm(), options.rotary(),
-                                        x.call, cache);
+    const at::Tensor projection = nn::project(module.linear_qkv, batched(x.query));
+    if (!options.qk_gain()) {
+      return nn::split_normed_and_rotated(projection, qkv_heads(options), options.qk_norm(),
+                                          options.rotary(), x.call, cache);
+    }
+    all = ops::split_projection(projection, qkv_heads(options));
+  } else {
+    all = {project_alone(module, Projection::Query, x.query),
+           project_alone(module, Projection::Key, x.key),
+           x.value.defined() ? project_alone(module, Projection::Value, x.value) : x.value};
   }
-  const at::Tensor queries = project_alone(module, Projection::Query, x.query);
-  const at::Tensor keys = project_alone(module, Projection::Key, x.key);
-  const at::Tensor v =
-      x.value.defined() ? project_alone(module, Projection::Value, x.value) : x.value;
-  const auto [q, k] =
-      nn::normed_and_rotated(queries, keys, options.qk_norm(), options.rotary(), x.call, cache);
-  return {q, k, v};
+  const auto [q, k] = nn::normed_and_rotated(
+      normed_with(module.q_gain, all[0]), normed_with(module.k_gain, all[1]),
+      options.qk_norm() && !options.qk_gain(), options.rotary(), x.call, cache);
+  return {q, k, all[2]};
 }
 
 /// One input's projection as [B,heads,L,width], for attention over a projected memory.
@@ -86,7 +102,11 @@ at::Tensor heads_of(const MultiHeadAttentionImpl& module, Projection projection,
   const at::Tensor& weight = input_layers(module).at(static_cast<int>(projection))->weight;
   nn::check_input(kFusedName, name, input, weight.size(1), weight);
   const at::Tensor heads = project_alone(module, projection, input);
-  return options.qk_norm() && projection != Projection::Value ? ops::rms_normed(heads) : heads;
+  if (!options.qk_norm() || projection == Projection::Value) {
+    return heads;
+  }
+  const at::Tensor& gain = projection == Projection::Query ? module.q_gain : module.k_gain;
+  return gain.defined() ? normed_with(gain, heads) : ops::rms_normed(heads);
 }
 
 /// `result` without a batch dimension, if `input` had none.
@@ -116,6 +136,10 @@ void MultiHeadAttentionImpl::reset() {
   linear_o =
       register_module("linear_o", nn::make_linear(options.num_heads() * nn::filled(options.d_v()),
                                                   options.d_model(), nn::has_output_bias(options)));
+  if (options.qk_gain()) {
+    q_gain = register_parameter("q_gain", at::ones({nn::filled(options.d_k())}));
+    k_gain = register_parameter("k_gain", at::ones_like(q_gain));
+  }
 }
 
 void MultiHeadAttentionImpl::reset_parameters() {
@@ -124,12 +148,13 @@ void MultiHeadAttentionImpl::reset_parameters() {
       layer->reset_parameters();
     }
   }
+  nn::reset_gains(*this);
 }
 
 at::Tensor MultiHeadAttentionImpl::forward(const at::Tensor& query, const at::Tensor& key,
                                            const at::Tensor& value,
                                            const AttentionOptions& call) const {
-  const nn::Inputs x = checked(*this, {query, key, value, call});
+  nn::Inputs x = checked(*this, {query, key, value, call});
   const auto [q, k, v] = project(*this, x);                                // [B,H,L,d_k], ...
   const at::Tensor heads = attention(q, k, v, x.call);                     // [B,H,L,d_v]
   const at::Tensor concatenated = ops::concatenate_heads(heads);           // [B,L,H*d_v]
@@ -138,7 +163,7 @@ at::Tensor MultiHeadAttentionImpl::forward(const at::Tensor& query, const at::Te
 
 at::Tensor MultiHeadAttentionImpl::forward(const at::Tensor& x, KeyValueCache& cache,
                                            const AttentionOptions& call) const {
-  const nn::Inputs inputs = checked(*this, {x, x, x, call});
+  nn::Inputs inputs = checked(*this, {x, x, x, call});
   TORCH_CHECK(batched(x).size(0) == cache.options().batch(), kFusedName,
               ": the cache holds a batch of ", cache.options().batch(), ", but x is ", x.sizes());
   const auto [q, k, v] = project(*this, inputs, &cache);
@@ -168,7 +193,7 @@ at::Tensor MultiHeadAttentionImpl::forward(const at::Tensor& query, const Projec
 
 at::Tensor MultiHeadAttentionImpl::weights(const at::Tensor& query, const at::Tensor& key,
                                            const AttentionOptions& call) const {
-  const nn::Inputs x = checked(*this, {query, key, {}, call});
+  nn::Inputs x = checked(*this, {query, key, {}, call});
   const auto [q, k, no_values] = project(*this, x);
   return batched_like(query, attention_weights(q, k, x.call));
 }

@@ -19,6 +19,7 @@ MultiHeadAttentionOptions with_defaults(MultiHeadAttentionOptions options) {
   TORCH_CHECK((options.d_k() && options.d_v()) || options.d_model() % heads == 0, kOptionsName,
               ": num_heads must divide d_model unless d_k and d_v are both set, but they are ",
               heads, " and ", options.d_model());
+  TORCH_CHECK(options.qk_norm() || !options.qk_gain(), kOptionsName, ": qk_gain needs qk_norm");
   options.num_kv_heads(kv_heads);
   options.d_k(options.d_k().value_or(options.d_model() / heads));
   options.d_v(options.d_v().value_or(options.d_model() / heads));

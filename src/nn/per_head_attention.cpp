@@ -35,6 +35,8 @@ PerHeadMultiHeadAttentionImpl::PerHeadMultiHeadAttentionImpl(
               ": each head has its own keys and values, so num_kv_heads must be ",
               options.num_heads(), ", but is ", nn::filled(options.num_kv_heads()),
               "; use MultiHeadAttention for grouped heads");
+  TORCH_CHECK(!options.qk_gain(), kPerHeadName,
+              ": its heads share no parameter; use MultiHeadAttention for qk_gain");
   PerHeadMultiHeadAttentionImpl::reset();
 }
 

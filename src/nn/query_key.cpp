@@ -63,6 +63,13 @@ at::Tensor key_rotations(const ops::Call& call, const KeyValueCache* cache,
                          : ops::rotations_at(call.k, positions, options);
 }
 
+void check_own_positions(const ops::CallTensors& call, const c10::SymInt& query_offset,
+                         const at::Tensor& positions) {
+  TORCH_CHECK(call.q.sym_size(2) == call.k.sym_size(2) && query_offset == 0,
+              "headwise: positions serve both queries and keys, so those must be the same tokens");
+  ops::check_positions(call.k, positions);
+}
+
 /// The options that positions depend on.
 AttentionOptions placing(const AttentionOptions& call) {
   return AttentionOptions()
@@ -72,11 +79,30 @@ AttentionOptions placing(const AttentionOptions& call) {
       .query_offset(call.query_offset());
 }
 
+/// The rotations of the keys and of the queries. It takes any `positions` out of `options`.
+std::array<at::Tensor, 2> rotations_of(const at::Tensor& q, const at::Tensor& k,
+                                       const RotaryOptions& rotary, AttentionOptions& options,
+                                       const KeyValueCache* cache) {
+  const ops::Call call = ops::checked_call("attention", q, k, {}, placing(options));
+  ops::check_rotary(k, rotary);
+  if (const at::Tensor positions = std::exchange(options.positions(), {}); positions.defined()) {
+    check_own_positions(call, call.query_offset, positions);
+    const at::Tensor of_both = ops::rotations_at(k, positions, rotary);
+    return {of_both, of_both};
+  }
+  const at::Tensor of_keys = key_rotations(call, cache, rotary);
+  if (call.query_offset >= 0 && call.query_offset + call.queries() <= call.keys()) {
+    return {of_keys, of_keys.narrow(-2, call.query_offset, call.queries())};
+  }
+  return {of_keys, ops::rotations_at(
+                       q, query_positions(call, call.query_offset, key_positions(call)), rotary)};
+}
+
 }  // namespace
 
 std::pair<at::Tensor, at::Tensor> normed_and_rotated(at::Tensor q, at::Tensor k, bool qk_norm,
                                                      const std::optional<RotaryOptions>& rotary,
-                                                     const AttentionOptions& call,
+                                                     AttentionOptions& call,
                                                      const KeyValueCache* cache) {
   if (qk_norm) {
     q = ops::rms_normed(q);
@@ -85,16 +111,7 @@ std::pair<at::Tensor, at::Tensor> normed_and_rotated(at::Tensor q, at::Tensor k,
   if (!rotary) {
     return {q, k};
   }
-  const ops::Call checked = ops::checked_call("attention", q, k, {}, placing(call));
-  ops::check_rotary(k, *rotary);
-  const at::Tensor of_keys = key_rotations(checked, cache, *rotary);
-  const bool stand_on_keys =
-      checked.query_offset >= 0 && checked.query_offset + checked.queries() <= checked.keys();
-  const at::Tensor of_queries =
-      stand_on_keys
-          ? of_keys.narrow(-2, checked.query_offset, checked.queries())
-          : ops::rotations_at(
-                q, query_positions(checked, checked.query_offset, key_positions(checked)), *rotary);
+  const auto [of_keys, of_queries] = rotations_of(q, k, *rotary, call, cache);
   const auto rotated = [](const at::Tensor& x, const at::Tensor& rotations) {
     return ops::rotated(x, rotations.dim() > x.dim() ? rotations.squeeze(0) : rotations);
   };
@@ -103,33 +120,38 @@ std::pair<at::Tensor, at::Tensor> normed_and_rotated(at::Tensor q, at::Tensor k,
 
 ops::Qkv split_normed_and_rotated(const at::Tensor& projection, const ops::QkvHeads& heads,
                                   bool qk_norm, const std::optional<RotaryOptions>& rotary,
-                                  const AttentionOptions& call, const KeyValueCache* cache) {
+                                  AttentionOptions& call, const KeyValueCache* cache) {
   const auto [q, k, v] = ops::split_projection(projection, heads);
   ops::QueriesAndKeys steps{q.size(1) + k.size(1), k.size(3), qk_norm};
-  if (!(qk_norm || rotary) || call.query_offset().value_or(0) != 0 ||
+  const bool turns_all = !rotary || ops::turned_width(k.size(3), *rotary) == k.size(3);
+  if (!(qk_norm || rotary) || !turns_all || call.query_offset().value_or(0) != 0 ||
       !ops::gpu_takes(projection, steps)) {
     const auto [queries, keys] = normed_and_rotated(q, k, qk_norm, rotary, call, cache);
     return {queries, keys, v};
   }
   if (rotary) {
-    ops::check_rotary(k, *rotary);
-    steps.rotations =
-        key_rotations(ops::checked_call("attention", q, k, {}, placing(call)), cache, *rotary);
+    steps.rotations = rotations_of(q, k, *rotary, call, cache)[0];
   }
   return ops::split_projection(ops::normed_and_rotated_on_gpu(projection, steps), heads);
 }
 
 ops::CallTensors normed_and_rotated_for_tracing(ops::CallTensors call, bool qk_norm,
                                                 const std::optional<RotaryOptions>& rotary,
-                                                const std::optional<c10::SymInt>& query_offset) {
+                                                const std::optional<c10::SymInt>& query_offset,
+                                                const at::Tensor& positions) {
+  TORCH_CHECK(rotary || !positions.defined(),
+              "headwise: positions are for a module that has rotary positions");
   if (qk_norm) {
     call.q = ops::rms_normed(call.q);
     call.k = ops::rms_normed(call.k);
   }
   if (rotary) {
     ops::check_rotary(call.k, *rotary);
-    const at::Tensor of_keys = key_positions(call);
     const c10::SymInt offset = query_offset.value_or(call.k.sym_size(2) - call.q.sym_size(2));
+    if (positions.defined()) {
+      check_own_positions(call, offset, positions);
+    }
+    const at::Tensor of_keys = positions.defined() ? positions : key_positions(call);
     call.q = ops::rotated_for_tracing(call.q, query_positions(call, offset, of_keys), *rotary);
     call.k = ops::rotated_for_tracing(call.k, of_keys, *rotary);
   }

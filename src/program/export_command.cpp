@@ -29,7 +29,7 @@ class ExportCommand {
 }  // namespace
 
 const Command kExportCommand{declare_and_run<ExportCommand>, "export",
-                             "Writes a model of the GPT-2 or Llama shape for transformers",
+                             "Writes a model of the GPT-2, Llama or Qwen shape for transformers",
                              "  headwise export runs/tuned --out tuned"};
 
 }  // namespace headwise::program

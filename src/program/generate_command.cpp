@@ -25,6 +25,9 @@ class GenerateCommand {
         add_amount(parser, "--top-p", sampling.top_p, "Draws from the likeliest that add up to X"),
         add_count(parser, "--seed", seed_, "Repeats a sample; by default each differs", 0,
                   INT64_MAX)};
+    CLI::Option* beams = add_count(parser, "--beams", request_.beams,
+                                   "Searches for the likeliest text with N beams", 1, 1024);
+    std::ranges::for_each(sampling_flags_, [&](CLI::Option* flag) { beams->excludes(flag); });
   }
 
   void run() {

@@ -130,13 +130,21 @@ class Fields {
     add("positions", model.positions, {"learned", "sinusoidal", "rotary", "alibi"});
     add("rotary_pairing", model.rotary_pairing, {"adjacent", "split-halves"});
     add("rotary_base", model.rotary_base);
+    add("rotary_width", model.rotary_width);
+    add("rotary_stretch", model.rotary_stretch);
+    add("rotary_context", model.rotary_context);
+    add("rotary_few_turns", model.rotary_few_turns);
+    add("rotary_many_turns", model.rotary_many_turns);
     add("norm_epsilon", model.norm_epsilon);
     add("norm", model.norm, {"layer", "rms"});
-    add("mlp", model.mlp, {"gelu", "gelu-tanh", "squared-relu", "swiglu", "none"});
+    add("mlp", model.mlp,
+        {"gelu", "gelu-tanh", "squared-relu", "swiglu", "geglu", "geglu-tanh", "none"});
     add("attention", model.attention, {"fused", "per-head"});
     add("scaled", model.scaled);
     add("qk_norm", model.qk_norm);
+    add("qk_gain", model.qk_gain);
     add("bias", model.bias);
+    add("qkv_bias", model.qkv_bias);
     add("tied", model.tied);
     add("dropout", model.dropout);
     add("init_std", model.init_std);

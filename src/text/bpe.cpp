@@ -80,15 +80,19 @@ std::vector<std::int64_t> BpeTokenizer::encode(std::string_view text, Unseen* /*
 
 void BpeTokenizer::encode_words(std::string_view text, const OnTokens& on_tokens) const {
   on_tokens(tables_.prefix);
+  const auto encode_between = [&](std::string_view part) {
+    tables_.composes ? encode_words(composed(part), 0, on_tokens)
+                     : encode_words(part, 0, on_tokens);
+  };
   std::size_t done = 0;
   for (std::size_t i = 0; i < text.size(); i = std::max(i + 1, done)) {
     if (const auto* added = added_at(tables_, text.substr(i))) {
-      encode_words(text.substr(done, i - done), 0, on_tokens);
+      encode_between(text.substr(done, i - done));
       on_tokens({&added->second, 1});
       done = i + added->first.size();
     }
   }
-  encode_words(text.substr(done), 0, on_tokens);
+  encode_between(text.substr(done));
   on_tokens(tables_.suffix);
 }
 

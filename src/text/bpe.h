@@ -34,6 +34,7 @@ struct BpeTables {
   std::map<std::pair<Token, Token>, Merge> merges;
   /// Texts that become one token wherever they occur, such as "<|endoftext|>".
   std::map<std::string, Token> added;
+  bool composes = false;  // whether the text between those is put into Unicode's NFC
   std::vector<Cut> cuts;
   bool whole_words_first = false;
   /// Tokens put before and after every text.

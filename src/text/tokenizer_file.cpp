@@ -45,7 +45,8 @@ class TokenizerFile {
   BpeTables read(const Json& file) {
     check_model(file.at("model"));
     for (const Json* step : steps_of(io::field(file, "normalizer"), "normalizers")) {
-      refuse("the normalizer " + io::brief(step->at("type")));
+      require(step->at("type") == "NFC", "the normalizer " + io::brief(step->at("type")));
+      tables_.composes = true;
     }
     read_pre_tokenizer(io::field(file, "pre_tokenizer"));
     read_vocabulary(file.at("model"));
@@ -66,7 +67,6 @@ class TokenizerFile {
     TORCH_CHECK(supported, source_, " uses ", feature,
                 ", which is not supported; headwise reads byte-level BPE");
   }
-  void refuse(const std::string& feature) const { require(false, feature); }
 
   static bool is_set(const Json& value) {
     return !value.is_null() && value != false && value != Json("") && value != 0;

@@ -47,6 +47,11 @@ std::string valid_utf8(std::string_view bytes) {
   return icu::UnicodeString::fromUTF8(bytes).toUTF8String(text);
 }
 
+std::string composed(std::string_view text) {
+  TORCH_CHECK(text.size() < INT32_MAX, "this tokenizer takes a text of under 2 GiB");
+  return normalized(text, UNORM2_COMPOSE);
+}
+
 std::string folded(std::string_view text) {
   std::string plain = normalized(text, UNORM2_COMPOSE, "nfkc_cf");
   plain.erase(plain.find_last_not_of(" \t\n") + 1);

@@ -14,6 +14,9 @@ std::string to_utf8(std::u32string_view characters);
 /// With U+FFFD for bytes that are not UTF-8.
 std::string valid_utf8(std::string_view bytes);
 
+/// In Unicode's NFC. Throws for 2 GiB or more.
+std::string composed(std::string_view text);
+
 /// Equal for texts that differ only in letter case or width, in how their accents are composed, or
 /// in the blanks around them.
 std::string folded(std::string_view text);

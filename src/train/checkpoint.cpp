@@ -23,7 +23,9 @@ std::filesystem::path made_directory(const std::filesystem::path& path) {
 }
 
 bool is_lower_rate(const std::string& key, const std::string& before, const std::string& now) {
-  return (key == "train.learning_rate" || key == "train.muon_rate") &&
+  const bool is_rate = key == "train.learning_rate" || key == "train.muon_rate" ||
+                       (key.starts_with(kGroupKey) && key.ends_with(".learning_rate"));
+  return is_rate && io::Json::parse(now).is_number() &&
          io::Json::parse(now) < io::Json::parse(before);
 }
 

@@ -26,6 +26,9 @@ constexpr const char* kBestRecord = "best.json";
 /// A key of a run's identity that only some who resume it can know.
 constexpr const char* kBaseModelKey = "the base model";
 
+/// What the keys of its groups of parameters start with.
+constexpr const char* kGroupKey = "parameter groups";
+
 struct Progress {
   std::int64_t step = 0;
   std::int64_t planned_steps = 0;

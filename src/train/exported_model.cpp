@@ -11,6 +11,7 @@
 #include "io/checksum.h"
 #include "nn/weights/parts.h"
 #include "train/checkpoint.h"
+#include "train/metrics.h"
 #include "train/step.h"
 
 namespace headwise::train {
@@ -99,8 +100,10 @@ void check_not_edited(const fs::path& run, const Objective& objective) {
   }
 }
 
-BestModel::BestModel(const fs::path& run_directory, bool resumes)
-    : folder_(run_directory / kBestFolder) {
+BestModel::BestModel(const RunOptions& run, bool resumes)
+    : folder_(run.directory / kBestFolder),
+      key_(kHeldOut + run.best_metric),
+      higher_is_better_(run.higher_is_better.value_or(run.best_metric == "accuracy")) {
   if (!fs::exists(folder_)) {
     return;
   }
@@ -123,7 +126,7 @@ BestModel::BestModel(const fs::path& run_directory, bool resumes)
       io::parse_json(io::File(record, O_RDONLY).read_all(kLargestRecord), record.string());
   io::reading(record, [&] {
     step_ = json.value("step", step_);
-    lowest_ = json.value("val_loss", lowest_);
+    figure_ = io::field(json, key_.c_str()).is_null() ? figure_ : json[key_].get<double>();
   });
 }
 
@@ -136,14 +139,14 @@ bool BestModel::load_into(torch::nn::Module& model) const {
   }
 }
 
-void BestModel::set_loss(double loss) {
+void BestModel::set_figure(double figure) {
   io::write_atomically(folder_ / kBestRecord,
-                       io::Json{{"step", step_}, {"val_loss", loss}}.dump() + '\n');
-  lowest_ = loss;
+                       io::Json{{"step", step_}, {key_, figure}}.dump() + '\n');
+  figure_ = figure;
 }
 
-void BestModel::consider(const Objective& objective, std::int64_t step, double loss) {
-  if (loss >= lowest_) {
+void BestModel::consider(const Objective& objective, std::int64_t step, double figure) {
+  if (!std::isfinite(figure) || (higher_is_better_ ? figure <= figure_ : figure >= figure_)) {
     return;
   }
   // The record comes first, to claim the folder, and gets its figures last, when they are true.
@@ -154,7 +157,7 @@ void BestModel::consider(const Objective& objective, std::int64_t step, double l
   }
   objective.export_model(folder_);
   step_ = step;
-  set_loss(loss);
+  set_figure(figure);
 }
 
 }  // namespace headwise::train

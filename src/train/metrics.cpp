@@ -3,9 +3,8 @@
 #include <fcntl.h>
 
 #include <cmath>
+#include <cstring>
 #include <fstream>
-
-#include "io/json.h"
 
 namespace headwise::train {
 namespace {
@@ -14,10 +13,7 @@ std::string line_of(const StepReport& report) {
   nlohmann::ordered_json line{
       {"step", report.step}, {"loss", report.loss}, {"seconds", report.seconds}};
   if (report.evaluation) {
-    line["val_loss"] = report.evaluation->loss;
-    if (report.evaluation->accuracy) {
-      line["val_accuracy"] = *report.evaluation->accuracy;
-    }
+    line.update(as_json(*report.evaluation));
   }
   return line.dump() + '\n';
 }
@@ -35,13 +31,42 @@ std::optional<StepReport> report_in(const std::string& line) {
     return std::nullopt;
   }
   StepReport report{json["step"].get<std::int64_t>(), *loss, *seconds};
-  if (const std::optional<double> val_loss = number("val_loss")) {
-    report.evaluation = {*val_loss, number("val_accuracy")};
+  if (number("val_loss")) {
+    report.evaluation = evaluation_in(json);
   }
   return report;
 }
 
 }  // namespace
+
+nlohmann::ordered_json as_json(const Evaluation& evaluation) {
+  nlohmann::ordered_json json{{"val_loss", evaluation.loss}};
+  if (evaluation.accuracy && !std::isnan(*evaluation.accuracy)) {
+    json["val_accuracy"] = *evaluation.accuracy;
+  }
+  for (const auto& [name, value] : evaluation.metrics) {
+    TORCH_CHECK(name != "loss" && name != "accuracy",
+                "headwise::Trainer: an evaluation has a field for its ", name,
+                ", so a metric cannot have that name");
+    json[kHeldOut + name] = value;
+  }
+  return json;
+}
+
+Evaluation evaluation_in(const io::Json& json) {
+  Evaluation evaluation;
+  for (const auto& item : json.items()) {
+    const double value = item.value().is_number() ? item.value().get<double>() : NAN;
+    if (item.key() == "val_loss") {
+      evaluation.loss = value;
+    } else if (item.key() == "val_accuracy") {
+      evaluation.accuracy = value;
+    } else if (item.key().starts_with(kHeldOut)) {
+      evaluation.metrics[item.key().substr(std::strlen(kHeldOut))] = value;
+    }
+  }
+  return evaluation;
+}
 
 std::vector<StepReport> read_metrics(const std::filesystem::path& path) {
   constexpr std::string_view kStart = R"({"step":)";

@@ -3,8 +3,16 @@
 #include "charts/chart.h"
 #include "headwise/train/trainer.h"
 #include "io/files.h"
+#include "io/json.h"
 
 namespace headwise::train {
+
+/// What the names of an evaluation's figures start with.
+constexpr const char* kHeldOut = "val_";
+
+/// Its part of a line, and back. JSON has null for what is not finite, and that is read as NaN.
+nlohmann::ordered_json as_json(const Evaluation& evaluation);
+Evaluation evaluation_in(const io::Json& json);
 
 /// The whole lines of a `metrics.jsonl`, if there is one. Throws if it is another tool's.
 std::vector<StepReport> read_metrics(const std::filesystem::path& path);

@@ -69,13 +69,14 @@ struct MuonBatch {
   }
 };
 
-void update_with_muon(const MuonBatch& batch, const at::Tensor& rate, const TrainOptions& options) {
+void update_with_muon(const MuonBatch& batch, const at::Tensor& rate, double momentum,
+                      double weight_decay) {
   const auto& [rows, columns, weights, grads, means] = batch;
-  at::_foreach_lerp_(means, grads, 1 - options.muon_momentum);
-  const std::vector<at::Tensor> parts = at::_foreach_lerp(grads, means, options.muon_momentum);
+  at::_foreach_lerp_(means, grads, 1 - momentum);
+  const std::vector<at::Tensor> parts = at::_foreach_lerp(grads, means, momentum);
   const at::Tensor directions = parts.size() == 1 ? parts[0] : at::cat(parts);
-  if (options.weight_decay > 0) {
-    at::_foreach_mul_(weights, 1 - rate * options.weight_decay);
+  if (weight_decay > 0) {
+    at::_foreach_mul_(weights, 1 - rate * weight_decay);
   }
   // Tall matrices get longer steps, so that each row changes as much as in a square one.
   const double scale = std::sqrt(std::max(static_cast<double>(rows) / columns, 1.0));
@@ -132,7 +133,7 @@ at::Tensor orthogonalize(const at::Tensor& matrix) {
 }
 
 Optimizer::Optimizer(const torch::nn::Module& model, const std::vector<at::Tensor>& hidden_matrices,
-                     const TrainOptions& options)
+                     const TrainOptions& options, const std::vector<ParameterGroup>& groups)
     : options_(options) {
   const auto set_of = [](const std::vector<at::Tensor>& tensors) {
     std::set<const c10::TensorImpl*> all;
@@ -164,9 +165,35 @@ Optimizer::Optimizer(const torch::nn::Module& model, const std::vector<at::Tenso
   std::ranges::stable_sort(slots_, {}, &Slot::matrix);
   make_state();
   TORCH_CHECK(!state().empty(), "headwise::Trainer: the model has no parameter to train");
-  adamw_rate_ = at::zeros({}, slots_.front().parameter.options().dtype(at::kFloat));
-  muon_rate_ = at::zeros_like(adamw_rate_);
+  assign_groups(groups);
   set_schedule(1);
+}
+
+void Optimizer::assign_groups(const std::vector<ParameterGroup>& groups) {
+  const auto add = [&](const ParameterGroup& group) {
+    const at::Tensor zero = at::zeros({}, slots_.front().parameter.options().dtype(at::kFloat));
+    groups_.push_back({group, zero, zero.clone()});
+  };
+  add({});
+  for (const ParameterGroup& group : groups) {
+    for (const double value : {group.learning_rate.value_or(0), group.weight_decay.value_or(0)}) {
+      TORCH_CHECK(value >= 0 && std::isfinite(value),
+                  "headwise::Trainer: a group's rate and decay must be 0 or more, but one is ",
+                  value);
+    }
+    TORCH_CHECK(!group.parameters.empty(), "headwise::Trainer: a group has no parameter");
+    for (const at::Tensor& parameter : group.parameters) {
+      const auto slot = std::ranges::find_if(
+          slots_, [&](const Slot& x) { return x.parameter.is_same(parameter); });
+      TORCH_CHECK(slot != slots_.end(),
+                  "headwise::Trainer: a group must hold parameters of the model, "
+                  "but has a copy, a view or another model's tensor");
+      TORCH_CHECK(slot->group == 0 || slot->group == groups_.size(),
+                  "headwise::Trainer: ", slot->name, " is in two groups");
+      slot->group = groups_.size();
+    }
+    add(group);
+  }
 }
 
 void Optimizer::make_state(const std::function<bool(const std::string&)>& is_stored) {
@@ -190,8 +217,10 @@ void Optimizer::make_state(const std::function<bool(const std::string&)>& is_sto
 }
 
 void Optimizer::set_schedule(double share) {
-  adamw_rate_.fill_(share * options_.learning_rate);
-  muon_rate_.fill_(share * options_.muon_rate);
+  for (const auto& [own, adamw_rate, muon_rate] : groups_) {
+    adamw_rate.fill_(share * own.learning_rate.value_or(options_.learning_rate));
+    muon_rate.fill_(share * own.learning_rate.value_or(options_.muon_rate));
+  }
 }
 
 void Optimizer::step(const at::Tensor& skipped) {
@@ -223,9 +252,13 @@ void Optimizer::step(const at::Tensor& skipped) {
     if (clipping.defined()) {
       at::_foreach_mul_(gradients_of(parts[part]), clipping);
     }
-    step_adamw(parts[part], /*matrices=*/true, skipped);
-    step_adamw(parts[part], /*matrices=*/false, skipped);
-    step_muon(parts[part], skipped);
+    for (std::size_t group = 0; group < groups_.size(); ++group) {
+      Slots slots = parts[part];
+      std::erase_if(slots, [&](const Slot* slot) { return slot->group != group; });
+      step_adamw(slots, groups_[group], /*matrices=*/true, skipped);
+      step_adamw(slots, groups_[group], /*matrices=*/false, skipped);
+      step_muon(slots, groups_[group], skipped);
+    }
   });
 }
 
@@ -281,8 +314,9 @@ std::vector<at::Tensor> Optimizer::gradients_of(const Slots& slots) {
   return grads;
 }
 
-/// Only matrices decay, so they and the vectors take a call each.
-void Optimizer::step_adamw(const Slots& slots, bool matrices, const at::Tensor& skipped) const {
+/// By default only matrices decay, so they and the vectors take a call each.
+void Optimizer::step_adamw(const Slots& slots, const Group& group, bool matrices,
+                           const at::Tensor& skipped) const {
   std::vector<at::Tensor> parameters;
   std::vector<at::Tensor> grads;
   std::vector<at::Tensor> means;
@@ -301,14 +335,16 @@ void Optimizer::step_adamw(const Slots& slots, bool matrices, const at::Tensor& 
     return;
   }
   skipped.defined() ? at::_foreach_add_(steps, 1 - skipped) : at::_foreach_add_(steps, 1);
-  at::_fused_adamw_(parameters, grads, means, variances, {}, steps, adamw_rate_, options_.beta1,
-                    options_.beta2, matrices ? options_.weight_decay : 0, /*eps=*/1e-8,
+  at::_fused_adamw_(parameters, grads, means, variances, {}, steps, group.adamw_rate,
+                    options_.beta1, options_.beta2,
+                    group.own.weight_decay.value_or(matrices ? options_.weight_decay : 0),
+                    /*eps=*/1e-8,
                     /*amsgrad=*/false, /*maximize=*/false, /*grad_scale=*/{},
                     skipped.defined() ? std::optional(skipped) : std::nullopt);
 }
 
 /// One matrix takes many small operations, so a GPU takes those of one shape as a batch.
-void Optimizer::step_muon(const Slots& slots, const at::Tensor& skipped) const {
+void Optimizer::step_muon(const Slots& slots, const Group& group, const at::Tensor& skipped) const {
   std::map<std::size_t, std::int64_t> rows;  // of each matrix
   for (const Slot* slot : slots) {
     rows[slot->matrix] += slot->uses_muon ? slot->parameter.size(0) : 0;
@@ -328,12 +364,13 @@ void Optimizer::step_muon(const Slots& slots, const at::Tensor& skipped) const {
   }
   // A gradient that equals the mean leaves the mean as it is, and a rate of 0 the weights.
   const at::Tensor is_skipped = skipped.defined() && !batches.empty() ? skipped > 0 : at::Tensor();
-  const at::Tensor rate = is_skipped.defined() ? muon_rate_ * (1 - skipped) : muon_rate_;
+  const at::Tensor rate = is_skipped.defined() ? group.muon_rate * (1 - skipped) : group.muon_rate;
   for (auto& [shape, batch] : batches) {
     if (is_skipped.defined()) {
       batch.grads = batch.split(at::where(is_skipped, at::cat(batch.means), at::cat(batch.grads)));
     }
-    update_with_muon(batch, rate, options_);
+    update_with_muon(batch, rate, options_.muon_momentum,
+                     group.own.weight_decay.value_or(options_.weight_decay));
   }
 }
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "headwise/nn/projections.h"
-#include "headwise/recipe/train_options.h"
+#include "headwise/train/trainer.h"
 
 namespace headwise::train {
 
@@ -15,7 +15,7 @@ namespace headwise::train {
 class Optimizer {
  public:
   Optimizer(const torch::nn::Module& model, const std::vector<at::Tensor>& hidden_matrices,
-            const TrainOptions& options);
+            const TrainOptions& options, const std::vector<ParameterGroup>& groups = {});
 
   /// Sets the share of the full learning rates that the next steps use.
   void set_schedule(double share);
@@ -44,24 +44,33 @@ class Optimizer {
     /// form, so that both forms learn alike. Those share this number, and are neighbours in
     /// `slots_`.
     std::size_t matrix = 0;
+    std::size_t group = 0;
 
     bool continues(const std::vector<const Slot*>& before) const {
       return !before.empty() && before.back()->matrix == matrix;
     }
   };
 
+  struct Group {
+    ParameterGroup own;
+    at::Tensor adamw_rate;  // as the schedule has them now
+    at::Tensor muon_rate;
+  };
+
+  void assign_groups(const std::vector<ParameterGroup>& groups);
+
   using Slots = std::vector<const Slot*>;
 
   /// The slots that have a gradient, in parts that can be updated at the same time.
   std::vector<Slots> parts_to_update() const;
   static std::vector<at::Tensor> gradients_of(const Slots& slots);
-  void step_adamw(const Slots& slots, bool matrices, const at::Tensor& skipped) const;
-  void step_muon(const Slots& slots, const at::Tensor& skipped) const;
+  void step_adamw(const Slots& slots, const Group& group, bool matrices,
+                  const at::Tensor& skipped) const;
+  void step_muon(const Slots& slots, const Group& group, const at::Tensor& skipped) const;
 
   TrainOptions options_;
   std::vector<Slot> slots_;
-  at::Tensor adamw_rate_;
-  at::Tensor muon_rate_;
+  std::vector<Group> groups_;  // the first has the parameters that are in no other
 };
 
 /// `matrix` with its singular values all brought near 1, by five Newton-Schulz steps.

@@ -23,7 +23,7 @@ Step::Step(const Objective& objective, const TrainOptions& options, const RunOpt
     : objective_(objective),
       options_(options),
       autocast_type_(type_of(run) == at::kFloat ? std::nullopt : std::optional(type_of(run))),
-      optimizer_(*objective.model, objective.hidden_matrices, options),
+      optimizer_(*objective.model, objective.hidden_matrices, options, objective.groups),
       loss_(at::zeros({}, objective.model->parameters().front().options().dtype(at::kFloat))),
       stops_on_signals_(run.stop_on_signals) {
   if (run.float16) {

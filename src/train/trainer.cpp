@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/util/ScopeExit.h>
+#include <c10/util/hash.h>
 
 #include <chrono>
 #include <cmath>
@@ -23,6 +24,35 @@ namespace {
 /// A GPU runs this many steps before the host waits to read their losses.
 constexpr std::int64_t kGpuStepsPerRead = 20;
 
+Identity identity_of_groups(const Objective& objective) {
+  Identity identity{{train::kGroupKey, std::to_string(objective.groups.size())}};
+  const auto shown = [](const std::optional<double>& x) {
+    return (x ? io::Json(*x) : io::Json()).dump();
+  };
+  const auto parameters = objective.model->named_parameters();
+  for (std::size_t i = 0; i < objective.groups.size(); ++i) {
+    const ParameterGroup& group = objective.groups[i];
+    const std::string key = c10::str(train::kGroupKey, ".", i, ".");
+    std::string names;
+    for (const auto& named : parameters) {
+      const auto is_it = [&](const at::Tensor& x) { return x.is_same(*named); };
+      names += std::ranges::any_of(group.parameters, is_it) ? named.key() + ' ' : "";
+    }
+    identity[key + "parameters"] = "those with the checksum " + c10::sha1(names).str().substr(0, 8);
+    identity[key + "learning_rate"] = shown(group.learning_rate);
+    identity[key + "weight_decay"] = shown(group.weight_decay);
+  }
+  return identity;
+}
+
+/// The figure that chooses the best model.
+double figure_in(const Evaluation& evaluation, const std::string& name) {
+  const nlohmann::ordered_json all = train::as_json(evaluation);
+  TORCH_CHECK(all.contains(train::kHeldOut + name), "headwise::Trainer: best_metric is ", name,
+              ", but the evaluation has only ", all.dump());
+  return all[train::kHeldOut + name];
+}
+
 /// `objective`, checked, with its default export and the options in its identity.
 Objective completed(Objective objective, const TrainOptions& options, const RunOptions& run) {
   TORCH_CHECK(objective.model && objective.loss,
@@ -30,7 +60,13 @@ Objective completed(Objective objective, const TrainOptions& options, const RunO
   TORCH_CHECK(run.save_every >= 0, "save_every must be 0 or more, but is ", run.save_every);
   TORCH_CHECK(objective.evaluate || !run.keep_best,
               "headwise::Trainer: keep_best needs the objective's evaluate");
+  const bool is_own = run.best_metric != "loss" && run.best_metric != "accuracy";
+  TORCH_CHECK(run.keep_best || (run.best_metric == "loss" && !run.higher_is_better),
+              "headwise::Trainer: best_metric and higher_is_better need keep_best");
+  TORCH_CHECK(run.higher_is_better || !is_own,
+              "headwise::Trainer: set higher_is_better for the metric ", run.best_metric);
   options.check();
+  objective.identity.merge(identity_of_groups(objective));
   objective.identity.merge(recipe::fields_of({.train = options}, "train."));
   for (const char* may_change : {"train.steps", "train.eval_every", "train.eval_sequences"}) {
     objective.identity.erase(may_change);
@@ -49,7 +85,7 @@ Identity facts_of(const Objective& objective, const TrainOptions& options, const
   Identity facts = objective.identity;
   facts.merge(recipe::fields_of({.train = options}, "train."));
   facts.insert({{"evaluating", objective.evaluate ? "on" : "off"},
-                {"keep_best", run.keep_best ? "on" : "off"},
+                {"keep_best", run.keep_best ? "by " + run.best_metric : "off"},
                 {"the type", train::type_name(train::type_of(run))},
                 {"the device", c10::str(device.type())}});
   return facts;
@@ -161,7 +197,7 @@ class Trainer::Loop {
       train::check_not_edited(directory.path(), objective_);
     }
     if (run_.keep_best) {
-      best_.emplace(directory.path(), /*resumes=*/stored.has_value());
+      best_.emplace(run_, /*resumes=*/stored.has_value());
     }
     metrics_ = {directory.path() / train::kMetricsFile, saved_.step};
   }
@@ -297,14 +333,15 @@ class Trainer::Loop {
         metrics_.add(report);
         save();
       }
-      if (best_ && sample) {
-        best_->consider(objective_, progress_.step, sample->loss);
+      const double figure = sample && run_.keep_best ? figure_in(*sample, run_.best_metric) : NAN;
+      if (best_) {
+        best_->consider(objective_, progress_.step, figure);
       }
       report.evaluation = finished() ? evaluate(/*whole=*/true) : sample;
     });
   }
 
-  /// Only losses of one sample can be compared, and a run may resume with another.
+  /// Only figures of one sample can be compared, and a run may resume with another.
   void score_best_again() {
     std::vector<at::Tensor> weights;
     std::vector<at::Tensor> newest;
@@ -315,9 +352,9 @@ class Trainer::Loop {
     const auto put_back = c10::make_scope_exit([&] { at::_foreach_copy_(weights, newest); });
     if (json_of_rank_0(best_ && best_->load_into(*objective_.model)) == true) {
       ranks_->broadcast(weights);
-      const double loss = evaluate(/*whole=*/false).loss;
+      const double figure = figure_in(evaluate(/*whole=*/false), run_.best_metric);
       if (best_) {
-        best_->set_loss(loss);
+        best_->set_figure(figure);
       }
     }
     best_is_unscored_ = false;
@@ -328,9 +365,7 @@ class Trainer::Loop {
     ranks_->broadcast(objective_.model->buffers());
     Evaluation evaluation;
     step_.between_steps([&] { evaluation = objective_.evaluate(whole); });
-    std::array figures{evaluation.loss, evaluation.accuracy.value_or(NAN)};
-    ranks_->broadcast({at::from_blob(figures.data(), std::ssize(figures), at::kDouble)});
-    evaluation = {figures[0], std::isnan(figures[1]) ? std::nullopt : std::optional(figures[1])};
+    evaluation = train::evaluation_in(json_of_rank_0(train::as_json(evaluation)));
     require_finite(std::isfinite(evaluation.loss), "the held-out loss");
     return evaluation;
   }

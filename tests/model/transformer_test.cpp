@@ -202,5 +202,86 @@ TEST(Sampling, ShapesTheChances) {
   EXPECT_TRUE(refuses([&] { chances({.top_p = 0}); }, {"top_p"}));
 }
 
+TEST_P(Transformers, GiveTheLogitsOfEveryNewTokenAndCanTakeSomeBack) {
+  const torch::NoGradGuard no_grad;
+  for (const TransformerOptions& architecture : architectures()) {
+    Transformer model(architecture);
+    model->to(device());
+    const at::Tensor tokens = at::randint(11, {2, 9}, at::kLong).to(device());
+    const at::Tensor real = at::arange(9, device()) >= floats({0, 2}).view({2, 1});
+    const at::Tensor expected = model(tokens, real);
+    TransformerImpl::Cache cache = model->make_cache(2);
+    EXPECT_TRUE(close(model(tokens.slice(1, 0, 5), cache, real.slice(1, 0, 5)).slice(1, 2),
+                      expected.slice(1, 2, 5)));
+    model(tokens.slice(1, 0, 1), cache);
+    cache.truncate(5);
+    const at::Tensor rows = floats({1, 1, 0}).to(at::kLong);
+    cache.select(rows);
+    EXPECT_TRUE(close(model(tokens.index_select(0, rows).slice(1, 5), cache),
+                      expected.index_select(0, rows).slice(1, 5)));
+  }
+}
+
+TEST_P(Transformers, ScoreATreeOfDraftsInOneCall) {
+  const torch::NoGradGuard no_grad;
+  const auto row = [](const std::vector<double>& values) {
+    return floats(values).to(at::kLong).unsqueeze(0);
+  };
+  for (const Positions positions :
+       {Positions::Learned, Positions::Sinusoidal, Positions::Rotary, Positions::Alibi}) {
+    TransformerOptions architecture = architectures()[0];
+    architecture.positions = positions;
+    Transformer model(architecture);
+    model->to(device());
+    TransformerImpl::Cache cache = model->make_cache(1);
+    model(row({1, 2}), cache);
+    const auto tree = [&] {
+      return model(row({3, 4, 5, 6}), cache, at::Tensor(), row({2, 2, 3, 3}),
+                   tree_ranges({-1, -1, 0, 1}, 2, device()));
+    };
+    if (positions == Positions::Alibi) {
+      EXPECT_TRUE(refuses(tree, {"ALiBi", "no positions"}));
+      continue;
+    }
+    const at::Tensor logits = tree();
+    EXPECT_TRUE(close(logits.slice(1, 0, 4, 2), model(row({1, 2, 3, 5})).slice(1, 2)));
+    EXPECT_TRUE(close(logits.slice(1, 1, 4, 2), model(row({1, 2, 4, 6})).slice(1, 2)));
+  }
+}
+
+TEST_P(Transformers, OneBeamIsGreedyAlsoPastTheContext) {
+  for (const TransformerOptions& architecture : architectures()) {
+    Transformer model(architecture);
+    model->to(device());
+    EXPECT_EQ(beam_search(model, {{1, 2, 3}}, {.beams = 1, .tokens = 40})[0],
+              generated(model, {.temperature = 0}));
+  }
+}
+
+TEST_P(Transformers, EnoughBeamsFindTheLikeliestOfAllTextsAndAnswers) {
+  const torch::NoGradGuard no_grad;
+  for (const Head head : {Head::NextToken, Head::Decoder}) {
+    TransformerOptions architecture = architectures()[2];
+    architecture.head = head;
+    architecture.vocab_size = 4;
+    architecture.answer_vocab_size = head == Head::Decoder ? 4 : 0;
+    architecture.embedding_std = 0.3;
+    Transformer model(architecture);
+    model->to(device());
+    const std::vector<std::vector<std::int64_t>> prompts{{1}, {3, 2, 0, 1}};
+    const auto found = beam_search(model, prompts, {.beams = 16, .tokens = 3});
+    const at::Tensor all = at::cartesian_prod(std::vector(3, at::arange(4, device())));  // [64,3]
+    for (std::size_t i = 0; i < prompts.size(); ++i) {
+      const at::Tensor prompt = at::tensor(prompts[i]).to(device()).expand({64, -1});
+      const at::Tensor logits = head == Head::Decoder
+                                    ? model(prompt, at::Tensor(), at::constant_pad_nd(all, {1, 0}))
+                                    : model(at::cat({prompt, all}, 1));
+      const at::Tensor scores =
+          logits.slice(1, -4, -1).log_softmax(-1).gather(2, all.unsqueeze(2)).sum({1, 2});
+      EXPECT_TRUE(at::tensor(found[i]).equal(all[scores.argmax().item<std::int64_t>()].cpu()));
+    }
+  }
+}
+
 }  // namespace
 }  // namespace headwise::test

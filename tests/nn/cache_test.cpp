@@ -1,5 +1,8 @@
+#include <random>
+
 #include "headwise/headwise.h"
 #include "ops/autocast.h"
+#include "support/sample.h"
 #include "support/testing.h"
 
 namespace headwise::test {
@@ -133,6 +136,105 @@ TEST_P(Cache, CanBeClonedAndCleared) {
   EXPECT_TRUE(close(module(x.slice(1, 2), branch, causal()), expected.slice(1, 2)));
   cache.clear();
   EXPECT_TRUE(close(module(x, cache, causal()), expected));
+}
+
+/// What a cache has seen, kept whole beside it.
+struct History {
+  at::Tensor x;     // [B,length,E]
+  at::Tensor real;  // [B,length]
+
+  void truncate(const std::vector<std::int64_t>& lengths) {
+    const std::int64_t longest = std::ranges::max(lengths);
+    const History old = *this;
+    *this = {at::zeros_like(x.slice(1, 0, longest)), at::zeros_like(real.slice(1, 0, longest))};
+    for (std::int64_t b = 0; b < std::ssize(lengths); ++b) {
+      x[b].slice(0, longest - lengths[b]).copy_(old.x[b].slice(0, 0, lengths[b]));
+      real[b].slice(0, longest - lengths[b]).copy_(old.real[b].slice(0, 0, lengths[b]));
+    }
+  }
+};
+
+/// Rolls both back to the same random lengths, or finds the cache unchanged by its refusal.
+void truncate_at_random(KeyValueCache& cache, History& seen, std::mt19937& random, bool each_row) {
+  const std::int64_t length = cache.length();
+  std::vector<std::int64_t> lengths(seen.x.size(0));
+  const auto draw = [&] {
+    return random() % 7 == 0 ? 0 : std::max<std::int64_t>(length - random() % 4, 0);
+  };
+  each_row ? void(std::ranges::generate(lengths, draw)) : void(std::ranges::fill(lengths, draw()));
+  const std::int64_t forgotten = length - cache.keys().size(2);
+  const auto is_lost = [&](std::int64_t n) {
+    return n > 0 &&
+           std::max<std::int64_t>(n + 1 - cache.options().window().value_or(1000), 0) < forgotten;
+  };
+  const auto truncate = [&] {
+    each_row ? cache.truncate(at::tensor(lengths)) : cache.truncate(lengths[0]);
+  };
+  if (std::ranges::any_of(lengths, is_lost)) {
+    EXPECT_TRUE(refuses(truncate, {"has forgotten"}));
+  } else {
+    truncate();
+    seen.truncate(lengths);
+  }
+}
+
+TEST_P(Cache, AnyAppendsSelectionsAndTruncationsEqualTheFullPass) {
+  for (const unsigned seed : sampled_seeds(60)) {
+    std::mt19937 dice(seed);
+    torch::manual_seed(seed);
+    const auto draw = [&](std::int64_t least, std::int64_t most) {
+      return std::uniform_int_distribution(least, most)(dice);
+    };
+    const auto window = seed % 3 == 0 ? std::nullopt : std::optional(draw(1, 6));
+    MultiHeadAttention module = make(static_cast<RotaryPairing>(draw(0, 1)));
+    AttentionOptions call = causal().window(window).alibi(random({4}).abs());
+    KeyValueCache cache = module->make_cache(KeyValueCacheOptions(3, draw(1, 9)).window(window));
+    History seen{random({3, 0, 16}), random({3, 0}) > 0};
+    for (int step = 0; step < 30; ++step) {
+      SCOPED_TRACE(testing::Message() << "seed " << seed << ", step " << step);
+      if (const std::int64_t action = draw(0, 5); action == 0) {
+        const at::Tensor rows = at::randint(seen.x.size(0), {draw(1, 4)}, at::kLong).to(device());
+        cache.select(rows);
+        seen = {seen.x.index_select(0, rows), seen.real.index_select(0, rows)};
+      } else if (action < 3) {
+        truncate_at_random(cache, seen, dice, /*each_row=*/action == 2);
+      } else {
+        const at::Tensor x = random({seen.x.size(0), draw(1, 5), 16});
+        const bool is_padded = draw(0, 2) == 0;
+        const at::Tensor real = x.select(2, 0) > (is_padded ? -0.5 : -kInfinity);
+        seen = {at::cat({seen.x, x}, 1), at::cat({seen.real, real}, 1)};
+        const at::Tensor expected = module(seen.x, call.key_mask(seen.real)).slice(1, -x.size(1));
+        ASSERT_TRUE(
+            close(module(x, cache, call.key_mask(is_padded ? real : at::Tensor())), expected));
+      }
+      ASSERT_EQ(cache.length(), seen.x.size(1));
+      ASSERT_TRUE(cache.real_lengths().equal(seen.real.sum(1)));
+    }
+  }
+}
+
+TEST_P(Cache, CanAlwaysTakeBackHalfAWindow) {
+  MultiHeadAttention module = make();
+  for (const std::int64_t chunk : {1, 3, 30}) {
+    KeyValueCache cache = module->make_cache(KeyValueCacheOptions(1, 2).window(8));
+    while (cache.length() < 60) {
+      module(random({1, chunk, 16}), cache, causal().window(8));
+      EXPECT_NO_THROW(cache.clone().truncate(std::max<std::int64_t>(cache.length() - 4, 0)));
+    }
+  }
+}
+
+TEST_P(Cache, RefusesRowsAndLengthsThatItDoesNotHave) {
+  MultiHeadAttention module = make();
+  KeyValueCache cache = module->make_cache({2, 4});
+  module(random({2, 3, 16}), cache, causal());
+  EXPECT_TRUE(refuses([&] { cache.select(at::tensor({0, 2})); }, {"rows are 0 to 1", "row 2"}));
+  EXPECT_TRUE(refuses([&] { cache.select(at::tensor({-1})); }, {"row -1"}));
+  EXPECT_TRUE(refuses([&] { cache.select(flags({1, 0})); }, {"integer"}));
+  EXPECT_TRUE(refuses([&] { cache.truncate(4); }, {"has 3 tokens", "to 4"}));
+  EXPECT_TRUE(refuses([&] { cache.truncate(at::tensor({1, -1})); }, {"to -1"}));
+  EXPECT_TRUE(refuses([&] { cache.truncate(at::tensor({1})); }, {"batch of 2", "1 lengths"}));
+  EXPECT_TRUE(holds(cache.real_lengths(), {3, 3}));
 }
 
 }  // namespace

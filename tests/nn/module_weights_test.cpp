@@ -154,5 +154,43 @@ TEST(ModuleWeights, AMismatchIsBriefInTheFilesNamesAndChangesNothing) {
                       {"self_attn.in_proj_weight must be [24, 8]", "linear1.bias is missing"}));
 }
 
+TEST(LoadOptions, RenameAndExcuseOnlyWhatTheyNameAndSayWhatWasLeft) {
+  torch::nn::Module model;
+  const auto body = model.register_module("body", torch::nn::Linear(2, 2));
+  const auto head = model.register_module("head", torch::nn::Linear(2, 3));
+  const at::Tensor first_head = head->weight.detach().clone();
+  const StateDict state{{"net.trunk.weight", at::ones({2, 2})},
+                        {"net.trunk.bias", at::ones({2})},
+                        {"net.head.weight", at::ones({9, 2})},
+                        {"net.pooler.bias", at::ones({2})}};
+  const LoadOptions all{.rename =
+                            [](std::string name) {
+                              c10::ReplaceAll(name, "trunk", "body");
+                              return name;
+                            },
+                        .prefix = "net",
+                        .may_be_missing = {"head"},
+                        .may_be_unused = {"net.pooler", "net.head.weight"}};
+  const auto refused = [&](const std::function<void(LoadOptions&)>& change, const char* words) {
+    LoadOptions options = all;
+    change(options);
+    return refuses([&] { load_module(model, state, options); }, {words});
+  };
+  EXPECT_TRUE(refused([](LoadOptions& x) { x.rename = {}; }, "net.body.bias is missing"));
+  EXPECT_TRUE(
+      refused([](LoadOptions& x) { x.may_be_missing = {"hea"}; }, "net.head.bias is missing"));
+  EXPECT_TRUE(refused([](LoadOptions& x) { x.may_be_unused = {"net.head"}; },
+                      "net.pooler.bias is not expected"));
+  EXPECT_TRUE(refused([](LoadOptions& x) { x.may_be_unused = {"net.pooler"}; }, "must be [3, 2]"));
+  EXPECT_TRUE(refused([](LoadOptions& x) { x.rename = [](const auto&) { return "x"; }; },
+                      "are renamed to x"));
+  EXPECT_FALSE(body->bias.eq(1).any().item<bool>());
+
+  const LeftOver left = load_module(model, state, all);
+  EXPECT_EQ(left.missing, std::vector<std::string>({"head.bias", "head.weight"}));
+  EXPECT_EQ(left.unused, std::vector<std::string>({"net.head.weight", "net.pooler.bias"}));
+  EXPECT_TRUE(holds(body->weight, {1, 1, 1, 1}) && head->weight.equal(first_head));
+}
+
 }  // namespace
 }  // namespace headwise::test

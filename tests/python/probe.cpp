@@ -14,6 +14,8 @@
 //       a model's logits and attention weights for the text called "prompt"
 //   probe batch DIR INPUTS RESULTS
 //       the same for INPUTS' tokens, with any key_mask and answer
+//   probe beams DIR INPUTS RESULTS
+//       what beam search writes after each of INPUTS' prompts, with the sizes in its metadata
 //   probe ranks DIR
 //       a run of a user's own model; each rank writes what it ends with to DIR.RANK
 //   probe parts DIR
@@ -252,6 +254,23 @@ void probe_tokenizer(const Paths& paths) {
   headwise::save_safetensors(paths[2], results);
 }
 
+void probe_beams(const Paths& paths) {
+  const headwise::LanguageModel model = headwise::load_language_model(paths[0]);
+  auto sizes = headwise::load_safetensors_metadata(paths[1]);
+  headwise::StateDict rows = headwise::load_safetensors(paths[1]);
+  std::vector<std::vector<std::int64_t>> prompts;
+  for (const auto& [name, row] : rows) {
+    prompts.emplace_back(row.data_ptr<std::int64_t>(), row.data_ptr<std::int64_t>() + row.numel());
+  }
+  const auto written = headwise::beam_search(
+      model.transformer, prompts,
+      {std::stoll(sizes["beams"]), std::stoll(sizes["tokens"]), model.end_tokens});
+  for (auto next = written.begin(); auto& [name, row] : rows) {
+    row = at::tensor(*next++);
+  }
+  headwise::save_safetensors(paths[2], rows);
+}
+
 void probe_model(const Paths& paths) {
   headwise::LanguageModel model = headwise::load_language_model(paths[0]);
   const std::string prompt = headwise::load_safetensors_metadata(paths[1]).at("prompt");
@@ -294,6 +313,8 @@ int main(int argc, char** argv) try {
     probe_rows(paths);
   } else if (mode == "model" && paths.size() == 3) {
     probe_model(paths);
+  } else if (mode == "beams" && paths.size() == 3) {
+    probe_beams(paths);
   } else if (mode == "batch" && paths.size() == 3) {
     probe_batch(paths);
   } else {

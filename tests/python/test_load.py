@@ -29,14 +29,19 @@ FIELDS = {
     "positions": ["learned", "sinusoidal", "rotary", "alibi"],
     "rotary_pairing": ["adjacent", "split-halves"],
     "rotary_base": [10000, 50],
+    "rotary_width": [0, 0, 2],
+    "rotary_stretch": [1, 8],
+    "rotary_context": [30],
     "norm": ["layer", "rms"],
     "norm_epsilon": [1e-5, 0.3],
-    "mlp": ["gelu", "gelu-tanh", "squared-relu", "swiglu", "none"],
+    "mlp": ["gelu", "gelu-tanh", "squared-relu", "swiglu", "geglu", "geglu-tanh", "none"],
     "mlp_width": [0, 7],
     "attention": ["fused", "per-head"],
     "scaled": ["true", "false"],
     "qk_norm": ["true", "false"],
+    "qk_gain": ["true"],
     "bias": ["true", "false"],
+    "qkv_bias": ["true", "false"],
     "tied": ["true", "false"],
     "dropout": [0, 0.2],
 }
@@ -47,8 +52,11 @@ def random_run(seed, folder):
     draw, task = random.Random(seed), ["reverse", "text", "pairs", "labels"][seed % 4]
     fields = {name: draw.choice(values) for name, values in FIELDS.items()}
     moot = {
-        "rotary_pairing": fields["positions"] != "rotary",
-        "rotary_base": fields["positions"] != "rotary",
+        **{name: fields["positions"] != "rotary" for name in fields if name.startswith("rotary")},
+        "rotary_context": fields["positions"] != "rotary" or fields["rotary_stretch"] == 1,
+        "qk_gain": fields["qk_norm"] == "false"
+        or fields["attention"] == "per-head"
+        or seed % 3 == 0,
         "mlp_width": fields["mlp"] == "none",
         "kv_heads": fields["attention"] == "per-head",
         "causal": task == "text",
@@ -83,7 +91,10 @@ def assert_same_in_cpp(model, folder, tmp_path, padded=True):
 def test_every_field_of_a_model_is_tried():
     from_the_data = {"task", "vocab_size", "logit_count"}
     names = {field.name for field in dataclasses.fields(headwise._description.Options)}
-    assert names - from_the_data == set(FIELDS)  # which `load` checks against the recipe's
+    stretch = {"rotary_stretch", "rotary_context"}
+    assert (
+        names - from_the_data - {"rotary_frequencies"} == set(FIELDS) - stretch
+    )  # which `load` checks against the recipe's
 
 
 @pytest.mark.parametrize("seed", range(48))
@@ -106,6 +117,8 @@ def _trained(model):
 
 
 def _in_the_other_form(model):
+    if model.options.qk_gain:  # which only the fused form has
+        return
     for block in [x for x in model.modules() if hasattr(x, "attention")]:
         for name in {"attention", "cross_attention"} & set(block._modules):
             is_fused = isinstance(getattr(block, name), headwise.MultiHeadAttention)

@@ -1,8 +1,10 @@
 // What `Trainer` does with a user's own model, when that is frozen, edited or interrupted.
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/linear.h>
+#include <torch/optim/adamw.h>
 
 #include <csignal>
+#include <fstream>
 
 #include "headwise/headwise.h"
 #include "headwise/train/trainer.h"
@@ -150,6 +152,110 @@ TEST_P(OwnModel, ExportsItsHeadGates) {
   Trainer(objective(), {.steps = 1}, resumed()).run();
   EXPECT_TRUE(
       holds(load_safetensors(folder / "model.safetensors").at("attention.head_gate"), {1, 0}));
+}
+
+TEST_P(OwnModel, GroupsTrainAsThoseOfLibTorchsAdamW) {
+  namespace optim = torch::optim;
+  Objective task = objective();
+  const at::Tensor x = random({8, 3});
+  task.loss = [&](std::int64_t /*batch*/) {
+    return (head(backbone(x).tanh()) - x).square().mean();
+  };
+  task.groups = {{head->parameters(), 0.05, 0.5},
+                 {.parameters = {backbone->bias}, .learning_rate = 0}};
+  const torch::nn::Linear first(
+      std::dynamic_pointer_cast<torch::nn::LinearImpl>(backbone->clone()));
+  const torch::nn::Linear last(std::dynamic_pointer_cast<torch::nn::LinearImpl>(head->clone()));
+  const auto adamw = [](double rate, double decay) {
+    return optim::AdamWOptions(rate).betas({0.9, 0.99}).weight_decay(decay);
+  };
+  optim::AdamW of_first({first->weight}, adamw(0.01, 0.1));
+  optim::AdamW of_last(last->parameters(), adamw(0.05, 0.5));
+  for (int step = 0; step < 20; ++step) {
+    of_first.zero_grad();
+    of_last.zero_grad();
+    (last.ptr()->forward(first.ptr()->forward(x).tanh()) - x).square().mean().backward();
+    of_first.step();
+    of_last.step();
+  }
+  Trainer(task, {.steps = 20, .learning_rate = 0.01, .clip = 0, .warmup = 0, .final_share = 1},
+          {.directory = folder.path(), .cuda_graph = device().is_cuda()})
+      .run();
+  EXPECT_TRUE(close(backbone->weight, first->weight) && backbone->bias.equal(first->bias));
+  EXPECT_TRUE(close(head->weight, last->weight) && close(head->bias, last->bias));
+}
+
+TEST_P(OwnModel, AGroupsRateServesMuonTooAndMayOnlyFallOnResuming) {
+  options.optimizer = OptimizerKind::Muon;
+  Objective task = objective();
+  const at::Tensor still = backbone->weight.detach().clone();
+  task.groups = {{{backbone->weight}, 0}, {head->parameters(), 0.03}};
+  Trainer(task, options, resumed()).run(until(20));
+  EXPECT_TRUE(backbone->weight.equal(still));
+  const auto refused = [&](std::vector<ParameterGroup> groups, const char* words) {
+    Objective other = task;
+    other.groups = std::move(groups);
+    return refuses([&] { Trainer(other, options, resumed()); }, {words});
+  };
+  EXPECT_TRUE(refused({}, "parameter groups was 2"));
+  EXPECT_TRUE(refused({task.groups[0], {head->parameters(), 0.04}}, "learning_rate was 0.03"));
+  EXPECT_TRUE(refused({task.groups[0], {{head->bias}, 0.03}}, "1.parameters was"));
+  EXPECT_TRUE(refused({task.groups[1], {{head->bias}}}, "head.bias is in two groups"));
+  EXPECT_TRUE(refused({{{still}}}, "parameters of the model"));
+  EXPECT_TRUE(refused({{head->parameters(), -1}}, "0 or more"));
+  task.groups[1].learning_rate = 0.01;
+  EXPECT_TRUE(Trainer(task, options, resumed()).run());
+}
+
+TEST_P(OwnModel, AMetricOfTheUsersIsLoggedChoosesTheBestAndResumesExactly) {
+  Objective task = objective();
+  task.groups = {{head->parameters(), 0.03}};
+  const auto steps = model->register_buffer("steps", at::zeros({}, device()));
+  task.begin_step = [&](std::int64_t done) {
+    steps.fill_(done + 1);
+    return 0;
+  };
+  task.evaluate = [&](bool /*whole*/) {
+    const auto step = steps.item<double>();
+    return Evaluation{1 / step, {}, {{"f1", -std::abs(step - 19)}, {"undefined", kNaN}}};
+  };
+  const StateDict start = [&] {
+    save_module(*model, folder / "start");
+    return load_tensors(folder / "start");
+  }();
+  const auto train = [&](const char* name, std::int64_t stop) {
+    Trainer trainer(task, options,
+                    {.directory = folder / name,
+                     .resume = true,
+                     .keep_best = true,
+                     .best_metric = "f1",
+                     .higher_is_better = true});
+    trainer.run(until(stop));
+    return trainer.history();
+  };
+  const std::vector<StepReport> whole = train("whole", 60);
+  load_module(*model, start);
+  train("parts", 40);
+  const std::vector<StepReport> in_parts = train("parts", 60);
+  EXPECT_EQ(in_parts.back().loss, whole.back().loss);
+  const Evaluation stored = in_parts.at(39).evaluation.value_or(Evaluation());
+  EXPECT_EQ(stored.metrics.at("f1"), -21);
+  EXPECT_TRUE(std::isnan(stored.metrics.at("undefined")));
+  for (const char* name : {"whole", "parts"}) {
+    std::string record;
+    std::ifstream(folder / name / "best/best.json") >> record;
+    EXPECT_EQ(record, R"({"step":20,"val_f1":-1.0})");
+  }
+
+  RunOptions run{.directory = folder / "other", .best_metric = "f2"};
+  const auto refused = [&](const char* words) {
+    return refuses([&] { Trainer(task, options, run).run(); }, {words});
+  };
+  EXPECT_TRUE(refused("need keep_best"));
+  run.keep_best = true;
+  EXPECT_TRUE(refused("set higher_is_better"));
+  run.higher_is_better = false;
+  EXPECT_TRUE(refused("best_metric is f2"));
 }
 
 }  // namespace

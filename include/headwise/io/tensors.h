@@ -11,6 +11,8 @@ namespace headwise {
 
 /// All of a file's tensors, by name, on the CPU. The file is safetensors, or is from Python's
 /// `torch.save` or from C++ `torch::save`; its content tells which, and nothing in it is run.
+/// `path` may also be an index of shards, whose name ends in `.index.json`, or a Hugging Face
+/// folder.
 ///
 /// Nested dicts and lists give dotted names, such as `model.layers.0.weight`, and a lone tensor is
 /// called `0`. Whatever is not a tensor is left out. Tensors that shared memory still do.

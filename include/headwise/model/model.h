@@ -38,6 +38,9 @@ struct LanguageModel {
   /// `encode_prompt` and `generate` do.
   void continue_text(std::string_view prompt, std::int64_t tokens, const SamplingOptions& sampling,
                      const std::function<bool(const std::string&)>& on_text) const;
+  /// The same for the text that `beam_search` finds.
+  void search_text(std::string_view prompt, std::int64_t tokens, std::int64_t beams,
+                   const std::function<bool(const std::string&)>& on_text) const;
   /// All that `continue_text` writes. It is greedy by default.
   std::string answer(std::string_view prompt, std::int64_t tokens = 200,
                      const SamplingOptions& sampling = {.temperature = 0}) const;

@@ -31,4 +31,18 @@ at::Tensor sampling_probabilities(const at::Tensor& logits, const SamplingOption
 void generate(Transformer model, std::vector<std::int64_t> prompt, std::int64_t count,
               const SamplingOptions& options, const std::function<bool(std::int64_t)>& on_token);
 
+struct BeamOptions {
+  std::int64_t beams = 4;
+  std::int64_t tokens = 200;  ///< The most to write.
+  std::vector<std::int64_t> end_tokens;
+};
+
+/// For each prompt, the continuation with the highest mean log-probability that beam search finds,
+/// with its end token if it has one. A search stops when no beam is as good as the `beams` best
+/// that have ended, as in `transformers`. The context is used as in `generate`. Throws c10::Error
+/// as that does, and for a model of labels.
+std::vector<std::vector<std::int64_t>> beam_search(
+    Transformer model, const std::vector<std::vector<std::int64_t>>& prompts,
+    const BeamOptions& options);
+
 }  // namespace headwise

@@ -29,6 +29,10 @@ class TransformerImpl : public torch::nn::Cloneable<TransformerImpl>,
     at::Tensor memory_mask;  ///< The `key_mask` of a decoder's input.
 
     std::int64_t length() const { return layers.at(0).tokens.length(); }
+    /// These are as in `KeyValueCache`, for every layer.
+    void select(const at::Tensor& rows);
+    void truncate(std::int64_t length);
+    void truncate(const at::Tensor& lengths);
   };
 
   /// After the same `torch::manual_seed`, both forms of attention get the same weights.
@@ -47,10 +51,14 @@ class TransformerImpl : public torch::nn::Cloneable<TransformerImpl>,
   std::vector<at::Tensor> hidden_states(const at::Tensor& tokens,
                                         const at::Tensor& key_mask = {}) const;
 
-  /// The logits [B,*] for what follows `tokens`, which continue those in `cache`.
-  /// Needs a causal model or a decoder, the fused form, and no gradients. They follow each row's
-  /// last real token, and mean nothing for a row that has none. With a window or ALiBi, whose
-  /// distances would count it, padding is refused once a row has begun.
+  /// The logits [B,L,*] at each of `tokens`, which continue those in `cache`. Needs a causal model
+  /// or a decoder, the fused form, and no gradients. `positions` and `key_ranges` are as in
+  /// `AttentionOptions`, and serve learned and sinusoidal positions too. A window and ALiBi go by
+  /// distances in the cache, so they refuse those two, and padding once a row has begun.
+  at::Tensor forward(const at::Tensor& tokens, Cache& cache, const at::Tensor& key_mask = {},
+                     const at::Tensor& positions = {}, const at::Tensor& key_ranges = {}) const;
+  /// Only those logits [B,*] that follow each row's last real token. They mean nothing for a row
+  /// that has none. The padding of `tokens` goes into the cache before them.
   at::Tensor next_logits(const at::Tensor& tokens, Cache& cache, const at::Tensor& key_mask = {});
   /// It starts with room for `capacity` tokens, by default the whole context.
   Cache make_cache(std::int64_t batch, std::optional<std::int64_t> capacity = {}) const;
@@ -95,7 +103,9 @@ class TransformerImpl : public torch::nn::Cloneable<TransformerImpl>,
   at::Tensor decode(const at::Tensor& answer, const at::Tensor& memory, const at::Tensor& key_mask,
                     States* inputs = nullptr) const;
   at::Tensor embed(const model::Stack& stack, const at::Tensor& tokens, const at::Tensor& key_mask,
-                   const KeyValueCache* cache = nullptr) const;
+                   const KeyValueCache* cache = nullptr, const at::Tensor& positions = {}) const;
+  /// The last states of tokens that continue those in `cache`, before the final norm.
+  at::Tensor continue_with(const at::Tensor& tokens, Cache& cache, AttentionOptions given) const;
   AttentionOptions self_call(const model::Stack& stack, const at::Tensor& key_mask = {}) const;
   AttentionOptions cross_call(const at::Tensor& key_mask) const;
 

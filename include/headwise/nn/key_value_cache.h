@@ -4,6 +4,7 @@
 #include <torch/arg.h>
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 
 #include "headwise/ops/attention.h"
@@ -53,6 +54,17 @@ class KeyValueCache {
   at::Tensor keys() const { return keys_.narrow(2, 0, held_); }
   at::Tensor values() const { return values_.narrow(2, 0, held_); }
 
+  /// Goes on with the sequences `rows`, integer [N], which may reorder, repeat or leave out any.
+  /// This and `truncate` read their tensor on the host, and throw with the cache unchanged.
+  void select(const at::Tensor& rows);
+  /// Rolls back to the first `length` tokens, counted as `length()` counts them. With a window, the
+  /// last half window of tokens can always be taken back, unless the cache may not grow; it throws
+  /// if the next token would see one that is forgotten.
+  void truncate(std::int64_t length);
+  /// The same with integer `lengths` [B]. Shorter rows then get padding before them, so that all
+  /// end at the largest length.
+  void truncate(const at::Tensor& lengths);
+
   /// Forgets every token and keeps the memory.
   void clear();
   /// An independent copy, to continue the same sequences in another way.
@@ -73,7 +85,10 @@ class KeyValueCache {
   std::int64_t most_capacity() const;
   void make_room(std::int64_t added);
   void store_as(at::ScalarType type);
-  void move_to(std::int64_t capacity);
+  void move_to(std::int64_t capacity, std::int64_t added = 0);
+  void check_can_return_to(std::int64_t length) const;
+  /// Gives each of the three tensors new memory, which starts with `held(old)`.
+  void rebuild(std::int64_t capacity, const std::function<at::Tensor(const at::Tensor&)>& held);
 
   KeyValueCacheOptions options_;
   at::ScalarType type_;  // of the keys that it takes outside autocast

@@ -13,7 +13,9 @@ enum class Activation : std::uint8_t {
   Gelu,
   GeluTanh,  ///< GPT-2's approximation of GELU.
   SquaredRelu,
-  SwiGlu,  ///< silu(a) * b, for the halves a and b of a projection of twice the hidden width.
+  SwiGlu,     ///< silu(a) * b, for the halves a and b of a projection of twice the hidden width.
+  GeGlu,      ///< gelu(a) * b.
+  GeGluTanh,  ///< The same with `GeluTanh`, as in T5 v1.1 and Gemma.
 };
 
 }  // namespace headwise

@@ -74,6 +74,9 @@ class MultiHeadAttentionImpl : public torch::nn::Cloneable<MultiHeadAttentionImp
   torch::nn::Linear linear_k{nullptr};
   torch::nn::Linear linear_v{nullptr};
   torch::nn::Linear linear_o{nullptr};
+  /// [d_k] each, with `qk_gain`.
+  at::Tensor q_gain;
+  at::Tensor k_gain;
 
  protected:
   Stored stored(Projection projection) const override;

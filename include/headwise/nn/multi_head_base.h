@@ -35,6 +35,9 @@ struct MultiHeadAttentionOptions {
   TORCH_ARG(std::optional<RotaryOptions>, rotary);
   /// Divides each head's queries and keys by their root mean square, before any rotation.
   TORCH_ARG(bool, qk_norm) = false;
+  /// Gives that norm a learned gain for the queries and one for the keys, `q_gain` and `k_gain`.
+  /// All heads share them, so only the fused form has them.
+  TORCH_ARG(bool, qk_gain) = false;
 
  public:
   bool operator==(const MultiHeadAttentionOptions&) const = default;

@@ -41,6 +41,7 @@ struct TransformerLayerOptions {
   TORCH_ARG(std::optional<std::int64_t>, d_k);
   TORCH_ARG(std::optional<std::int64_t>, d_v);
   TORCH_ARG(bool, qk_norm) = false;
+  TORCH_ARG(bool, qk_gain) = false;
   /// Each replaces `bias`: for W_Q, W_K and W_V, and for W_O.
   TORCH_ARG(std::optional<bool>, qkv_bias);
   TORCH_ARG(std::optional<bool>, output_bias);

@@ -70,6 +70,9 @@ TORCH_MODULE(TransformerEncoderLayer);
 struct DecoderCache {
   KeyValueCache tokens;
   ProjectedMemory memory;
+
+  /// As `KeyValueCache::select`, for the memory too.
+  void select(const at::Tensor& rows);
 };
 
 /// Self-attention, then cross-attention over the memory that an encoder gives, then the MLP.

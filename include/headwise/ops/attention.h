@@ -53,6 +53,9 @@ struct AttentionOptions {
   /// Integer [B,H,L,R,2], where B and H may be 1. Query `i` may see key `j` if `begin <= j < end`
   /// in any of its R ranges, which may hold any numbers. patterns.h builds the usual ones.
   TORCH_ARG(at::Tensor, key_ranges);
+  /// Integer [B,L] or [L]: the tokens' own rotary positions, in place of counting them. Only a
+  /// module that has rotary positions takes them, for self-attention.
+  TORCH_ARG(at::Tensor, positions);
   /// Float, shaped like `mask`, added to the scores; -inf hides a key. Gets a gradient.
   TORCH_ARG(at::Tensor, bias);
   /// Float [H,2N+1]; adds the entry `clamp(j - p, -N, N) + N`. Gets a gradient.

@@ -14,7 +14,7 @@ enum class Head : std::uint8_t {
   Label,      ///< One label, from the mean of the input's states.
 };
 enum class Positions : std::uint8_t { Learned, Sinusoidal, Rotary, Alibi };
-enum class Mlp : std::uint8_t { Gelu, GeluTanh, SquaredRelu, SwiGlu, None };
+enum class Mlp : std::uint8_t { Gelu, GeluTanh, SquaredRelu, SwiGlu, GeGlu, GeGluTanh, None };
 
 /// The `model` part of a recipe; docs/recipes.md describes each field.
 struct TransformerOptions {
@@ -33,13 +33,20 @@ struct TransformerOptions {
   Positions positions = Positions::Learned;
   RotaryPairing rotary_pairing = RotaryPairing::Adjacent;
   double rotary_base = 10000;
+  std::int64_t rotary_width = 0;  ///< 0: all of a head.
+  double rotary_stretch = 1;      ///< It and the next three are Llama 3's scaled positions.
+  std::int64_t rotary_context = 8192;
+  double rotary_few_turns = 1;
+  double rotary_many_turns = 4;
   Norm norm = Norm::Layer;
   double norm_epsilon = 1e-5;
   Mlp mlp = Mlp::Gelu;
   AttentionForm attention = AttentionForm::Fused;
   bool scaled = true;
   bool qk_norm = false;
+  bool qk_gain = false;
   bool bias = false;
+  bool qkv_bias = false;
   bool tied = true;
   double dropout = 0;
   double init_std = 0.02;
@@ -59,6 +66,8 @@ struct TransformerOptions {
   std::int64_t key_value_heads() const { return kv_heads > 0 ? kv_heads : heads; }
   std::int64_t width_of_a_head() const { return head_width > 0 ? head_width : width / heads; }
   std::int64_t hidden_width() const { return mlp_width > 0 ? mlp_width : 4 * width; }
+  /// The layers' options for the `rotary_` fields.
+  RotaryOptions rotary() const;
   /// How many logits it gives for each target.
   std::int64_t logit_count() const {
     return head == Head::NextToken ? vocab_size : answer_vocab_size;

@@ -20,6 +20,17 @@ namespace headwise {
 struct Evaluation {
   double loss = 0;
   std::optional<double> accuracy;
+  /// Figures of your own. One called "f1" is `val_f1` in `metrics.jsonl`.
+  std::map<std::string, double> metrics;
+};
+
+/// Parameters that train at another rate, or with another decay, than the options give.
+struct ParameterGroup {
+  std::vector<at::Tensor> parameters;
+  /// For whichever of AdamW and Muon updates them. The schedule scales it like the others.
+  std::optional<double> learning_rate;
+  /// Unlike the options' own, it also applies to vectors.
+  std::optional<double> weight_decay;
 };
 
 /// Facts by name, such as "model.layers".
@@ -48,6 +59,8 @@ struct Objective {
   std::function<Evaluation(bool whole)> evaluate;
   /// The parameters that Muon updates, if it is chosen. AdamW takes the rest.
   std::vector<at::Tensor> hidden_matrices;
+  /// A parameter may be in one of them at most. Their rates may be lowered when the run resumes.
+  std::vector<ParameterGroup> groups;
   /// Facts that must not have changed when the run is resumed.
   Identity identity;
   /// Gets a stored run's identity before that is compared with its `own`, and so can follow it.
@@ -82,8 +95,13 @@ struct RunOptions {
   /// With `cuda_graph`, goes on without a graph where the run would otherwise throw for lack of
   /// one.
   bool graph_is_optional = false;
-  /// Also exports the model to `directory`/best whenever the held-out sample has its lowest loss.
+  /// Also exports the model to `directory`/best whenever the held-out sample has its best
+  /// `best_metric`.
   bool keep_best = false;
+  /// "loss", "accuracy", or one of the evaluation's own `metrics`.
+  std::string best_metric = "loss";
+  /// Only a metric of your own needs this. The best loss is the lowest, and accuracy the highest.
+  std::optional<bool> higher_is_better;
   /// Facts to store in the checkpoint. Unlike the objective's `identity`, they may change.
   Identity notes;
   /// While it runs, Ctrl-C, SIGTERM, a hang-up or a closed pipe saves the last whole step and

@@ -72,9 +72,9 @@ Json config_of(const LanguageModel& model) {
 
 void export_language_model(const LanguageModel& model, const std::filesystem::path& folder) {
   const TransformerOptions& options = model.transformer->options;
-  TORCH_CHECK(
-      options.head == Head::NextToken,
-      "only the shapes of GPT-2 and Llama can be exported, and neither answers or labels an input");
+  TORCH_CHECK(options.head == Head::NextToken,
+              "only a model that continues a text can be exported, and this one answers or labels "
+              "an input");
   std::map<std::string, std::string> texts{
       {formats::kGenerationFile, special_tokens(model).dump(2) + '\n'},
       {formats::kTokenizerFile, tokenizer_json(*model.tokenizer) + '\n'},

@@ -28,20 +28,52 @@ struct Family {
   const char* architecture;
   std::string prefix;  // of all its weights but the head
   bool is_transposed;  // its layers' matrices are [in, out]
-  Json shape;          // the values that fields may have; without a setting, the first
-  Json required;       // of its config, for keys that are given
+  bool always_has_biases;
+  Json shape;     // the values that fields may have; without a setting, the first
+  Json required;  // of its config, for keys that are given
+  Names unread;   // keys that other families act on
   Names dropouts;
   std::vector<Setting> settings;
   std::vector<Weights> weights;
 };
 
-const std::array<Family, 2> kFamilies{
+/// `family`, with what Llama shares with those that came from it.
+Family like_llama(Family family) {
+  family.prefix = "model.";
+  family.shape.update(R"({"positions": ["rotary"], "rotary_pairing": ["split-halves", "adjacent"],
+                          "norm": ["rms"], "mlp": ["swiglu"], "scaled": [true]})"_json);
+  family.required["hidden_act"] = "silu";
+  family.dropouts = {"attention_dropout"};
+  family.settings.insert(family.settings.end(), {{"layers", {"num_hidden_layers"}, 32},
+                                                 {"heads", {"num_attention_heads"}, 32},
+                                                 {"kv_heads", {"num_key_value_heads"}, 0},
+                                                 {"width", {"hidden_size"}, 4096},
+                                                 {"norm_epsilon", {"rms_norm_eps"}, 1e-6},
+                                                 {"rotary_base", {"rope_theta"}, 1e4},
+                                                 {"tied", {"tie_word_embeddings"}, false}});
+  family.weights = {{{"embed_tokens.weight"}, {"token_embedding"}},
+                    {{"layers.#.input_layernorm.*"}, {"attention_norm.*"}},
+                    {{"layers.#.self_attn.q_proj.*"}, {"attention.W_q.*"}},
+                    {{"layers.#.self_attn.k_proj.*"}, {"attention.W_k.*"}},
+                    {{"layers.#.self_attn.v_proj.*"}, {"attention.W_v.*"}},
+                    {{"layers.#.self_attn.o_proj.*"}, {"attention.W_o.*"}},
+                    {{"layers.#.self_attn.q_norm.weight"}, {"attention.q_gain"}},
+                    {{"layers.#.self_attn.k_norm.weight"}, {"attention.k_gain"}},
+                    {{"layers.#.post_attention_layernorm.*"}, {"mlp_norm.*"}},
+                    {{"layers.#.mlp.gate_proj.*", "layers.#.mlp.up_proj.*"}, {"mlp_in.*"}},
+                    {{"layers.#.mlp.down_proj.*"}, {"mlp_out.*"}},
+                    {{"norm.*"}, {"final_norm.*"}}};
+  return family;
+}
+
+const std::array<Family, 4> kFamilies{
     {{.model_type = "gpt2",
       .name = "GPT-2",
       .architecture = "GPT2LMHeadModel",
       .prefix = "transformer.",
       .is_transposed = true,
-      .shape = R"({"positions": ["learned"], "norm": ["layer"], "kv_heads": [0],
+      .always_has_biases = true,
+      .shape = R"({"positions": ["learned"], "norm": ["layer"], "kv_heads": [0], "head_width": [0],
                    "mlp": ["gelu", "gelu-tanh", "squared-relu"], "bias": [true, false]})"_json,
       .required = {{"scale_attn_by_inverse_layer_idx", false}, {"add_cross_attention", false}},
       .dropouts = {"attn_pdrop", "embd_pdrop", "resid_pdrop"},
@@ -65,37 +97,45 @@ const std::array<Family, 2> kFamilies{
                   {{"h.#.mlp.c_fc.*"}, {"mlp_in.*"}},
                   {{"h.#.mlp.c_proj.*"}, {"mlp_out.*"}},
                   {{"ln_f.*"}, {"final_norm.*"}}}},
-     {.model_type = "llama",
-      .name = "Llama",
-      .architecture = "LlamaForCausalLM",
-      .prefix = "model.",
-      .is_transposed = false,
-      .shape = R"({"positions": ["rotary"], "rotary_pairing": ["split-halves", "adjacent"],
-                   "norm": ["rms"], "mlp": ["swiglu"], "scaled": [true]})"_json,
-      .required = {{"hidden_act", "silu"}},
-      .dropouts = {"attention_dropout"},
-      .settings = {{"vocab_size", {"vocab_size"}, 32000},
-                   {"context", {"max_position_embeddings"}, 2048},
-                   {"layers", {"num_hidden_layers"}, 32},
-                   {"heads", {"num_attention_heads"}, 32},
-                   {"kv_heads", {"num_key_value_heads"}, 0},
-                   {"width", {"hidden_size"}, 4096},
-                   {"mlp_width", {"intermediate_size"}, 11008},
-                   {"norm_epsilon", {"rms_norm_eps"}, 1e-6},
-                   {"rotary_base", {"rope_theta"}, 1e4},
-                   {"bias", {"attention_bias"}, false},
-                   {"bias", {"mlp_bias"}, false},
-                   {"tied", {"tie_word_embeddings"}, false}},
-      .weights = {{{"embed_tokens.weight"}, {"token_embedding"}},
-                  {{"layers.#.input_layernorm.*"}, {"attention_norm.*"}},
-                  {{"layers.#.self_attn.q_proj.*"}, {"attention.W_q.*"}},
-                  {{"layers.#.self_attn.k_proj.*"}, {"attention.W_k.*"}},
-                  {{"layers.#.self_attn.v_proj.*"}, {"attention.W_v.*"}},
-                  {{"layers.#.self_attn.o_proj.*"}, {"attention.W_o.*"}},
-                  {{"layers.#.post_attention_layernorm.*"}, {"mlp_norm.*"}},
-                  {{"layers.#.mlp.gate_proj.*", "layers.#.mlp.up_proj.*"}, {"mlp_in.*"}},
-                  {{"layers.#.mlp.down_proj.*"}, {"mlp_out.*"}},
-                  {{"norm.*"}, {"final_norm.*"}}}}}};
+     like_llama({.model_type = "llama",
+                 .name = "Llama",
+                 .architecture = "LlamaForCausalLM",
+                 .settings = {{"vocab_size", {"vocab_size"}, 32000},
+                              {"context", {"max_position_embeddings"}, 2048},
+                              {"mlp_width", {"intermediate_size"}, 11008},
+                              {"head_width", {"head_dim"}, 0},
+                              {"bias", {"attention_bias"}, false},
+                              {"bias", {"mlp_bias"}, false}}}),
+     like_llama({.model_type = "qwen2",
+                 .name = "Qwen2",
+                 .architecture = "Qwen2ForCausalLM",
+                 .shape = R"({"bias": [false], "qkv_bias": [true]})"_json,
+                 .required = {{"use_sliding_window", false}},
+                 .unread = {"sliding_window"},
+                 .settings = {{"vocab_size", {"vocab_size"}, 151936},
+                              {"context", {"max_position_embeddings"}, 32768},
+                              {"mlp_width", {"intermediate_size"}, 22016},
+                              {"head_width", {"head_dim"}, 0}}}),
+     like_llama({.model_type = "qwen3",
+                 .name = "Qwen3",
+                 .architecture = "Qwen3ForCausalLM",
+                 .shape = R"({"bias": [false], "qk_norm": [true], "qk_gain": [true],
+                              "norm_epsilon": [1e-6]})"_json,
+                 .required = {{"use_sliding_window", false},
+                              {"attention_bias", false},
+                              {"rms_norm_eps", 1e-6}},
+                 .unread = {"sliding_window"},
+                 .settings = {{"vocab_size", {"vocab_size"}, 151936},
+                              {"context", {"max_position_embeddings"}, 32768},
+                              {"mlp_width", {"intermediate_size"}, 22016},
+                              {"head_width", {"head_dim"}, 128}}})}};
+
+/// The fields of Llama 3's scaled rotary positions, and their keys.
+constexpr std::array<std::array<const char*, 2>, 4> kStretchKeys{
+    {{"rotary_stretch", "factor"},
+     {"rotary_context", "original_max_position_embeddings"},
+     {"rotary_few_turns", "low_freq_factor"},
+     {"rotary_many_turns", "high_freq_factor"}}};
 
 /// Their names for activations, and ours. The first that fits is written.
 const std::map<Json, Json> kActivations{{"gelu", "gelu"},
@@ -103,8 +143,35 @@ const std::map<Json, Json> kActivations{{"gelu", "gelu"},
                                         {"gelu_pytorch_tanh", "gelu-tanh"},
                                         {"relu2", "squared-relu"}};
 
+/// The fields of `options` that `family` cannot have, in words.
+Names faults_for(const Family& family, const TransformerOptions& options) {
+  Json model = recipe::to_json({.model = options}).at("model");
+  model["kv_heads"] = options.key_value_heads() == options.heads ? 0 : options.kv_heads;
+  model["head_width"] =
+      options.head_width * options.heads == options.width ? 0 : options.head_width;
+  model["qkv_bias"] = options.qkv_bias && !options.bias;
+  Json shape = R"({"causal": [true], "window": [0], "qk_norm": [false], "qk_gain": [false],
+                   "qkv_bias": [false], "rotary_width": [0]})"_json;
+  shape.update(family.shape);
+  Names faults;
+  for (const auto& item : shape.items()) {
+    if (const Json& own = model[item.key()]; std::ranges::count(item.value(), own) == 0) {
+      Names words;
+      std::ranges::transform(item.value(), std::back_inserter(words), io::brief);
+      faults.push_back(c10::str("model.", item.key(), " is ", io::brief(own), ", not ",
+                                c10::Join(" or ", words)));
+    }
+  }
+  return faults;
+}
+
 const Family& nearest_family(const TransformerOptions& options) {
-  return kFamilies[options.positions == Positions::Rotary ? 1 : 0];
+  const auto distance = [&](const Family& family) {
+    const bool is_rotary = family.shape["positions"][0] == "rotary";
+    return std::pair{is_rotary != (options.positions == Positions::Rotary),
+                     faults_for(family, options).size()};
+  };
+  return *std::ranges::min_element(kFamilies, {}, distance);
 }
 
 void require(bool supported, const Json& config, const std::string& key,
@@ -113,28 +180,42 @@ void require(bool supported, const Json& config, const std::string& key,
               ", which is not supported");
 }
 
-/// What `transformers` reads in a config of any family. Returns any newer form of `rope_theta`.
-Json check_common_settings(const Json& config, Json required, const std::string& source) {
-  required.update(R"({"is_causal": true, "partial_rotary_factor": 1, "quantization_config": null,
+/// What `transformers` reads in a config of any family.
+void check_common_settings(const Json& config, const Family& family, const std::string& source) {
+  Json required = R"({"is_causal": true, "partial_rotary_factor": 1, "quantization_config": null,
                       "sliding_window": null, "attention_chunk_size": null, "pruned_heads": null,
-                      "per_layer_config": null, "kv_sharing_modes": null})"_json);
+                      "per_layer_config": null, "kv_sharing_modes": null})"_json;
+  required.update(family.required);
   for (const auto& item : required.items()) {
     const Json& value = io::field(config, item.key().c_str());
-    require(value.empty() || value == item.value(), config, item.key(), source);
+    require(
+        value.empty() || value == item.value() || std::ranges::count(family.unread, item.key()) > 0,
+        config, item.key(), source);
   }
   for (const Json& type : io::field(config, "layer_types")) {
     require(type == "full_attention", config, "layer_types", source);
   }
-  Json base;
+}
+
+/// The recipe's fields for the config's rotary settings, in their older or their newer form.
+Json rotary_fields(const Json& config, const std::string& source) {
+  Json fields = Json::object();
   for (const char* key : {"rope_scaling", "rope_parameters"}) {
     const Json rope = io::field(config, key).is_null() ? Json::object() : config[key];
     const Json type = rope.value("rope_type", rope.value("type", "default"));
-    TORCH_CHECK(type == "default", source, " sets ", key, " to the rotary scaling ",
-                io::brief(type), ", which is not supported");
+    TORCH_CHECK(type == "default" || type == "llama3", source, " sets ", key,
+                " to the rotary scaling ", io::brief(type), ", which is not supported");
     require(rope.value("partial_rotary_factor", 1.0) == 1, rope, "partial_rotary_factor", source);
-    base = rope.value("rope_theta", base);
+    if (rope.contains("rope_theta")) {
+      fields["rotary_base"] = rope["rope_theta"];
+    }
+    for (const auto& [field, theirs] : kStretchKeys) {
+      if (type == "llama3" && rope.at("factor") != 1) {
+        fields[field] = rope.at(theirs);
+      }
+    }
   }
-  return base;
+  return fields;
 }
 
 Json value_in(const Json& config, const Family::Setting& setting, const std::string& source) {
@@ -200,9 +281,9 @@ TransformerOptions options_of_config(const Json& config, const std::string& sour
   const auto* family =
       std::ranges::find_if(kFamilies, [&](auto& x) { return type == x.model_type; });
   TORCH_CHECK(family != kFamilies.end(), source, " has the model_type ", io::brief(type),
-              ", which is not supported; gpt2 and llama are");
+              ", which is not supported; gpt2, llama, qwen2 and qwen3 are");
   return io::reading(source, [&] {
-    const Json rotary_base = check_common_settings(config, family->required, source);
+    check_common_settings(config, *family, source);
     Json model = Json::object();
     for (const Family::Setting& setting : family->settings) {
       const Json value = value_in(config, setting, source);
@@ -212,48 +293,49 @@ TransformerOptions options_of_config(const Json& config, const std::string& sour
     for (const auto& item : family->shape.items()) {
       model.emplace(item.key(), item.value()[0]);
     }
-    if (model.contains("rotary_base") && !rotary_base.is_null()) {
-      model["rotary_base"] = rotary_base;
+    if (model.contains("rotary_base")) {
+      model.update(rotary_fields(config, source));
     }
     const TransformerOptions sized{.vocab_size = model["vocab_size"]};
     model.erase("vocab_size");
-    const TransformerOptions options =
+    TransformerOptions options =
         recipe::from_json({{"model", model}}, source, {.model = sized}).model;
     const Json& head_width = io::field(config, "head_dim");
     require(head_width.is_null() || options.heads < 1 || head_width == options.width_of_a_head(),
             config, "head_dim", source);
+    if (options.heads > 0 && options.width % options.heads == 0 &&
+        options.head_width == options.width / options.heads) {
+      options.head_width = 0;
+    }
     return options;
   });
 }
 
 Json config_of_options(const TransformerOptions& options) {
   const Family& family = nearest_family(options);
-  Json model = recipe::to_json({.model = options}).at("model");
-  model["kv_heads"] = options.key_value_heads() == options.heads ? 0 : options.kv_heads;
-  model["head_width"] =
-      options.head_width * options.heads == options.width ? 0 : options.head_width;
-  Json shape = R"({"causal": [true], "window": [0], "qk_norm": [false], "head_width": [0]})"_json;
-  shape.update(family.shape);
-  std::vector<std::string> faults;
-  for (const auto& item : shape.items()) {
-    if (const Json& own = model[item.key()]; std::ranges::count(item.value(), own) == 0) {
-      Names words;
-      std::ranges::transform(item.value(), std::back_inserter(words), io::brief);
-      faults.push_back(c10::str("model.", item.key(), " is ", io::brief(own), ", not ",
-                                c10::Join(" or ", words)));
-    }
+  Names faults = faults_for(family, options);
+  if (options.width % options.heads != 0) {
+    faults.emplace_back("model.heads does not divide model.width");
   }
-  TORCH_CHECK(faults.empty(),
-              "only the shapes of GPT-2 and Llama can be exported. This model is nearest to ",
-              family.name, ", but ", c10::Join("; ", faults));
+  TORCH_CHECK(
+      faults.empty(),
+      "only the shapes of GPT-2, Llama, Qwen2 and Qwen3 can be exported. This model is nearest to ",
+      family.name, ", but ", c10::Join("; ", faults));
+  Json model = recipe::to_json({.model = options}).at("model");
   model.update({{"vocab_size", options.vocab_size},
                 {"kv_heads", options.key_value_heads()},
+                {"head_width", options.width_of_a_head()},
                 {"mlp_width", options.hidden_width()}});
   Json config{{"model_type", family.model_type}, {"architectures", {family.architecture}}};
   for (const auto& [field, keys, fallback] : family.settings) {
     const auto theirs =
         std::ranges::find(kActivations, model[field], [](auto& x) { return x.second; });
     config[keys[0]] = fallback.is_string() ? theirs->first : model[field];
+  }
+  for (const auto& [field, theirs] : kStretchKeys) {
+    if (options.rotary_stretch != 1) {
+      config["rope_scaling"].update({{"rope_type", "llama3"}, {theirs, model[field]}});
+    }
   }
   for (const std::string& key : family.dropouts) {
     config[key] = options.dropout;
@@ -291,11 +373,12 @@ StateDict to_hugging_face(StateDict ours, const TransformerOptions& options) {
       options.positions == Positions::Rotary && options.rotary_pairing == RotaryPairing::Adjacent;
   for (auto& [name, rows] : ours) {
     if (has_adjacent_pairs &&
-        (name.find(".W_q.") != std::string::npos || name.find(".W_k.") != std::string::npos)) {
+        (name.find(".W_q.") != std::string::npos || name.find(".W_k.") != std::string::npos ||
+         name.ends_with("_gain"))) {
       // In this order every dot product stays as it is, but the pairs are halves.
       rows =
           rows.unflatten(0, {-1, options.width_of_a_head() / 2, 2}).transpose(1, 2).flatten(0, 2);
-    } else if (family.shape.contains("bias") && name.ends_with(".weight")) {  // it always has them
+    } else if (family.always_has_biases && name.ends_with(".weight")) {
       ours.try_emplace(name.substr(0, name.rfind('.')) + ".bias", rows.new_zeros(rows.size(0)));
     }
   }
@@ -304,7 +387,7 @@ StateDict to_hugging_face(StateDict ours, const TransformerOptions& options) {
                   [&](const Names& to, const Names& from, bool turns) {
                     restack(ours, from, theirs, to, false, turns);
                   });
-  TORCH_CHECK(ours.empty(), "neither GPT-2 nor Llama has a head gate, but this model has ",
+  TORCH_CHECK(ours.empty(), "no family that can be exported has a head gate, but this model has ",
               ours.begin()->first);
   return theirs;
 }

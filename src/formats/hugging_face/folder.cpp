@@ -1,8 +1,5 @@
 #include "formats/hugging_face/folder.h"
 
-#include <set>
-
-#include "headwise/io/tensors.h"
 #include "text/encoding.h"
 #include "text/pattern.h"
 
@@ -21,27 +18,6 @@ std::map<std::string, std::string> base_files_in(const std::filesystem::path& fo
     }
   }
   return files;
-}
-
-StateDict weights_in_shards(const std::filesystem::path& index_file) {
-  const std::string source = index_file.string();
-  const io::Json index = read_description(index_file);
-  std::set<std::string> shards;
-  io::reading(source, [&] {
-    for (const io::Json& shard : index.at("weight_map")) {
-      shards.insert(shard.get<std::string>());
-    }
-  });
-  StateDict all;
-  for (const std::string& shard : shards) {
-    TORCH_CHECK(shard.find('/') == std::string::npos, source, " names the shard ", io::brief(shard),
-                ", which is not in its own folder");
-    StateDict tensors = load_tensors(index_file.parent_path() / shard);
-    all.merge(tensors);
-    TORCH_CHECK(tensors.empty(), source, ": ", io::brief(tensors.begin()->first),
-                " is in more than one shard");
-  }
-  return all;
 }
 
 }  // namespace
@@ -92,20 +68,6 @@ LanguageModel described_by_hugging_face(const std::filesystem::path& folder) {
   };
   read_special_tokens(model, token("bos_token_id"), token("eos_token_id"));
   return model;
-}
-
-StateDict hugging_face_weights(const std::filesystem::path& folder) {
-  for (const std::string name : {"model.safetensors", "pytorch_model.bin"}) {
-    if (std::filesystem::exists(folder / name)) {
-      return load_tensors(folder / name);
-    }
-    if (const auto index = folder / (name + ".index.json"); std::filesystem::exists(index)) {
-      return weights_in_shards(index);
-    }
-  }
-  TORCH_CHECK(
-      false, folder.string(),
-      " has no weights: neither model.safetensors nor pytorch_model.bin, whole or in shards");
 }
 
 }  // namespace headwise::formats

@@ -21,9 +21,6 @@ void check_generation_config(const LanguageModel& model);
 /// All of the model but its transformer.
 LanguageModel described_by_hugging_face(const std::filesystem::path& folder);
 
-/// From safetensors or else PyTorch's files, whole or in shards.
-StateDict hugging_face_weights(const std::filesystem::path& folder);
-
 /// From the folder's `tokenizer.json`, with what its `tokenizer_config.json` changes in it.
 std::shared_ptr<const Tokenizer> hugging_face_tokenizer(const std::filesystem::path& folder,
                                                         const io::Json& settings, bool of_gpt2);

@@ -72,12 +72,13 @@ void add_named_tokens(io::Json& file, const io::Json& settings) {
   }
 }
 
-/// Only GPT-2's own class reads this; the generic one takes the file as it is.
+/// Only GPT-2's and Qwen's own classes read this; the generic one takes the file as it is.
 void set_prefix_space(io::Json& file, const io::Json& settings, bool of_gpt2) {
   const io::Json& wanted = io::field(settings, "add_prefix_space");
   const io::Json& name = io::field(settings, "tokenizer_class");
-  if (wanted.is_boolean() &&
-      (name.is_string() ? name.get<std::string>().starts_with("GPT2") : of_gpt2)) {
+  if (wanted.is_boolean() && (name.is_string() ? name.get<std::string>().starts_with("GPT2") ||
+                                                     name.get<std::string>().starts_with("Qwen2")
+                                               : of_gpt2)) {
     io::Json& stage = file["pre_tokenizer"];
     (stage.contains("pretokenizers") && !stage["pretokenizers"].empty()
          ? stage["pretokenizers"].back()

@@ -26,7 +26,8 @@ void add_attention(torch::nn::Module& layer, const TransformerLayerOptions& opti
                        .bias(options.qkv_bias().value_or(options.bias()))
                        .output_bias(options.output_bias().value_or(options.bias()))
                        .dropout(options.attention_dropout().value_or(options.dropout()))
-                       .qk_norm(options.qk_norm());
+                       .qk_norm(options.qk_norm())
+                       .qk_gain(options.qk_gain());
   if (cross) {
     attention.kdim(options.memory_dim()).vdim(options.memory_dim());
   } else {
@@ -70,6 +71,20 @@ std::optional<ops::Curve> curve_of(Activation activation) {
   }
 }
 
+bool is_gated(Activation activation) { return activation >= Activation::SwiGlu; }
+
+/// Those that `ops::mlp` lacks.
+at::Tensor activated(Activation activation, const at::Tensor& sums) {
+  if (activation == Activation::SwiGlu) {
+    return ops::swiglu(sums);
+  }
+  if (activation == Activation::GeluTanh) {
+    return at::gelu(sums, "tanh");
+  }
+  const auto halves = sums.chunk(2, -1);
+  return at::gelu(halves[0], activation == Activation::GeGlu ? "none" : "tanh") * halves[1];
+}
+
 }  // namespace
 
 void register_sublayers(torch::nn::Module& layer, const TransformerLayerOptions& options,
@@ -79,7 +94,7 @@ void register_sublayers(torch::nn::Module& layer, const TransformerLayerOptions&
     add_attention(layer, options, /*cross=*/true);
   }
   if (const std::int64_t hidden = options.dim_feedforward(); hidden > 0) {
-    const std::int64_t inner = options.activation() == Activation::SwiGlu ? 2 * hidden : hidden;
+    const std::int64_t inner = is_gated(options.activation()) ? 2 * hidden : hidden;
     add_norm(layer, "mlp", options);
     layer.register_module("mlp_in", make_linear(options.d_model(), inner, options.bias()));
     layer.register_module("mlp_out", make_linear(hidden, options.d_model(), options.bias()));
@@ -120,7 +135,7 @@ MlpSublayer::MlpSublayer(const Children& children, Activation activation)
       activation_(activation),
       in_(required<torch::nn::LinearImpl>(children, "mlp_in")),
       out_(required<torch::nn::LinearImpl>(children, "mlp_out")) {
-  const std::int64_t hidden = out_.weight.size(1) * (activation == Activation::SwiGlu ? 2 : 1);
+  const std::int64_t hidden = out_.weight.size(1) * (is_gated(activation) ? 2 : 1);
   TORCH_CHECK(in_.weight.size(0) == hidden && in_.weight.size(1) == out_.weight.size(0),
               "headwise: a transformer layer's mlp_in, ", in_.weight.sizes(),
               ", does not fit its mlp_out, ", out_.weight.sizes());
@@ -131,9 +146,7 @@ at::Tensor MlpSublayer::forward(const at::Tensor& x, double dropout,
   if (const auto curve = curve_of(activation_)) {
     return ops::mlp(x, {in_.weight, in_.bias, out_.weight, out_.bias}, *curve, dropout, residual);
   }
-  const at::Tensor sums = ops::linear(x, in_.weight, in_.bias);
-  const at::Tensor hidden =
-      activation_ == Activation::SwiGlu ? ops::swiglu(sums) : at::gelu(sums, "tanh");
+  const at::Tensor hidden = activated(activation_, ops::linear(x, in_.weight, in_.bias));
   const at::Tensor out = ops::linear(ops::dropout(hidden, dropout), out_.weight, out_.bias);
   return residual.defined() ? residual + out : out;
 }

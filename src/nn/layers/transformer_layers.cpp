@@ -158,7 +158,8 @@ void check_cross_call(const at::Tensor& x, std::int64_t heads, const ProjectedMe
 }
 
 void print_layer(std::ostream& stream, const char* name, const TransformerLayerOptions& options) {
-  constexpr std::array kActivations{"relu", "gelu", "gelu_tanh", "squared_relu", "swiglu"};
+  constexpr std::array kActivations{"relu",   "gelu",  "gelu_tanh", "squared_relu",
+                                    "swiglu", "geglu", "geglu_tanh"};
   stream << name << "(activation=" << kActivations.at(static_cast<int>(options.activation()))
          << ", dropout=" << options.dropout()
          << ", norm_first=" << (options.norm_first() ? "true" : "false") << ')';
@@ -182,6 +183,13 @@ ops::Residual nn::through(const TransformerDecoderLayerImpl& layer, const ops::R
   stream.add(cross.norm,
              [&](const at::Tensor& y) { return cross.forward(y, memory, cross_options); });
   return stream.finish_with_mlp();
+}
+
+void DecoderCache::select(const at::Tensor& rows) {
+  tokens.select(rows);
+  for (at::Tensor* x : {&memory.keys, &memory.values}) {
+    *x = x->defined() ? x->index_select(0, rows.to(x->device(), at::kLong)) : *x;
+  }
 }
 
 TransformerLayerBase::TransformerLayerBase(const TransformerLayerOptions& layer_options)
@@ -216,6 +224,7 @@ void TransformerLayerBase::reset_parameters() {
       linear->reset_parameters();
     }
   }
+  nn::reset_gains(module_of(*this));
 }
 
 TransformerEncoderLayerImpl::TransformerEncoderLayerImpl(

@@ -1,6 +1,7 @@
 // The names that a multi-head module's weights have in each layout, for saving and for loading.
 #include <algorithm>
 
+#include "headwise/nn/multi_head_attention.h"
 #include "nn/module_options.h"
 #include "nn/weights/parts.h"
 
@@ -78,6 +79,10 @@ nn::NamedParts nn::parts_of(const MultiHeadAttentionBase& module, WeightLayout l
   const char* output =
       std::array{"W_o.", "linear_o.", "out_proj.", "linear_o."}.at(static_cast<int>(layout));
   add(output, output, Projection::Output);
+  if (options.qk_gain()) {
+    const auto& fused = dynamic_cast<const MultiHeadAttentionImpl&>(module);
+    weights.insert({{"q_gain", {fused.q_gain}}, {"k_gain", {fused.k_gain}}});
+  }
   return weights;
 }
 

@@ -66,30 +66,77 @@ std::string advice_on_prefix(const torch::nn::Module& module, const StateDict& s
   return "";
 }
 
-void load_below(const std::string& owner, torch::nn::Module& module, const StateDict& state,
-                const std::string& prefix) {
-  const std::string spelled = nn::prefix_in(state, prefix);
-  const StateDict given = names_below(state, spelled);
+bool covers(const std::vector<std::string>& list, const std::string& name) {
+  return std::ranges::any_of(list, [&](const std::string& entry) {
+    return name == entry || name.starts_with(entry.ends_with('.') ? entry : entry + '.');
+  });
+}
+
+LeftOver load_below(const std::string& owner, torch::nn::Module& module,
+                    const StateDict& checkpoint, const LoadOptions& options) {
+  StateDict state;
+  std::map<std::string, std::string> old_names;
+  for (const auto& [old_name, tensor] : checkpoint) {
+    const std::string name = options.rename ? options.rename(old_name) : old_name;
+    const auto [first, is_new] = old_names.emplace(name, old_name);
+    TORCH_CHECK(is_new, owner, ": both ", first->second, " and ", old_name, " are renamed to ",
+                name);
+    state[name] = tensor;
+  }
+  const std::string spelled = nn::prefix_in(state, options.prefix);
+  StateDict given = names_below(state, spelled);
+  TORCH_CHECK(!given.empty() || options.prefix.empty(), owner,
+              ": cannot load the weights: no name starts with ", options.prefix,
+              advice_on_prefix(module, state));
   nn::Gates gates;
   nn::NamedParts weights = nn::parts_named_as_in(given, module, spelled, gates);
   drop_absent_ties(owner, weights, given);
+
+  LeftOver left;
+  std::erase_if(weights, [&](const auto& entry) {
+    const auto& [name, parts] = entry;
+    const bool is_absent = !given.contains(name) || !given[name].defined() ||
+                           (given[name].sizes() != at::IntArrayRef(nn::stacked_sizes(parts)) &&
+                            covers(options.may_be_unused, old_names[name]));
+    const std::string own = name.substr(spelled.size());
+    const bool is_excused = is_absent && covers(options.may_be_missing, own);
+    left.missing.insert(left.missing.end(), is_excused ? 1 : 0, own);
+    return is_excused;
+  });
+  std::erase_if(given, [&](const auto& entry) {
+    const std::string& old_name = old_names[entry.first];
+    const bool is_excused =
+        !weights.contains(entry.first) && covers(options.may_be_unused, old_name);
+    left.unused.insert(left.unused.end(), is_excused ? 1 : 0, old_name);
+    return is_excused;
+  });
   const std::string faults = nn::faults_in(weights, given);
-  TORCH_CHECK(faults.empty(), owner, ": cannot load the weights: ",
-              given.empty() && !prefix.empty() ? "no name starts with " + prefix : faults,
+  TORCH_CHECK(faults.empty(), owner, ": cannot load the weights: ", faults,
               advice_on_prefix(module, state));
   nn::load_parts(owner, weights, given);
   gates.set();
+  return left;
 }
 
 }  // namespace
 
 void load_module(torch::nn::Module& module, const StateDict& state, const std::string& prefix) {
-  load_below("headwise", module, state, prefix);
+  load_below("headwise", module, state, {.prefix = prefix});
 }
 
 void load_module(torch::nn::Module& module, const std::filesystem::path& path,
                  const std::string& prefix) {
-  load_below(path.string(), module, load_tensors(path), prefix);
+  load_module(module, path, LoadOptions{.prefix = prefix});
+}
+
+LeftOver load_module(torch::nn::Module& module, const StateDict& state,
+                     const LoadOptions& options) {
+  return load_below("headwise", module, state, options);
+}
+
+LeftOver load_module(torch::nn::Module& module, const std::filesystem::path& path,
+                     const LoadOptions& options) {
+  return load_below(path.string(), module, load_tensors(path), options);
 }
 
 void save_module(const torch::nn::Module& module, const std::filesystem::path& path) {

@@ -36,6 +36,14 @@ void Gates::set() const {
   }
 }
 
+void reset_gains(const torch::nn::Module& module) {
+  for (const auto& parameter : module.named_parameters()) {
+    if (parameter.key().ends_with("q_gain") || parameter.key().ends_with("k_gain")) {
+      parameter->detach().fill_(1);
+    }
+  }
+}
+
 std::vector<std::int64_t> stacked_sizes(const Parts& parts) {
   std::vector<std::int64_t> sizes = parts.front().sizes().vec();
   for (std::size_t i = 1; i < parts.size(); ++i) {

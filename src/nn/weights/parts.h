@@ -28,6 +28,9 @@ Parts parts_of(const Projections& module, Projection projection, Term term,
 /// Throws if `layout` cannot hold the module's sizes.
 NamedParts parts_of(const MultiHeadAttentionBase& module, WeightLayout layout);
 
+/// Sets the gains of all queries and keys in `module` to 1.
+void reset_gains(const torch::nn::Module& module);
+
 constexpr const char* kGateName = "head_gate";
 
 /// Head gates on their way in, which their modules get only once all else has loaded.

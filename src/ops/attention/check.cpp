@@ -32,6 +32,7 @@ class Checker {
 
   const Call& check_tensors(const AttentionOptions& options) {
     check_inputs();
+    require(!options.positions().defined(), "positions are for a module that has rotary positions");
     check_masks(options);
     check_segments(options.segments(), options.query_segments());
     check_key_ranges(options.key_ranges());

@@ -5,6 +5,9 @@
 
 namespace headwise::ops {
 
+/// How many of a head's features turn.
+std::int64_t turned_width(std::int64_t head_width, const RotaryOptions& options);
+
 /// The cosines and sines that rotate `x` at `positions`, [L] or [B,L]: a row for each position.
 at::Tensor rotations_at(const at::Tensor& x, const at::Tensor& positions,
                         const RotaryOptions& options);
@@ -20,7 +23,9 @@ at::Tensor rotated(const at::Tensor& x, const at::Tensor& rotations);
 at::Tensor rotated_for_tracing(const at::Tensor& x, const at::Tensor& positions,
                                const RotaryOptions& options);
 
-/// Throws unless `x` and the options suit each other.
+/// Each throws unless its arguments suit each other.
+void check_positions(const at::Tensor& x, const at::Tensor& positions);
+void check_rotary(const char* owner, std::int64_t head_width, const RotaryOptions& options);
 void check_rotary(const at::Tensor& x, const RotaryOptions& options);
 
 }  // namespace headwise::ops

@@ -6,6 +6,8 @@
 #include <torch/arg.h>
 
 #include <cstdint>
+#include <optional>
+#include <vector>
 
 namespace headwise {
 
@@ -16,15 +18,21 @@ enum class RotaryPairing : std::uint8_t {
 
 struct RotaryOptions {
   TORCH_ARG(RotaryPairing, pairing) = RotaryPairing::Adjacent;
-  /// Pair `i` rotates by `position * base^(-2i / D)`.
+  /// Pair `i` rotates by `position * base^(-2i / width)`.
   TORCH_ARG(double, base) = 10000;
+  /// Only the first `width` features turn, and are paired among themselves. The default is all.
+  TORCH_ARG(std::optional<std::int64_t>, width);
+  /// Each pair's angle for one position, in place of those that `base` gives. Only that many pairs
+  /// turn.
+  TORCH_ARG(std::vector<double>, frequencies);
 
  public:
   bool operator==(const RotaryOptions&) const = default;
 };
 
 /// Rotates `x`, which is [B,H,L,D], [B,L,D] or [L,D], by `positions`, which is [L] or [B,L].
-/// The angles are computed in float64 whatever the type of `x`. Throws if D is odd.
+/// The angles are computed in float64 whatever the type of `x`. Throws if an odd number of
+/// features would turn.
 at::Tensor rotary(const at::Tensor& x, const at::Tensor& positions,
                   const RotaryOptions& options = {});
 
