@@ -22,6 +22,18 @@ from torch import Tensor, nn
 Batch = tuple[Tensor, Tensor]
 Attend = Callable[..., Tensor]
 
+# The fields of a recipe that this model lacks, with the one value that each may have.
+NOT_MODELLED = {
+    "head_width": 0,
+    "qk_gain": False,
+    "qkv_bias": False,
+    "rotary_width": 0,
+    "rotary_stretch": 1,
+    "rotary_context": 8192,
+    "rotary_few_turns": 1,
+    "rotary_many_turns": 4,
+}
+
 
 @dataclass
 class ModelOptions:
@@ -80,9 +92,7 @@ class TrainOptions:
 
 def options_of(recipe: dict[str, Any]) -> tuple[ModelOptions, TrainOptions]:
     train = {key: value for key, value in recipe["train"].items() if not key.startswith("eval_")}
-    model = {
-        key: value for key, value in recipe["model"].items() if (key, value) != ("head_width", 0)
-    }
+    model = dict(item for item in recipe["model"].items() if item not in NOT_MODELLED.items())
     return ModelOptions(**model), TrainOptions(**train)
 
 
@@ -284,7 +294,7 @@ def train(
         for _ in range(options.steps):
             model.zero_grad()
             if compiled:
-                torch.compiler.cudagraph_mark_step_begin()
+                torch.compiler.cudagraph_mark_step_begin()  # type: ignore[no-untyped-call]
             total = torch.zeros((), device=device)
             for _ in range(options.accumulation):
                 with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):

@@ -44,7 +44,8 @@ def inputs_of(length: int) -> list[Tensor]:
 
 def both_passes(attend: Callable[..., Tensor], inputs: list[Tensor], **options: Any) -> None:
     output = attend(*inputs, **options)
-    output.backward(output.detach(), inputs=[*inputs, *filter(_trains, options.values())])
+    leaves = [*inputs, *filter(_trains, options.values())]
+    torch.autograd.backward(output, output.detach(), inputs=leaves)
     for x in inputs:
         x.grad = None
 
@@ -70,10 +71,10 @@ def time_pattern(name: str, inputs: list[Tensor]) -> None:
     )
 
     blocks = create_block_mask(lambda b, h, i, j: mask[i, j], 1, 1, length, length, "cpu")
-    fixed = [x.detach() for x in inputs]
+    q, k, v = (x.detach() for x in inputs)
     forwards: list[Work] = [
-        functools.partial(headwise.attention, *fixed, key_ranges=ranges),
-        functools.partial(torch.compile(flex_attention), *fixed, block_mask=blocks),
+        functools.partial(headwise.attention, q, k, v, key_ranges=ranges),
+        functools.partial(torch.compile(flex_attention), q, k, v, block_mask=blocks),
     ]
     torch.testing.assert_close(*(work() for work in forwards))
     forward, flex = median_seconds(forwards, 9)

@@ -71,7 +71,7 @@ class KeyValueCache:
             )
         return self._natives[0]
 
-    @torch._disable_dynamo  # type: ignore[misc,untyped-decorator,unused-ignore]
+    @torch._disable_dynamo  # type: ignore[attr-defined]
     def _attend(self, q: Tensor, k: Tensor, v: Tensor | None, **options: Any) -> Tensor:
         given = {name: value for name, value in options.items() if value is not None}
         result: Tensor = operators._attend_through(q, k, v, **given, cache=self._of_one_module())
