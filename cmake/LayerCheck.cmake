@@ -29,7 +29,7 @@ set(layers
   "model: nn ops ops/layers recipe text"
   "data: io model recipe text"
   "formats: io model nn os recipe text"
-  "train: charts data formats gpu io kernel/cpu nn ops ops/layers os recipe text"
+  "train: charts data formats gpu io kernel/cpu model nn ops ops/layers os recipe text"
   "arrays: data io text"
   "bench: gpu io kernel kernel/cpu nn ops ops/attention ops/attention/backends ops/layers os train"
   "experiments: charts data formats gpu io model nn ops/attention os page recipe text train"

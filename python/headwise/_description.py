@@ -26,14 +26,16 @@ class Options:
     mlp_width: int
     window: int
     causal: bool
-    positions: Literal["learned", "sinusoidal", "rotary", "alibi"]
+    positions: Literal["learned", "sinusoidal", "rotary", "alibi", "none"]
     rotary_pairing: Pairing
     rotary_base: float
     rotary_width: int
     rotary_frequencies: list[float]  # in place of the base, if the recipe stretches them
     norm: Literal["layer", "rms"]
     norm_epsilon: float
-    mlp: Literal["gelu", "gelu-tanh", "squared-relu", "swiglu", "geglu", "geglu-tanh", "none"]
+    mlp: Literal[
+        "gelu", "gelu-tanh", "relu", "squared-relu", "swiglu", "geglu", "geglu-tanh", "none"
+    ]
     attention: Literal["fused", "per-head"]
     scaled: bool
     qk_norm: bool

@@ -31,6 +31,7 @@ class Gated(nn.Module):
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "gelu": nn.GELU,
     "gelu-tanh": lambda: nn.GELU("tanh"),
+    "relu": nn.ReLU,
     "squared-relu": SquaredRelu,
     "swiglu": lambda: Gated(nn.SiLU()),
     "geglu": lambda: Gated(nn.GELU()),

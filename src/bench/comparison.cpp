@@ -16,9 +16,21 @@ MultiHeadAttention new_module(const ModuleCase& c) {
   return module;
 }
 
+std::vector<Contender> picked(std::vector<Contender> all, const std::vector<std::string>& keys) {
+  for (const std::string& key : keys) {
+    TORCH_CHECK(std::ranges::count(all, key, &Contender::key) > 0, key,
+                " is not among these contenders");
+  }
+  std::erase_if(all, [&](const Contender& x) {
+    return !keys.empty() && std::ranges::count(keys, x.key) == 0;
+  });
+  return all;
+}
+
 std::vector<Contender> new_contenders(const ModuleCase& c) {
   torch::manual_seed(0);
-  return c.layer ? layer_contenders(c) : all_contenders(new_module(c), c.length, c.causal);
+  return picked(c.layer ? layer_contenders(c) : all_contenders(new_module(c), c.length, c.causal),
+                c.only);
 }
 
 /// The contenders' weights in float64.
@@ -76,7 +88,7 @@ std::vector<ContenderResult> compare_modules(const ModuleCase& problem, double s
   FreshValues fresh(x.numel(), x.options());
   at::Tensor out;
   for (const Contender& contender : contenders) {
-    ContenderResult& result = results.emplace_back(ContenderResult{contender.name});
+    ContenderResult& result = results.emplace_back(ContenderResult{contender.name, contender.key});
     for (const at::Tensor& parameter : contender.module->parameters()) {
       result.parameters += parameter.numel();
     }
@@ -124,7 +136,8 @@ std::vector<std::vector<double>> compare_learning(const ModuleCase& problem, std
   const Contender teacher =
       fused_contender(new_module(problem), AttentionOptions().causal(problem.causal));
   std::vector<std::vector<double>> curves;
-  const auto contenders = all_contenders(source, problem.length, problem.causal);
+  const auto contenders =
+      picked(all_contenders(source, problem.length, problem.causal), problem.only);
   double done = 0;
   for (const Contender& contender : contenders) {
     torch::manual_seed(1);

@@ -1,12 +1,17 @@
 // Fused or per-head? Agreement, time, memory and learning, side by side.
 #pragma once
 
+#include <array>
 #include <string>
 #include <vector>
 
 #include "bench/measure.h"
 
 namespace headwise::bench {
+
+/// The keys by which contenders are picked. A layer has only the first three.
+inline constexpr std::array kContenderKeys{
+    "fused", "per-head", "libtorch", "fused-reference", "per-head-reference", "libtorch-parts"};
 
 struct ModuleCase {
   std::int64_t batch = 8;
@@ -20,10 +25,12 @@ struct ModuleCase {
   bool layer = false;
   std::int64_t feedforward = 2048;
   double dropout = 0.1;
+  std::vector<std::string> only;  // keys of contenders; empty for all
 };
 
 struct ContenderResult {
   std::string name;
+  std::string key;
   std::int64_t parameters = 0;
   /// The largest difference from float64, as a share of the largest value. For a layer's gradient
   /// it is the RMS difference.

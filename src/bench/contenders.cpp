@@ -24,6 +24,10 @@ std::function<std::vector<at::Tensor>()> gradients_of(const torch::nn::Module& m
   };
 }
 
+std::string key_of(const std::string& form, const AttentionOptions& call) {
+  return form + (call.backend() == Backend::Reference ? "-reference" : "");
+}
+
 MultiHeadAttention copy_of(const MultiHeadAttention& source) {
   return std::dynamic_pointer_cast<MultiHeadAttentionImpl>(source->clone());
 }
@@ -38,7 +42,8 @@ Contender per_head_contender(const MultiHeadAttention& source, const AttentionOp
         module->weight_grad(Output), module->bias_grad(Output)};
   };
   return {c10::str("per-head, ", backend_name(call.backend())), module.ptr(),
-          [=](const at::Tensor& x) { return module->forward(x, call); }, gradients};
+          [=](const at::Tensor& x) { return module->forward(x, call); }, gradients,
+          key_of("per-head", call)};
 }
 
 /// A float mask, because LibTorch's modules add a bool one to the scores as 0 and 1.
@@ -57,7 +62,8 @@ Contender libtorch_module(const MultiHeadAttention& source, std::int64_t length,
     const at::Tensor y = x.transpose(0, 1);  // it is sequence-first
     return std::get<0>(module->forward(y, y, y, {}, /*need_weights=*/false, mask)).transpose(0, 1);
   };
-  return {"torch::nn::MultiheadAttention", module.ptr(), forward, gradients_of(*module)};
+  return {"torch::nn::MultiheadAttention", module.ptr(), forward, gradients_of(*module),
+          "libtorch"};
 }
 
 Contender libtorch_parts(const MultiHeadAttention& source, bool causal) {
@@ -70,7 +76,8 @@ Contender libtorch_parts(const MultiHeadAttention& source, bool causal) {
     return layers->linear_o(ops::concatenate_heads(
         at::scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], std::nullopt, 0, causal)));
   };
-  return {"Linear, LibTorch's SDPA, Linear", layers.ptr(), forward, gradients_of(*layers)};
+  return {"Linear, LibTorch's SDPA, Linear", layers.ptr(), forward, gradients_of(*layers),
+          "libtorch-parts"};
 }
 
 }  // namespace
@@ -78,7 +85,8 @@ Contender libtorch_parts(const MultiHeadAttention& source, bool causal) {
 Contender fused_contender(const MultiHeadAttention& source, const AttentionOptions& call) {
   const MultiHeadAttention module = copy_of(source);
   return {c10::str("fused, ", backend_name(call.backend())), module.ptr(),
-          [=](const at::Tensor& x) { return module->forward(x, call); }, gradients_of(*module)};
+          [=](const at::Tensor& x) { return module->forward(x, call); }, gradients_of(*module),
+          key_of("fused", call)};
 }
 
 std::vector<Contender> all_contenders(const MultiHeadAttention& source, std::int64_t length,
@@ -104,8 +112,8 @@ std::vector<Contender> layer_contenders(const ModuleCase& problem) {
   theirs->to(problem.device, problem.type);
 
   std::vector<Contender> contenders;
-  for (const auto& [name, form] : {std::pair{"fused layer", AttentionForm::Fused},
-                                   {"per-head layer", AttentionForm::PerHead}}) {
+  for (const auto& [name, form] :
+       {std::pair{"fused", AttentionForm::Fused}, {"per-head", AttentionForm::PerHead}}) {
     TransformerEncoderLayer ours(TransformerLayerOptions(problem.width, problem.heads)
                                      .dim_feedforward(problem.feedforward)
                                      .dropout(problem.dropout)
@@ -113,15 +121,16 @@ std::vector<Contender> layer_contenders(const ModuleCase& problem) {
     ours->to(problem.device, problem.type);
     load_module(*ours, nn::copies_of(nn::parts_of(*theirs)));
     const auto call = AttentionOptions().causal(problem.causal);
-    contenders.push_back({name, ours.ptr(),
-                          [=](const at::Tensor& x) { return ours->forward(x, call); },
-                          no_gradients});
+    contenders.push_back({c10::str(name, " layer"), ours.ptr(),
+                          [=](const at::Tensor& x) { return ours->forward(x, call); }, no_gradients,
+                          name});
   }
   const at::Tensor mask = libtorch_mask(problem.length, problem.causal, theirs->linear1->weight);
   const auto forward = [=](const at::Tensor& x) mutable {
     return theirs(x.transpose(0, 1), mask).transpose(0, 1);
   };
-  contenders.push_back({"torch::nn::TransformerEncoderLayer", theirs.ptr(), forward, no_gradients});
+  contenders.push_back(
+      {"torch::nn::TransformerEncoderLayer", theirs.ptr(), forward, no_gradients, "libtorch"});
   return contenders;
 }
 

@@ -22,6 +22,7 @@ struct Contender {
   /// After a backward pass: the gradients of W_QKV, its bias, W_O and its bias, if it is
   /// attention alone.
   std::function<std::vector<at::Tensor>()> gradients;
+  std::string key;  // one of `kContenderKeys`
 };
 
 /// Each has its own copy of the weights of `source`, on its device and in its type.

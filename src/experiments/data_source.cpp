@@ -1,5 +1,6 @@
 #include "experiments/data_source.h"
 
+#include "data/generated/tasks.h"
 #include "experiments/stored_run.h"
 #include "text/pieces.h"
 
@@ -30,6 +31,21 @@ Identity identity_if_any(const std::filesystem::path& run) try {
   return train::facts_of_run(run).identity;
 } catch (const c10::Error&) {
   return {};
+}
+
+void set_length(LanguageModel& model, std::int64_t length) {
+  Recipe& recipe = model.recipe;
+  TORCH_CHECK(!recipe.data.is_table(),
+              "a table's rows have their own lengths, so its model takes no other");
+  recipe.data.length = length;
+  const std::int64_t tokens =
+      recipe.data.is_generated() ? 2 * data::prompt_length(recipe.data) : length;
+  TORCH_CHECK(tokens <= recipe.model.context || recipe.model.positions != Positions::Learned,
+              "a length of ", length, tokens == length ? "" : c10::str(", or ", tokens, " tokens,"),
+              " is too long: the model's context is ", recipe.model.context,
+              ", and it has learned no positions beyond that");
+  model.transformer->options.context = recipe.model.context =
+      std::max(tokens, recipe.model.context);
 }
 
 }  // namespace
@@ -121,8 +137,25 @@ std::shared_ptr<Dataset> DataSource::to_train(const Recipe& recipe, const Langua
   return data;
 }
 
-DataSource::ToScore DataSource::to_score(const LanguageModel& model, std::int64_t length) const {
-  Recipe recipe = model.recipe;
+DataSource::ToScore DataSource::to_score(LanguageModel& model, std::int64_t length) const {
+  if (length > 0) {
+    set_length(model, length);
+  }
+  const DataFiles own = files_.texts.empty() && files_.table.empty()
+                            ? files_to_score(run_of(own_folder_), model.recipe.data)
+                            : DataFiles();
+  if (own.texts.empty() && own.table.empty()) {
+    return given_to_score(model);
+  }
+  const ToScore found =
+      DataSource(own, own_folder_, [](const std::string& /*line*/) {}).given_to_score(model);
+  TORCH_CHECK(own.texts.empty() || found.held_out, "the text in ", c10::Join(", ", own.texts),
+              " has changed since the run read it; to score all of it, give it with --text");
+  return {own.texts.empty() ? found.all : found.held_out, nullptr, found.unseen};
+}
+
+DataSource::ToScore DataSource::given_to_score(const LanguageModel& model) const {
+  const Recipe& recipe = model.recipe;
   check_suits(recipe.data);
   const at::Device device = model.transformer->device();
   const std::filesystem::path run = run_of(own_folder_);
@@ -148,13 +181,10 @@ DataSource::ToScore DataSource::to_score(const LanguageModel& model, std::int64_
       found.held_out = held_out_table(*part, model, counted_above);
     }
   } else {
-    const std::int64_t context = recipe.model.context;
-    TORCH_CHECK(length <= context, "--length is ", length, ", but the model's context is ",
-                context);
-    length = recipe.data.length = length > 0 ? length : recipe.data.length;
+    const std::int64_t length = recipe.data.length;
     const Corpus corpus = retokenize(read_texts({}), model.tokenizer, &found.unseen);
     text::check_some_is_seen(corpus.tokens.numel() > 0, found.unseen);
-    found.all = held_out_text(corpus, length > 0 ? length : context, device);
+    found.all = held_out_text(corpus, length > 0 ? length : recipe.model.context, device);
     if (std::ranges::includes(trained_on, found.all->identity)) {
       const auto parts = text_dataset(corpus, recipe, device);
       parts->follow(trained_on);

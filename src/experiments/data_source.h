@@ -31,10 +31,12 @@ class DataSource {
     std::shared_ptr<Dataset> held_out;  // if the model was trained on this data
     Unseen unseen;
   };
-  /// For the model in `own_folder`. A text is cut into windows of `length`, or as in training.
-  ToScore to_score(const LanguageModel& model, std::int64_t length) const;
+  /// For the model in `own_folder`. With no files, `all` is what its run held out. A `length` takes
+  /// the place of the recipe's, and the model's context grows to that if its positions allow.
+  ToScore to_score(LanguageModel& model, std::int64_t length) const;
 
  private:
+  ToScore given_to_score(const LanguageModel& model) const;
   void check_suits(const DataOptions& data) const;
   Corpus read_texts(const Identity& run) const;
   Table reported(Table table) const;

@@ -1,6 +1,8 @@
 #include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
 
 #include "experiments/prompts.h"
+#include "model/head_scores.h"
 #include "nn/evaluation_mode.h"
 
 namespace headwise::experiments {
@@ -34,8 +36,7 @@ at::Tensor losses_with_each_head_off(const Transformer& model, const std::functi
   for (std::int64_t i = 0; i < losses.numel(); ++i) {
     MultiHeadAttentionBase& attention = model->attention(i / heads);
     const at::Tensor own = attention.head_gate();
-    attention.set_head_gate((own.defined() ? own.cpu() : at::ones({heads})) *
-                            (at::arange(heads) != i % heads));
+    switch_off(model, i / heads, i % heads);
     losses.view(-1)[i] = loss();
     attention.set_head_gate(own);
     on_progress(static_cast<double>(i + 1) / static_cast<double>(losses.numel()));
@@ -44,6 +45,37 @@ at::Tensor losses_with_each_head_off(const Transformer& model, const std::functi
 }
 
 }  // namespace
+
+at::Tensor probe_tokens(const LanguageModel& model) {
+  constexpr std::int64_t kRowsOfTheTask = 32;
+  constexpr std::int64_t kRandomRows = 4;
+  constexpr std::int64_t kLongestSpan = 32;
+  const Recipe& recipe = model.recipe;
+  if (recipe.data.task == Task::Induction) {
+    const std::shared_ptr<Dataset> data = generated_dataset(recipe, at::kCPU);
+    return data->held_out(at::arange(std::min(kRowsOfTheTask, data->held_out_sequences))).inputs;
+  }
+  const std::int64_t choices = model.tokenizer->size();
+  const std::int64_t span = std::min({kLongestSpan, choices, recipe.model.context / 2});
+  if (recipe.data.is_table() || span == 0) {
+    return {};
+  }
+  const at::Generator fixed = at::make_generator<at::CPUGeneratorImpl>(0);
+  return at::ones({kRandomRows, choices})
+      .multinomial(span, /*replacement=*/false, fixed)
+      .repeat({1, 2});
+}
+
+void switch_off(const Transformer& model, std::int64_t layer, std::int64_t head) {
+  const std::int64_t layers = model->options.attention_modules();
+  const std::int64_t heads = model->options.heads;
+  TORCH_CHECK(layer < layers && head < heads, "the model has no head ", layer, ".", head,
+              ": it has layers 0 to ", layers - 1, " and heads 0 to ", heads - 1);
+  MultiHeadAttentionBase& attention = model->attention(layer);
+  const at::Tensor own = attention.head_gate();
+  attention.set_head_gate((own.defined() ? own.cpu() : at::ones({heads})) *
+                          (at::arange(heads) != head));
+}
 
 std::vector<page::Heads> inspect(const LanguageModel& model, const Batch& example,
                                  const OnProgress& on_progress) {
@@ -74,7 +106,13 @@ std::vector<page::Heads> inspect(const LanguageModel& model, const Batch& exampl
   };
   const auto inputs = labels_of(example.inputs, *model.tokenizer, "▷");
   if (!example.answer.defined()) {
-    return {part(0, model.answer_tokenizer ? "encoder" : "", inputs)};
+    page::Heads heads = part(0, model.answer_tokenizer ? "encoder" : "", inputs);
+    if (const at::Tensor probe = probe_tokens(model); probe.defined()) {
+      const model::HeadScores scores = model::head_scores(transformer, probe);
+      heads.induction = scores.induction;
+      heads.previous_token = scores.previous_token;
+    }
+    return {heads};
   }
   // A query of cross-attention is named by what it is about to write.
   return {part(2, "cross", labels_of(example.targets, model.written(), "◁"), inputs),

@@ -183,7 +183,9 @@ Batch example_for(const LanguageModel& model, const std::string& prompt,
   if (is_task && text.ends_with('>') && recipe.model.causal) {
     text += model.answer(text, std::ssize(text) - 1);
   }
-  const at::Tensor tokens = as_row(model.tokenizer->encode(text));
+  const at::Tensor probe = prompt.empty() ? probe_tokens(model) : at::Tensor();
+  const at::Tensor tokens =
+      probe.defined() ? probe.slice(0, 0, 1) : as_row(model.tokenizer->encode(text));
   TORCH_CHECK(tokens.numel() >= 2,
               "give a --prompt of at least two tokens, so that one can be predicted");
   if (const std::size_t asked = text.find('>'); is_task && asked < text.size() - 1) {

@@ -27,9 +27,17 @@ void write_sample(const LanguageModel& model, SampleRequest request,
                   const std::function<bool(const std::string&)>& on_text);
 
 /// The prompt as a batch of one row on the CPU, with its own next tokens or the model's answer as
-/// the targets. An empty one is a held-out example, if the task or the model's `folder` has any.
+/// the targets. An empty one is a held-out example of a task, or of a table if the model's `folder`
+/// has any. For a text it is a row of `probe_tokens`.
 Batch example_for(const LanguageModel& model, const std::string& prompt,
                   const std::filesystem::path& folder, const Say& say);
+
+/// int64 [B,L] on the CPU, on which heads are scored: held-out sequences of the induction task, and
+/// for other models random tokens that come twice. Undefined if the model cannot take such a row.
+at::Tensor probe_tokens(const LanguageModel& model);
+
+/// Multiplies a head's gate by 0. `layer` counts as `Transformer::attention` does.
+void switch_off(const Transformer& model, std::int64_t layer, std::int64_t head);
 
 /// What each head does with an example of one row, and the loss with each switched off. A decoder
 /// gives three parts: the cross-attention, the encoder and the decoder. Throws if the example has

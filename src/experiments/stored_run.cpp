@@ -6,16 +6,50 @@
 namespace headwise::experiments {
 
 std::filesystem::path run_of(const std::filesystem::path& model) {
-  const bool is_best = !std::filesystem::exists(model / train::kCheckpointFile) &&
-                       io::is_same_file(model, model / ".." / train::kBestFolder);
-  return is_best ? model / ".." : model;
+  if (std::filesystem::exists(model / train::kCheckpointFile)) {
+    return model;
+  }
+  if (io::is_same_file(model, model / ".." / train::kBestFolder)) {
+    return model / "..";
+  }
+  return io::is_same_file(model / "..", model / "../.." / train::kSnapshotsFolder) ? model / "../.."
+                                                                                   : model;
+}
+
+KeptFlags kept_flags(const train::RunFacts& run) {
+  const auto note = run.notes.find(kFlagsNote);
+  return note == run.notes.end() ? KeptFlags() : io::reading("the run's flags", [&] {
+    return io::parse_json(note->second, "the run's flags").get<KeptFlags>();
+  });
+}
+
+void check_still_there(const std::string& flag, const std::vector<std::string>& paths) {
+  for (const std::string& path : paths) {
+    TORCH_CHECK(std::filesystem::is_regular_file(path) || std::filesystem::is_directory(path),
+                "the run read ", path, ", which is no longer there; give its new place with ",
+                flag);
+  }
+}
+
+DataFiles files_to_score(const std::filesystem::path& folder, const DataOptions& data) {
+  DataFiles files;
+  if (data.is_table() && std::filesystem::exists(folder / train::kHeldOutFile)) {
+    files.table = folder / train::kHeldOutFile;
+  } else if (data.task == Task::Text) {
+    KeptFlags flags = kept_flags(train::facts_of_run(folder));
+    files.texts = flags["--text"];
+    files.options.encoding = files.texts.empty() ? "" : c10::Join("", flags["--encoding"]);
+    check_still_there("--text", files.texts);
+  }
+  return files;
 }
 
 bool belongs_to_a_run(const std::filesystem::path& path, const std::filesystem::path& own_folder) {
   static const std::set<std::filesystem::path> kWritten{
       train::kCheckpointFile,  train::kWeightsFile, train::kModelFile,
       train::kMetricsFile,     train::kChartFile,   train::kBestFolder,
-      formats::kTokenizerFile, "sweep.json",        "sweep.svg"};
+      formats::kTokenizerFile, "sweep.json",        "sweep.svg",
+      train::kSnapshotsFolder};
   std::error_code no_folder;
   const bool belongs =
       io::is_same_file(path, own_folder) ||

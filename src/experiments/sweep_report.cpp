@@ -4,7 +4,7 @@
 
 #include "experiments/sweep.h"
 #include "recipe/fields.h"
-#include "train/metrics.h"
+#include "train/curves.h"
 
 namespace headwise::experiments {
 namespace {
@@ -44,12 +44,15 @@ OrderedJson mean_and_spread(const std::vector<double>& values) {
           {"spread", freedom > 0 ? OrderedJson(std::sqrt(squares / freedom)) : OrderedJson()}};
 }
 
-charts::Series mean_curve(const Combination& combination, bool held_out) {
-  std::vector<StepReport> all;
+/// Of the runs that did not diverge.
+charts::Series mean_curve(const Combination& combination, const std::string& figure) {
+  std::vector<train::History> histories;
   for (const Combination::Run& run : combination.runs) {
-    all.insert(all.end(), run.history.begin(), run.history.end());
+    if (!run.history.empty()) {
+      histories.push_back(run.history);
+    }
   }
-  return train::loss_curve(combination.name(), all, held_out, /*most_points=*/100);
+  return {combination.name(), train::mean_points(histories, figure, "step", /*most_points=*/100)};
 }
 
 }  // namespace
@@ -86,15 +89,13 @@ OrderedJson Combination::summary() const {
 
 std::string sweep_chart(const std::vector<Combination>& combinations) {
   const bool held_out = std::ranges::any_of(combinations, [](const Combination& combination) {
-    return mean_curve(combination, /*held_out=*/true).points.size() > 1;
+    return mean_curve(combination, "val_loss").points.size() > 1;
   });
-  const std::size_t seeds = combinations.front().runs.size();
-  charts::LineChart chart{c10::str(held_out ? "Held-out" : "Training", " loss",
-                                   seeds > 1 ? c10::str(", mean of ", seeds, " seeds") : ""),
-                          "step", "loss"};
-  chart.log_y = true;  // runs differ most where the loss is small
+  charts::LineChart chart{held_out ? "Held-out loss" : "Training loss", "step", "loss"};
+  chart.note = train::note_on(combinations.front().runs.size());
+  chart.y_scale = charts::Scale::Log;  // runs differ most where the loss is small
   for (const Combination& combination : combinations) {
-    chart.series.push_back(mean_curve(combination, held_out));
+    chart.series.push_back(mean_curve(combination, held_out ? "val_loss" : "loss"));
   }
   return charts::to_svg(chart);
 }

@@ -56,13 +56,6 @@ Recipe with_architecture(Recipe recipe, TransformerOptions base) {
   return recipe;
 }
 
-Recipe overridden(Recipe recipe, const Settings& settings) {
-  for (const auto& [key, value] : settings) {
-    recipe.set(key, value);
-  }
-  return recipe;
-}
-
 Unseen added_to(const Tokenizer& base, const Tokenizer& tokenizer) {
   Unseen added;
   for (std::int64_t token = base.size(); token < tokenizer.size(); ++token) {
@@ -127,7 +120,7 @@ Recipe TrainingPlan::written_recipe() {
     stored.model.context = std::exchange(stored.data.length, 0);
   }
   const auto asked = [&](const Recipe& recipe) {
-    return recipe::to_json(overridden(recipe, request_.settings));
+    return recipe::to_json(recipe::with_settings(recipe, request_.settings));
   };
   if (is_named && asked(stored) != asked(named)) {
     request_.say("The run goes on with the recipe that it stored");
@@ -136,7 +129,9 @@ Recipe TrainingPlan::written_recipe() {
 }
 
 Recipe TrainingPlan::recipe(const Settings& more) const {
-  Recipe recipe = overridden(overridden(written_, request_.settings), more);
+  Settings all = request_.settings;
+  all.insert(all.end(), more.begin(), more.end());
+  Recipe recipe = recipe::with_settings(written_, all);
   if (!base_) {
     return recipe;
   }
@@ -185,6 +180,7 @@ Training TrainingPlan::prepare(const Recipe& recipe, const std::string& folder) 
                {"backend", std::string(backend_name(backend))},
                {"type", train::type_name(train::type_of(run))}};
   run.notes.merge(Identity(source_.notes()));
+  run.notes.merge(Identity(request_.run.notes));
   os::keep_freed_memory();
   return training;
 }

@@ -2,11 +2,11 @@
 #pragma once
 
 #include "experiments/data_source.h"
+#include "recipe/fields.h"
 
 namespace headwise::experiments {
 
-/// Fields of a recipe, with their values as text.
-using Settings = std::vector<std::pair<std::string, std::string>>;
+using recipe::Settings;
 
 struct TrainingRequest {
   std::string recipe;             // a file, or the name of a shipped one
@@ -14,7 +14,7 @@ struct TrainingRequest {
   Settings settings;
   std::string base;  // a model to start from
   DataFiles data;
-  RunOptions run;  // its directory, whether it resumes, and how often it saves
+  RunOptions run;  // its directory, whether it resumes, how often it saves, and any notes
   at::Device device = at::kCPU;
   Backend backend = Backend::Auto;
   std::optional<at::ScalarType> type;

@@ -53,12 +53,11 @@ at::Tensor alibi_slopes(std::int64_t heads, at::Device device) {
 }
 
 TransformerLayerOptions layer_options(const TransformerOptions& options) {
-  static const std::map<Mlp, Activation> kActivations{{Mlp::Gelu, Activation::Gelu},
-                                                      {Mlp::GeluTanh, Activation::GeluTanh},
-                                                      {Mlp::SquaredRelu, Activation::SquaredRelu},
-                                                      {Mlp::SwiGlu, Activation::SwiGlu},
-                                                      {Mlp::GeGlu, Activation::GeGlu},
-                                                      {Mlp::GeGluTanh, Activation::GeGluTanh}};
+  static const std::map<Mlp, Activation> kActivations{
+      {Mlp::Gelu, Activation::Gelu},          {Mlp::GeluTanh, Activation::GeluTanh},
+      {Mlp::Relu, Activation::Relu},          {Mlp::SquaredRelu, Activation::SquaredRelu},
+      {Mlp::SwiGlu, Activation::SwiGlu},      {Mlp::GeGlu, Activation::GeGlu},
+      {Mlp::GeGluTanh, Activation::GeGluTanh}};
   auto layer = TransformerLayerOptions(options.width, options.heads)
                    .dim_feedforward(0)
                    .dropout(options.dropout)

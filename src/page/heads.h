@@ -21,6 +21,8 @@ struct Heads {
   double loss = 0;
   at::Tensor loss_changes;  // [layers,H], when each head is switched off
   std::string part;         // "encoder", "decoder" or "cross", in a model that has parts
+  at::Tensor induction;     // [layers,H], like the next; in a model that has no parts
+  at::Tensor previous_token;
 
   /// [layers,H]: of a query's weights, in nats, averaged over the queries.
   at::Tensor entropies() const;

@@ -38,6 +38,8 @@ io::Json data_of(const Heads& heads) {
   }
   const std::map<std::string, at::Tensor> figures{{"entropy", heads.entropies()},
                                                   {"distance", heads.mean_distances()},
+                                                  {"induction", heads.induction},
+                                                  {"previousToken", heads.previous_token},
                                                   {"lossChange", heads.loss_changes}};
   for (std::int64_t layer = 0; layer < shown.weights.size(0); ++layer) {
     for (std::int64_t head = 0; head < shown.weights.size(1); ++head) {

@@ -155,6 +155,8 @@ function buildTable() {
     ["Head", "head", 0],
     ["Entropy", "entropy", 2],
     ["Mean distance", "distance", 1],
+    ["Induction", "induction", 2],
+    ["Previous token", "previousToken", 2],
     ["Loss change when off", "lossChange", 4],
   ].filter(([, field]) => field in heads[0]);
   const body = document.querySelector("tbody");

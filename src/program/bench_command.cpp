@@ -85,9 +85,9 @@ std::string bench_chart(const std::vector<AttentionResult>& results, const std::
                          "times as fast as at::scaled_dot_product_attention",
                          {"forward", "forward + backward"}};
   for (const AttentionResult& result : results) {
-    chart.rows.emplace_back(result.problem.name, std::vector<double>());
+    chart.rows.push_back({result.problem.name});
     for (const auto& pass : passes_of(result)) {
-      chart.rows.back().second.push_back(speedup_of(pass.second).value_or(0));
+      chart.rows.back().bars.push_back({speedup_of(pass.second).value_or(0)});
     }
   }
   return charts::to_svg(chart);

@@ -22,7 +22,9 @@ void declare_and_run(CLI::App& parser) {
 }
 
 extern const Command kTrainCommand;
+extern const Command kResumeCommand;
 extern const Command kSweepCommand;
+extern const Command kPlotCommand;
 extern const Command kEvalCommand;
 extern const Command kGenerateCommand;
 extern const Command kExportCommand;

@@ -53,34 +53,31 @@ void print_point(const Point& point) {
   const auto with_spread = [](const bench::Timing& timing) {
     return rounded(timing.median) + " ±" + fixed(100 * timing.spread / timing.median, 0) + "%";
   };
-  const auto time_of = [&](const std::string& form, bool reference) {
-    return std::ranges::find_if(results,
-                                [&](const ContenderResult& result) {
-                                  return result.name.starts_with(form) &&
-                                         result.name.ends_with("reference") == reference;
-                                })
-        ->milliseconds();
-  };
-  const double fused_fast = time_of("fused", /*reference=*/false);
+  std::map<std::string, double> ms;
+  for (const ContenderResult& result : results) {
+    ms[result.key] = result.milliseconds();
+  }
+  const double unit = ms.contains("fused") ? ms["fused"] : results.front().milliseconds();
   const auto ratio = [](double slow, double fast) { return fixed(slow / fast, 2) + "x"; };
+  const bool has_both = ms.contains("fused") && ms.contains("per-head");
+  if (has_both) {
+    std::cout << "Fused is " << ratio(ms["per-head"], unit) << " as fast as per-head.\n\n";
+  }
   Rows rows{{"", "parameters", "output diff", "gradient diff", "forward ms", "backward ms",
              "time ratio", "peak MB"}};
   for (const ContenderResult& result : results) {
     rows.push_back({result.name, std::to_string(result.parameters),
                     scientific(result.output_difference), scientific(result.gradient_difference),
                     with_spread(result.forward), with_spread(result.backward),
-                    ratio(result.milliseconds(), fused_fast), fixed(result.peak_bytes / 1e6, 1)});
+                    ratio(result.milliseconds(), unit), fixed(result.peak_bytes / 1e6, 1)});
   }
   print_table(std::cout, rows);
   std::cout << '\n';
-  if (point.problem.layer) {
-    return;
+  if (has_both && ms.contains("fused-reference") && ms.contains("per-head-reference")) {
+    std::cout << "Fusing gains " << ratio(ms["per-head-reference"], ms["fused-reference"])
+              << " on the reference backend; the fast backend gains "
+              << ratio(ms["fused-reference"], unit) << " when fused.\n";
   }
-  const double fused_reference = time_of("fused", /*reference=*/true);
-  std::cout << "Fusing gains " << ratio(time_of("per-head", true), fused_reference)
-            << " on the reference backend and " << ratio(time_of("per-head", false), fused_fast)
-            << " on the fast one; the fast backend gains " << ratio(fused_reference, fused_fast)
-            << " when fused.\n";
 }
 
 /// A row for each contender, and a column for each heading.
@@ -188,24 +185,42 @@ std::string ComparisonReport::json() const {
 std::string ComparisonReport::svg() const {
   const Point& first = points.front();
   const std::string title = shape_of(first.problem, sweep);
+  const std::string device = "On " + describe(first.problem.device);
+  const std::string of_times = device + "; medians, with the distance between the quartiles";
+  const auto is_faint = [&](const ContenderResult& result) {
+    return first.problem.only.empty() && result.key != "fused" && result.key != "per-head";
+  };
   if (sweep.empty() && losses.empty()) {
-    charts::BarChart chart{title, "milliseconds", {"forward", "backward"}};
+    charts::BarChart chart{title, "milliseconds", {"forward", "backward"}, {}, of_times};
     for (const ContenderResult& result : first.results) {
-      chart.rows.push_back({result.name, {result.forward.median, result.backward.median}});
+      chart.rows.push_back({result.name,
+                            {{result.forward.median, result.forward.spread},
+                             {result.backward.median, result.backward.spread}},
+                            is_faint(result)});
     }
+    std::ranges::stable_sort(chart.rows, {}, &charts::BarChart::Row::is_faint);
     return charts::to_svg(chart);
   }
+  using enum charts::Scale;
   charts::LineChart chart =
-      sweep.empty() ? charts::LineChart{title, "step", "loss"}
-                    : charts::LineChart{title, sweep, "forward + backward, ms", {}, true, true};
+      sweep.empty()
+          ? charts::LineChart{title, "step", "loss", {}, Linear, Linear, device}
+          : charts::LineChart{title, sweep, "forward + backward, ms", {}, Doubling, Log, of_times};
   for (std::size_t i = 0; i < first.results.size(); ++i) {
-    charts::Series& series = chart.series.emplace_back(charts::Series{first.results[i].name});
-    for (std::size_t j = 0; j < (sweep.empty() ? losses[i].size() : points.size()); ++j) {
-      sweep.empty() ? series.points.emplace_back(j + 1, losses[i][j])
-                    : series.points.emplace_back(swept_size(sweep, points[j]),
-                                                 points[j].results[i].milliseconds());
+    charts::Series series{first.results[i].name, {}, is_faint(first.results[i])};
+    for (std::size_t step = 0; sweep.empty() && step < losses[i].size(); ++step) {
+      series.points.push_back({static_cast<double>(step + 1), losses[i][step]});
     }
+    for (std::size_t j = 0; !sweep.empty() && j < points.size(); ++j) {
+      const ContenderResult& result = points[j].results[i];
+      const double time = result.milliseconds();
+      const double spread = result.forward.spread + result.backward.spread;
+      series.points.push_back(
+          {static_cast<double>(swept_size(sweep, points[j])), time, time - spread, time + spread});
+    }
+    chart.series.push_back(series);
   }
+  std::ranges::stable_sort(chart.series, {}, &charts::Series::is_faint);
   return charts::to_svg(chart);
 }
 
@@ -223,6 +238,10 @@ class CompareCommand {
         .add_option("--sweep", report_.sweep,
                     "Doubles the heads up to --heads or 32, or the length up to --length or 512")
         ->check(CLI::IsMember({"heads", "length"}));
+    parser.add_option("--only", problem_.only, "The contenders, between commas; by default, all")
+        ->delimiter(',')
+        ->check(CLI::IsMember(
+            std::vector<std::string>(bench::kContenderKeys.begin(), bench::kContenderKeys.end())));
     add_count(parser, "--train", steps_, "Also trains each contender for N steps")
         ->excludes("--sweep");
     CLI::Option* layer =

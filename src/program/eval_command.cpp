@@ -1,6 +1,7 @@
 #include <cmath>
 #include <iostream>
 
+#include "experiments/prompts.h"
 #include "io/json.h"
 #include "program/commands.h"
 #include "program/flags.h"
@@ -16,15 +17,30 @@ class EvalCommand {
   void declare(CLI::App& parser) {
     model_.declare(parser);
     add_data_flags(parser, files_);
-    add_count(parser, "--length", length_, "Tokens in a window; by default, as in training")
-        ->needs("--text");
+    add_count(parser, "--length", length_,
+              "Tokens in a window, or a task's length; by default, as in training");
+    parser
+        .add_option("--ablate", ablated_,
+                    "Switches these heads off, each as its layer and head from 0")
+        ->type_name("L.H,...")
+        ->delimiter(',')
+        ->allow_extra_args(false);
     parser.add_flag("--json", json_, "Prints JSON");
   }
 
   void run() {
     const experiments::DataSource source(files_, model_.directory,
                                          say_on(json_ ? std::cerr : std::cout));
-    const LanguageModel model = model_.open();
+    LanguageModel model = model_.open();
+    for (const std::string& name : ablated_) {
+      const std::size_t dot = name.find('.');
+      TORCH_CHECK(dot != std::string::npos,
+                  "--ablate takes heads such as 0.1, which is head 1 of layer 0, but got '", name,
+                  "'");
+      experiments::switch_off(model.transformer,
+                              count_in("a layer in --ablate", name.substr(0, dot), 0),
+                              count_in("a head in --ablate", name.substr(dot + 1), 0));
+    }
     const auto [all, held_out, unseen] = source.to_score(model, length_);
     const ScoringOptions options{.on_progress = occasional_progress("scored")};
     unseen_ = unseen;
@@ -82,6 +98,7 @@ class EvalCommand {
   ModelFlags model_;
   experiments::DataFiles files_;
   std::int64_t length_ = 0;
+  std::vector<std::string> ablated_;
   bool json_ = false;
   Unseen unseen_;
   std::optional<Evaluation> held_out_;  // if the data is that of training
@@ -90,7 +107,8 @@ class EvalCommand {
 }  // namespace
 
 const Command kEvalCommand{declare_and_run<EvalCommand>, "eval",
-                           "Scores a model on a whole text or table",
+                           "Scores a model on its held-out data, or on a whole text or table",
+                           "  headwise eval runs/book --length 512 --ablate 0.1,1.3\n"
                            "  headwise eval runs/book --text other-book.txt --json"};
 
 }  // namespace headwise::program

@@ -19,17 +19,13 @@ namespace {
 
 /// CLI11's own reader would take 010 for an octal number. `rule` completes "must be ...".
 template <class Number>
-CLI::Option* add_decimal(CLI::App& parser, const std::string& name, Number& value,
-                         const std::string& help, Number least, Number most,
-                         const std::string& rule) {
-  const auto set = [=, &value](const std::string& text) {
-    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-    TORCH_CHECK(error == std::errc() && *end == '\0' && value >= least && value <= most, name,
-                " must be ", rule, ", but is '", text, "'");
-  };
-  return parser.add_option_function<std::string>(name, set, help)
-      ->type_name(std::is_integral_v<Number> ? "N" : "X")
-      ->default_str(value >= least ? c10::str(value) : "");
+Number decimal_in(const std::string& what, const std::string& text, Number least, Number most,
+                  const std::string& rule) {
+  Number value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  TORCH_CHECK(error == std::errc() && *end == '\0' && value >= least && value <= most, what,
+              " must be ", rule, ", but is '", text, "'");
+  return value;
 }
 
 }  // namespace
@@ -121,15 +117,29 @@ CLI::Option* add_switch(CLI::App& parser, const std::string& name, std::optional
   return parser.add_flag_function(c10::str("--", name, ",!--no-", name), set, help);
 }
 
+std::int64_t count_in(const std::string& what, const std::string& text, std::int64_t least,
+                      std::int64_t most) {
+  return decimal_in(what, text, least, most, c10::str("a whole number from ", least, " to ", most));
+}
+
 CLI::Option* add_count(CLI::App& parser, const std::string& name, std::int64_t& value,
                        const std::string& help, std::int64_t least, std::int64_t most) {
-  return add_decimal(parser, name, value, help, least, most,
-                     c10::str("a whole number from ", least, " to ", most));
+  const auto set = [=, &value](const std::string& text) {
+    value = count_in(name, text, least, most);
+  };
+  return parser.add_option_function<std::string>(name, set, help)
+      ->type_name("N")
+      ->default_str(value >= least ? c10::str(value) : "");
 }
 
 CLI::Option* add_amount(CLI::App& parser, const std::string& name, double& value,
                         const std::string& help) {
-  return add_decimal(parser, name, value, help, 0.0, DBL_MAX, "a number, 0 or more");
+  const auto set = [=, &value](const std::string& text) {
+    value = decimal_in(name, text, 0.0, DBL_MAX, "a number, 0 or more");
+  };
+  return parser.add_option_function<std::string>(name, set, help)
+      ->type_name("X")
+      ->default_str(value >= 0 ? c10::str(value) : "");
 }
 
 void check_output(const std::filesystem::path& path, const std::string& format,

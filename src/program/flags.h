@@ -46,6 +46,10 @@ CLI::Option* add_type(CLI::App& parser, std::string& name, const std::string& he
 CLI::Option* add_switch(CLI::App& parser, const std::string& name, std::optional<bool>& value,
                         const std::string& help);
 
+/// Throws, naming `what`, unless `text` is a decimal whole number in that range.
+std::int64_t count_in(const std::string& what, const std::string& text, std::int64_t least = 1,
+                      std::int64_t most = INT32_MAX);
+
 /// A flag for a decimal whole number from `least` up. A default in that range is shown.
 CLI::Option* add_count(CLI::App& parser, const std::string& name, std::int64_t& value,
                        const std::string& help, std::int64_t least = 1,

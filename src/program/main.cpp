@@ -36,9 +36,9 @@ int run(int argc, char** argv) {
   app.set_version_flag("--version", "headwise " HEADWISE_VERSION);
   app.footer("Example:\n  headwise train reverse --out runs/reverse");
   app.require_subcommand(1);
-  for (const Command& command :
-       {kTrainCommand, kSweepCommand, kEvalCommand, kGenerateCommand, kInspectCommand,
-        kExportCommand, kAttendCommand, kCompareCommand, kBenchCommand, kTuneCommand}) {
+  for (const Command& command : {kTrainCommand, kResumeCommand, kSweepCommand, kPlotCommand,
+                                 kEvalCommand, kGenerateCommand, kInspectCommand, kExportCommand,
+                                 kAttendCommand, kCompareCommand, kBenchCommand, kTuneCommand}) {
     CLI::App* parser = app.add_subcommand(command.name, command.summary);
     command.attach(*parser->footer(std::string("Examples:\n") + command.examples));
   }

@@ -13,13 +13,6 @@ namespace {
 
 constexpr std::size_t kLabelCharacters = 10;
 
-/// A token as it can be shown, with its blanks visible.
-std::u32string label_of(const std::string& token) {
-  std::u32string label = text::from_utf8(printable(token.empty() ? "…" : token), "a token");
-  std::ranges::replace(label, U' ', U'·');
-  return label.substr(0, kLabelCharacters);
-}
-
 const char* shade_of(float weight) {
   constexpr std::array kShades{"  ", "░░", "▒▒", "▓▓", "██"};
   constexpr std::array kThresholds{0.05F, 0.2F, 0.4F, 0.7F};
@@ -75,6 +68,12 @@ void print_matrices(const std::vector<at::Tensor>& sides, const std::string& pla
 }
 
 }  // namespace
+
+std::u32string label_of(const std::string& token) {
+  std::u32string label = text::from_utf8(printable(token.empty() ? "…" : token), "a token");
+  std::ranges::replace(label, U' ', U'·');
+  return label.substr(0, kLabelCharacters);
+}
 
 void print_heat_map(const at::Tensor& weights, const std::vector<std::string>& queries,
                     const std::vector<std::string>& keys) {

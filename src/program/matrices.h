@@ -29,4 +29,7 @@ void print_steps(const experiments::AttentionSteps& steps, const experiments::At
 /// What is not finite is "Infinity", "-Infinity" or "NaN".
 io::Json nested_lists(const at::Tensor& values);
 
+/// A token as it can be shown, with its blanks visible.
+std::u32string label_of(const std::string& token);
+
 }  // namespace headwise::program

@@ -48,13 +48,16 @@ class TrainCommand {
     const auto initial = experiments::attention_matrices(training.model.transformer);
     os::catch_stop_signals();
     Trainer trainer(training.objective, training.model.recipe.train, training.run);
-    train_with_progress(trainer, training, "Add --resume to continue.");
+    train_with_progress(trainer, training, "Use headwise resume, or add --resume, to continue.");
     if (rank == 0 && !trainer.history().empty()) {
       print_summary(training, trainer.history().back(), initial);
     }
     std::cout << "\nThe model, metrics.jsonl and loss.svg are in " << printable(flags_.directory())
               << '\n';
   }
+
+ protected:
+  TrainingFlags& flags() { return flags_; }
 
  private:
   /// Only an error is still shown, since it may be this rank's alone.
@@ -75,6 +78,16 @@ class TrainCommand {
   TrainingFlags flags_;
 };
 
+class ResumeCommand : TrainCommand {
+ public:
+  void declare(CLI::App& parser) { flags().declare_to_resume(parser); }
+
+  void run() {
+    flags().recall();
+    TrainCommand::run();
+  }
+};
+
 }  // namespace
 
 const Command kTrainCommand{
@@ -82,5 +95,10 @@ const Command kTrainCommand{
     "  headwise train reverse --out runs/reverse\n"
     "  headwise train pairs --data dates.csv --out runs/dates\n"
     "  headwise train char-fast --text book.txt --out runs/book --set layers=3"};
+
+const Command kResumeCommand{
+    declare_and_run<ResumeCommand>, "resume",
+    "Continues a run, with the recipe, data and flags that it had",
+    "  headwise resume runs/book\n  headwise resume runs/book --steps 1000"};
 
 }  // namespace headwise::program

@@ -2,8 +2,10 @@
 
 #include <iostream>
 
+#include "experiments/stored_run.h"
 #include "os/process.h"
 #include "program/commands.h"
+#include "program/kept_flags.h"
 #include "program/progress.h"
 #include "train/ranks/launch.h"
 
@@ -24,12 +26,26 @@ CLI::Option* add_settings(CLI::App& parser, const std::string& name,
 void TrainingFlags::declare(CLI::App& parser, const std::string& help_for_out) {
   parser.add_option("recipe", request_.recipe,
                     "A JSON file, or the name of one in models/; --init and --resume need none");
+  parser.add_option("--out", directory_, help_for_out)->type_name("DIR")->required();
+  parser.add_flag("--resume", request_.run.resume, "Continues the run in DIR, if there is one");
+  declare_shared(parser);
+}
+
+void TrainingFlags::declare_to_resume(CLI::App& parser) {
+  parser.add_option("run", directory_, "A directory from train")->required();
+  request_.run.resume = true;
+  declare_shared(parser);
+}
+
+void TrainingFlags::recall() { recall_flags(*parser_, directory_); }
+
+void TrainingFlags::declare_shared(CLI::App& parser) {
+  parser_ = &parser;
   parser
       .add_option("--init", request_.base,
                   "Starts from this model, trained here or from Hugging Face")
       ->type_name("DIR");
   add_data_flags(parser, request_.data);
-  parser.add_option("--out", directory_, help_for_out)->type_name("DIR")->required();
   add_settings(parser, "--set", request_.settings, "Overrides any field of the recipe")
       ->type_name("KEY=VALUE");
   for (const std::string field : {"steps", "seed", "attention"}) {
@@ -39,9 +55,10 @@ void TrainingFlags::declare(CLI::App& parser, const std::string& help_for_out) {
     parser.add_option_function<std::string>("--" + field, set, "Short for --set " + field + "=...")
         ->type_name(field == "attention" ? "fused|per-head" : "N");
   }
-  parser.add_flag("--resume", request_.run.resume, "Continues the run in DIR, if there is one");
   add_count(parser, "--save-every", request_.run.save_every,
             "Steps between checkpoints; 0 for none", 0);
+  add_count(parser, "--snapshot-every", request_.run.snapshot_every,
+            "Steps between copies of the model in snapshots/; 0 for none", 0);
   machine_.declare(parser);
   add_backend(parser, request_.backend);
   parser
@@ -59,6 +76,7 @@ experiments::TrainingRequest TrainingFlags::request() const {
   request.shipped =
       read_symlink(os::own_program()).parent_path().parent_path() / "share/headwise/models";
   request.run.directory = directory_;
+  request.run.notes[experiments::kFlagsNote] = flags_to_keep(*parser_);
   request.device = machine_.apply();
   request.type = type_ == "auto" ? std::nullopt : std::optional(train::kTypes.at(type_));
   request.say = say_on(std::cout);

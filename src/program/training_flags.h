@@ -1,4 +1,4 @@
-// What `train` and `sweep` share of their flags.
+// What `train`, `resume` and `sweep` share of their flags.
 #pragma once
 
 #include "experiments/training.h"
@@ -9,10 +9,18 @@ namespace headwise::program {
 class TrainingFlags {
  public:
   void declare(CLI::App& parser, const std::string& help_for_out);
+  /// With a run's directory in place of the recipe and `--out`.
+  void declare_to_resume(CLI::App& parser);
+  /// Takes each flag that was not given from the run in that directory.
+  void recall();
+
   experiments::TrainingRequest request() const;
   const std::string& directory() const { return directory_; }
 
  private:
+  void declare_shared(CLI::App& parser);
+
+  CLI::App* parser_ = nullptr;
   experiments::TrainingRequest request_;
   std::string directory_;
   std::string type_ = "auto";

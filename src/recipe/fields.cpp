@@ -52,7 +52,8 @@ bool read_value(const Json& value, bool& into) {
 class Fields {
  public:
   explicit Fields(Recipe& recipe) {
-    add("task", recipe.data.task, {"text", "reverse", "sort", "recall", "pairs", "labels"});
+    add("task", recipe.data.task,
+        {"text", "reverse", "sort", "recall", "induction", "pairs", "labels"});
     add("held_out", recipe.data.held_out);
     add("length", recipe.data.length);
     add("symbols", recipe.data.symbols);
@@ -127,7 +128,7 @@ class Fields {
     add("mlp_width", model.mlp_width);
     add("window", model.window);
     add("causal", model.causal);
-    add("positions", model.positions, {"learned", "sinusoidal", "rotary", "alibi"});
+    add("positions", model.positions, {"learned", "sinusoidal", "rotary", "alibi", "none"});
     add("rotary_pairing", model.rotary_pairing, {"adjacent", "split-halves"});
     add("rotary_base", model.rotary_base);
     add("rotary_width", model.rotary_width);
@@ -138,7 +139,7 @@ class Fields {
     add("norm_epsilon", model.norm_epsilon);
     add("norm", model.norm, {"layer", "rms"});
     add("mlp", model.mlp,
-        {"gelu", "gelu-tanh", "squared-relu", "swiglu", "geglu", "geglu-tanh", "none"});
+        {"gelu", "gelu-tanh", "relu", "squared-relu", "swiglu", "geglu", "geglu-tanh", "none"});
     add("attention", model.attention, {"fused", "per-head"});
     add("scaled", model.scaled);
     add("qk_norm", model.qk_norm);

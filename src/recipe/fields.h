@@ -13,6 +13,12 @@ io::Json to_json(Recipe recipe);
 /// A field that the JSON leaves out keeps its value in `recipe`.
 Recipe from_json(const io::Json& json, const std::string& source, Recipe recipe = {});
 
+/// Fields of a recipe, with their values as text.
+using Settings = std::vector<std::pair<std::string, std::string>>;
+
+/// Any other field that the settings leave with no effect goes back to its default.
+Recipe with_settings(Recipe recipe, const Settings& settings);
+
 /// The own name of the field that `Recipe::set` takes `key` for. Throws as that does.
 std::string field_name(const std::string& key);
 

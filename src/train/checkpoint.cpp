@@ -85,7 +85,9 @@ RunDirectory::RunDirectory(const std::filesystem::path& path, bool resume,
               " already holds a model, and no ", kCheckpointFile,
               " to resume it from; choose another directory");
   std::vector<std::string> written_later = exported_files;
-  written_later.emplace_back(kChartFile);
+  if (!holds(kMetricsFile)) {  // the chart is drawn from those, even before the first checkpoint
+    written_later.emplace_back(kChartFile);
+  }
   for (const std::string& name : written_later) {
     TORCH_CHECK(holds(kCheckpointFile) || !holds(name), path.string(), " already has a ", name,
                 " that no run wrote; move it, or choose another directory");

@@ -21,6 +21,7 @@ constexpr const char* kMetricsFile = "metrics.jsonl";
 constexpr const char* kChartFile = "loss.svg";
 constexpr const char* kHeldOutFile = "held_out.jsonl";
 constexpr const char* kBestFolder = "best";
+constexpr const char* kSnapshotsFolder = "snapshots";
 constexpr const char* kBestRecord = "best.json";
 
 /// A key of a run's identity that only some who resume it can know.

@@ -4,6 +4,7 @@
 #include <fcntl.h>
 
 #include <fstream>
+#include <iomanip>
 #include <regex>
 
 #include "headwise/io/safetensors.h"
@@ -20,6 +21,10 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::uint64_t kLargestRecord = 1 << 16;
+
+std::string snapshot_name(std::int64_t step) {
+  return c10::str("step-", std::setfill('0'), std::setw(6), step);
+}
 
 /// Without any gates, which are the caller's to set and are not in a checkpoint.
 StateDict exported_weights(const fs::path& directory) {
@@ -98,6 +103,34 @@ void check_not_edited(const fs::path& run, const Objective& objective) {
     }
     require(is_the_runs, kWeightsFile);
   }
+}
+
+void check_no_later_snapshots(const fs::path& run, std::int64_t step) {
+  const fs::path folder = run / kSnapshotsFolder;
+  if (!fs::exists(folder)) {
+    return;
+  }
+  const auto in_order = [](const std::string& name) { return std::pair{name.size(), name}; };
+  for (const fs::path& path : fs::directory_iterator(folder)) {
+    const std::string name = path.filename();
+    TORCH_CHECK(!name.starts_with("step-") || in_order(name) <= in_order(snapshot_name(step)),
+                path.string(), " is not a snapshot of this run, which has done ", step,
+                " steps; move it away");
+  }
+}
+
+void keep_snapshot(const fs::path& run, const Objective& objective, std::int64_t step) {
+  const fs::path folder = run / kSnapshotsFolder / snapshot_name(step);
+  if (fs::exists(folder)) {
+    return;
+  }
+  const fs::path unfinished = run / c10::str("snapshot", io::kUnfinished);
+  fs::create_directory(unfinished);
+  objective.export_model(unfinished);
+  fs::remove(unfinished /
+             kHeldOutFile);  // a model's folder is passed on, and the rows are the run's
+  fs::create_directory(folder.parent_path());
+  fs::rename(unfinished, folder);
 }
 
 BestModel::BestModel(const RunOptions& run, bool resumes)

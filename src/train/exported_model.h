@@ -14,6 +14,12 @@ void export_tensors(const torch::nn::Module& model, const std::filesystem::path&
 /// one before it, which a kill can leave.
 void check_not_edited(const std::filesystem::path& run, const Objective& objective);
 
+/// Throws if the run's folder of snapshots has anything that could be from after `step`. A
+/// checkpoint comes before each snapshot, so the run did not write that.
+void check_no_later_snapshots(const std::filesystem::path& run, std::int64_t step);
+/// Exports the model as the snapshot of that step, whole or not at all, unless that is there.
+void keep_snapshot(const std::filesystem::path& run, const Objective& objective, std::int64_t step);
+
 /// The folder `best` of a run: the model with the best held-out figure so far, and `best.json` with
 /// its step and that figure.
 class BestModel {

@@ -9,14 +9,25 @@
 namespace headwise::train {
 namespace {
 
-std::string line_of(const StepReport& report) {
+constexpr std::array kOptionalFigures{std::pair{"learning_rate", &StepReport::learning_rate},
+                                      std::pair{"grad_norm", &StepReport::grad_norm},
+                                      std::pair{"accuracy", &StepReport::accuracy}};
+
+nlohmann::ordered_json json_of(const StepReport& report) {
   nlohmann::ordered_json line{
       {"step", report.step}, {"loss", report.loss}, {"seconds", report.seconds}};
+  for (const auto& [key, field] : kOptionalFigures) {
+    if (const std::optional<double>& figure = report.*field) {
+      line[key] = *figure;
+    }
+  }
   if (report.evaluation) {
     line.update(as_json(*report.evaluation));
   }
-  return line.dump() + '\n';
+  return line;
 }
+
+std::string line_of(const StepReport& report) { return json_of(report).dump() + '\n'; }
 
 std::optional<StepReport> report_in(const std::string& line) {
   const io::Json json = io::Json::parse(line, nullptr, /*allow_exceptions=*/false);
@@ -31,6 +42,9 @@ std::optional<StepReport> report_in(const std::string& line) {
     return std::nullopt;
   }
   StepReport report{json["step"].get<std::int64_t>(), *loss, *seconds};
+  for (const auto& [key, field] : kOptionalFigures) {
+    report.*field = json.contains(key) ? std::optional(number(key).value_or(NAN)) : std::nullopt;
+  }
   if (number("val_loss")) {
     report.evaluation = evaluation_in(json);
   }
@@ -88,6 +102,31 @@ std::vector<StepReport> read_metrics(const std::filesystem::path& path) {
   return reports;
 }
 
+std::optional<double> figure_of(const StepReport& report, const std::string& key) {
+  if (key == "step" || key == "loss" || key == "seconds") {  // with no JSON, for a long run's chart
+    return key == "step" ? static_cast<double>(report.step)
+                         : (key == "loss" ? report.loss : report.seconds);
+  }
+  if (key.starts_with(kHeldOut) && !report.evaluation) {
+    return std::nullopt;
+  }
+  const nlohmann::ordered_json line = json_of(report);
+  return line.contains(key) ? std::optional(line[key].get<double>()) : std::nullopt;
+}
+
+std::set<std::string> names_of_figures(const std::vector<StepReport>& history) {
+  std::set<std::string> names;
+  for (const StepReport& report : history) {
+    const auto line = report.evaluation || &report == &history.back()
+                          ? json_of(report)
+                          : nlohmann::ordered_json::object();
+    for (const auto& item : line.items()) {
+      names.insert(item.key());
+    }
+  }
+  return names;
+}
+
 Metrics::Metrics(const std::filesystem::path& path, std::int64_t last_step)
     : path_(path), history_(read_metrics(path)) {
   std::erase_if(history_, [&](const StepReport& report) { return report.step > last_step; });
@@ -121,32 +160,6 @@ std::string Metrics::lines() const {
 void Metrics::rewrite() {
   io::write_atomically(path_, lines());
   file_ = std::make_unique<io::File>(path_, O_WRONLY | O_APPEND);
-}
-
-charts::Series loss_curve(const std::string& name, const std::vector<StepReport>& reports,
-                          bool held_out, std::int64_t most_points) {
-  const std::int64_t last = reports.empty() ? 0 : reports.back().step;
-  const std::int64_t stretch = held_out ? 1 : last / most_points + 1;  // steps in one point
-  std::map<std::int64_t, std::pair<double, double>> sums_and_counts;
-  for (const StepReport& report : reports) {
-    if (!held_out || report.evaluation) {
-      auto& [sum, count] =
-          sums_and_counts[std::min(last, (report.step + stretch - 1) / stretch * stretch)];
-      sum += held_out && report.evaluation ? report.evaluation->loss : report.loss;
-      ++count;
-    }
-  }
-  charts::Series curve{name};
-  for (const auto& [step, total] : sums_and_counts) {
-    curve.points.emplace_back(step, total.first / total.second);
-  }
-  return curve;
-}
-
-std::string Metrics::chart() const {
-  const std::vector curves{loss_curve("training", history_, false, 500),
-                           loss_curve("held out", history_, true, 500)};
-  return charts::to_svg(charts::LineChart{"Loss", "step", "loss", curves});
 }
 
 }  // namespace headwise::train

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "charts/chart.h"
+#include <set>
+
 #include "headwise/train/trainer.h"
 #include "io/files.h"
 #include "io/json.h"
@@ -17,9 +18,10 @@ Evaluation evaluation_in(const io::Json& json);
 /// The whole lines of a `metrics.jsonl`, if there is one. Throws if it is another tool's.
 std::vector<StepReport> read_metrics(const std::filesystem::path& path);
 
-/// The mean held-out or training loss at each step, over `reports` of one run or of several.
-charts::Series loss_curve(const std::string& name, const std::vector<StepReport>& reports,
-                          bool held_out, std::int64_t most_points);
+/// What the report's line has under that key.
+std::optional<double> figure_of(const StepReport& report, const std::string& key);
+/// The keys of the last line, and of those with an evaluation.
+std::set<std::string> names_of_figures(const std::vector<StepReport>& history);
 
 /// `metrics.jsonl`: one line for each step, once and in order.
 class Metrics {
@@ -36,8 +38,6 @@ class Metrics {
 
   const std::vector<StepReport>& history() const { return history_; }
   std::string lines() const;
-  /// The loss curves as SVG.
-  std::string chart() const;
 
  private:
   void rewrite();

@@ -2,6 +2,7 @@
 #include <ATen/ATen.h>
 
 #include "headwise/train/language_model.h"
+#include "model/head_scores.h"
 #include "nn/evaluation_mode.h"
 #include "ops/layers/tokens.h"
 #include "recipe/fields.h"
@@ -21,17 +22,41 @@ at::Tensor summed_loss(const at::Tensor& logits, const Batch& batch) {
   return ops::summed_cross_entropy(logits, batch.targets, Batch::kNoTarget);
 }
 
-/// The summed loss, the number of targets, and the number of rows that are exactly right. If each
-/// token is the likeliest after the right ones, greedy decoding writes just that answer.
-at::Tensor totals_of(const at::Tensor& logits, const Batch& batch) {
-  const at::Tensor is_scored = batch.targets != Batch::kNoTarget;
-  const at::Tensor right = ((logits.argmax(-1) == batch.targets) | ~is_scored).all(1);
-  return at::stack({summed_loss(logits, batch).to(at::kDouble), is_scored.sum(at::kDouble),
-                    (batch.is_whole.defined() ? right & batch.is_whole : right).sum(at::kDouble)});
+/// [B]. If each token is the likeliest after the right ones, greedy decoding writes just that
+/// answer.
+at::Tensor is_exactly_right(const at::Tensor& logits, const Batch& batch) {
+  const at::Tensor right =
+      ((logits.argmax(-1) == batch.targets) | (batch.targets == Batch::kNoTarget)).all(1);
+  return batch.is_whole.defined() ? right & batch.is_whole : right;
 }
 
-at::Tensor sum_over_parts(const Transformer& model, const Batch& batch,
-                          decltype(totals_of) figure) {
+/// The summed loss, the number of targets, and the number of rows that are exactly right.
+at::Tensor totals_of(const at::Tensor& logits, const Batch& batch) {
+  return at::stack({summed_loss(logits, batch).to(at::kDouble),
+                    (batch.targets != Batch::kNoTarget).sum(at::kDouble),
+                    is_exactly_right(logits, batch).sum(at::kDouble)});
+}
+
+/// Of the rows that have a target: how many are exactly right, and how many there are.
+at::Tensor answers_in(const at::Tensor& logits, const Batch& batch) {
+  const at::Tensor counts = (batch.targets != Batch::kNoTarget).any(1);
+  return at::stack({counts & is_exactly_right(logits.detach(), batch), counts}).sum(1);
+}
+
+/// The highest score of any head, on some held-out sequences.
+std::map<std::string, double> best_head_scores(const Transformer& transformer,
+                                               const Dataset& data) {
+  constexpr std::int64_t kRows = 32;
+  const at::Tensor rows =
+      at::arange(std::min(kRows, data.held_out_sequences), transformer->device());
+  const model::HeadScores scores = model::head_scores(transformer, data.held_out(rows).inputs);
+  return {{"induction", scores.induction.max().item<double>()},
+          {"previous_token", scores.previous_token.max().item<double>()}};
+}
+
+using Figure = std::function<at::Tensor(const at::Tensor& logits, const Batch&)>;
+
+at::Tensor sum_over_parts(const Transformer& model, const Batch& batch, const Figure& figure) {
   at::Tensor sum;
   for (const Batch& part : batch.in_parts()) {
     const at::Tensor term = figure(model->forward(part.inputs, part.key_mask, part.answer), part);
@@ -41,15 +66,22 @@ at::Tensor sum_over_parts(const Transformer& model, const Batch& batch,
 }
 
 /// This rank's loss, such that the ranks' mean is that of the whole batch for each of its
-/// `targets`.
+/// `targets`. It adds its share to any `answers`.
 at::Tensor loss_of_share(const Transformer& model, const Batch& batch, const at::Tensor& targets,
-                         const ProcessGroup& group, std::int64_t number) {
+                         const at::Tensor& answers, const ProcessGroup& group,
+                         std::int64_t number) {
   const Batch share = batch.each([&](const at::Tensor& x) { return group.share_of(x); });
   if (share.inputs.numel() == 0) {
     return at::zeros({}, targets.device());
   }
-  const at::Tensor loss = group.with_own_seed(
-      number, targets.device(), [&] { return sum_over_parts(model, share, summed_loss); });
+  const auto figure = [&](const at::Tensor& logits, const Batch& part) {
+    if (answers.defined()) {
+      answers.add_(answers_in(logits, part));
+    }
+    return summed_loss(logits, part);
+  };
+  const at::Tensor loss = group.with_own_seed(number, targets.device(),
+                                              [&] { return sum_over_parts(model, share, figure); });
   return (group.count() > 1 ? loss * group.count() : loss) / targets.clamp_min(1);
 }
 
@@ -101,6 +133,7 @@ Objective language_objective(const LanguageModel& model, const std::shared_ptr<D
   const ProcessGroup group;
   const auto targets =  // in the last batch
       std::make_shared<at::Tensor>(at::ones({}, model.transformer->device()));
+  const at::Tensor answers = data->has_answers ? targets->new_zeros({2}) : at::Tensor();
   Objective objective{.model = model.transformer.ptr(),
                       .shares_batches = true,
                       .hidden_matrices = model.transformer->hidden_matrices(),
@@ -111,11 +144,20 @@ Objective language_objective(const LanguageModel& model, const std::shared_ptr<D
   objective.loss = [=](std::int64_t number) {
     const Batch batch = data->draw(options.batch, number % options.accumulation);
     *targets = (batch.targets != Batch::kNoTarget).sum();
-    return loss_of_share(model.transformer, batch, *targets, group, number);
+    return loss_of_share(model.transformer, batch, *targets,
+                         answers.defined() ? answers.zero_() : answers, group, number);
   };
   objective.targets = [=](std::int64_t /*number*/) { return *targets; };
+  if (answers.defined()) {
+    objective.answers = [=](std::int64_t /*number*/) { return answers; };
+  }
   objective.evaluate = [=](bool whole) {
-    return score(model, *data, {whole ? INT64_MAX : options.eval_sequences, on_scoring, group});
+    Evaluation evaluation =
+        score(model, *data, {whole ? INT64_MAX : options.eval_sequences, on_scoring, group});
+    if (model.recipe.data.task == Task::Induction) {
+      evaluation.metrics = best_head_scores(model.transformer, *data);
+    }
+    return evaluation;
   };
   objective.identity.merge(recipe::fields_of(model.recipe, "data."));
   objective.identity.merge(Identity(data->identity));

@@ -165,6 +165,7 @@ Optimizer::Optimizer(const torch::nn::Module& model, const std::vector<at::Tenso
   std::ranges::stable_sort(slots_, {}, &Slot::matrix);
   make_state();
   TORCH_CHECK(!state().empty(), "headwise::Trainer: the model has no parameter to train");
+  gradient_norm_ = at::zeros({}, slots_.front().parameter.options().dtype(at::kFloat));
   assign_groups(groups);
   set_schedule(1);
 }
@@ -239,14 +240,16 @@ void Optimizer::step(const at::Tensor& skipped) {
   };
 
   at::Tensor clipping;
-  if (options_.clip > 0) {
-    TORCH_CHECK(!parts.empty(), "headwise::Trainer: the loss does not depend on the model");
+  TORCH_CHECK(!parts.empty() || options_.clip == 0,
+              "headwise::Trainer: the loss does not depend on the model");
+  if (!parts.empty()) {
     std::vector<at::Tensor> norms(parts.size());
     for_each_part([&](std::int64_t part) {
       norms[part] = at::stack(at::_foreach_norm(gradients_of(parts[part])));
     });
     const at::Tensor norm = (parts.size() == 1 ? norms[0] : at::cat(norms)).norm();
-    clipping = (options_.clip / (norm + 1e-6)).clamp_max(1);
+    gradient_norm_.copy_(norm);
+    clipping = options_.clip > 0 ? (options_.clip / (norm + 1e-6)).clamp_max(1) : clipping;
   }
   for_each_part([&](std::int64_t part) {
     if (clipping.defined()) {

@@ -23,6 +23,8 @@ class Optimizer {
   /// parameter or state changes.
   void step(const at::Tensor& skipped = {});
 
+  /// That of the last step, before clipping. It is a float32 scalar, which each step overwrites.
+  const at::Tensor& gradient_norm() const { return gradient_norm_; }
   /// A tied weight's comes once.
   std::vector<at::Tensor> gradients() const;
 
@@ -70,6 +72,7 @@ class Optimizer {
 
   TrainOptions options_;
   std::vector<Slot> slots_;
+  at::Tensor gradient_norm_;
   std::vector<Group> groups_;  // the first has the parameters that are in no other
 };
 

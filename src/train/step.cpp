@@ -51,7 +51,7 @@ at::Tensor Step::run(std::int64_t steps_done) {
   const std::int64_t shape = objective_.begin_step ? objective_.begin_step(steps_done) : 0;
   if (!graphs_) {
     compute(steps_done);
-    return loss_.clone();
+    return figures();
   }
   if (std::vector<bool> now = switches(); now != switches_) {
     switches_ = std::move(now);
@@ -67,7 +67,11 @@ at::Tensor Step::run(std::int64_t steps_done) {
     loss_is_checked_ = true;
   }
   graphs_->run(shape, [&] { compute(steps_done); });
-  return loss_.clone();
+  return figures();
+}
+
+at::Tensor Step::figures() const {
+  return at::cat({loss_.view(1), optimizer_.gradient_norm().view(1), answers_});
 }
 
 void Step::between_steps(const std::function<void()>& work) {
@@ -106,6 +110,9 @@ void Step::compute(std::int64_t steps_done) {
   loss_.zero_();
   accumulate(steps_done);
   ranks_->sum_gradients(*objective_.model, loss_);  // so an overflow reaches every rank
+  if (objective_.answers && ranks_->count() > 1) {
+    ranks_->sum({answers_});
+  }
   is_whole_ = false;
   optimizer_.step(loss_scale_ ? loss_scale_->unscale(optimizer_.gradients(), loss_) : at::Tensor());
   is_whole_ = true;
@@ -123,6 +130,12 @@ void Step::accumulate(std::int64_t steps_done) {
   for (std::int64_t i = 0; i < options_.accumulation; ++i) {
     const std::int64_t batch = steps_done * options_.accumulation + i;
     at::Tensor loss = loss_of(batch);
+    if (objective_.answers) {
+      const at::Tensor answers = objective_.answers(number_of(batch));
+      TORCH_CHECK(answers.defined() && answers.sizes() == answers_.sizes(),
+                  "headwise::Trainer: answers must be [2], the right ones and all");
+      i == 0 ? answers_.copy_(answers.detach()) : answers_.add_(answers.detach());
+    }
     if (by_targets) {
       const at::Tensor targets = objective_.targets(number_of(batch));
       TORCH_CHECK(targets.defined() && targets.dim() == 0,

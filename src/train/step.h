@@ -26,7 +26,8 @@ class Step {
   Step(const Step&) = delete;
   Step& operator=(const Step&) = delete;
 
-  /// Runs the step after `steps_done`, and returns its loss on the device.
+  /// Runs the step after `steps_done`, and returns its figures on the device: the loss, the
+  /// gradient's norm, the right answers and all answers.
   at::Tensor run(std::int64_t steps_done);
   /// Runs other `work` in the steps' type. If it runs out of memory beside a graph that is
   /// optional, the graph goes and `work` starts again.
@@ -52,6 +53,7 @@ class Step {
   void reweigh(const at::Tensor& factor);
   /// What a graph would freeze: which parameters train, and each module's mode.
   std::vector<bool> switches() const;
+  at::Tensor figures() const;
   void compute(std::int64_t steps_done);
   bool loss_depends_on_the_host(std::int64_t steps_done) const;
 
@@ -61,6 +63,7 @@ class Step {
   std::optional<at::ScalarType> autocast_type_;
   Optimizer optimizer_;
   at::Tensor loss_;
+  at::Tensor answers_ = loss_.new_zeros({2});
   std::optional<LossScale> loss_scale_;
   std::optional<CudaGraphs> graphs_;
   bool stops_on_signals_;
@@ -71,8 +74,6 @@ class Step {
   bool loss_is_checked_ = false;
   bool is_whole_ = true;
 };
-
-/// What `loss` and `evaluate` compute in, if not in the weights' own type.
 
 /// A module's parameters and buffers by name. They are not copies.
 StateDict tensors_of(const torch::nn::Module& model);

@@ -14,6 +14,7 @@
 #include "os/process.h"
 #include "recipe/fields.h"
 #include "train/checkpoint.h"
+#include "train/curves.h"
 #include "train/exported_model.h"
 #include "train/metrics.h"
 #include "train/step.h"
@@ -23,6 +24,9 @@ namespace {
 
 /// A GPU runs this many steps before the host waits to read their losses.
 constexpr std::int64_t kGpuStepsPerRead = 20;
+
+using Clock = std::chrono::steady_clock;
+constexpr std::chrono::seconds kBetweenCharts{2};
 
 Identity identity_of_groups(const Objective& objective) {
   Identity identity{{train::kGroupKey, std::to_string(objective.groups.size())}};
@@ -58,6 +62,8 @@ Objective completed(Objective objective, const TrainOptions& options, const RunO
   TORCH_CHECK(objective.model && objective.loss,
               "headwise::Trainer: the objective needs a model and a loss");
   TORCH_CHECK(run.save_every >= 0, "save_every must be 0 or more, but is ", run.save_every);
+  TORCH_CHECK(run.snapshot_every >= 0, "snapshot_every must be 0 or more, but is ",
+              run.snapshot_every);
   TORCH_CHECK(objective.evaluate || !run.keep_best,
               "headwise::Trainer: keep_best needs the objective's evaluate");
   const bool is_own = run.best_metric != "loss" && run.best_metric != "accuracy";
@@ -151,9 +157,7 @@ class Trainer::Loop {
       throw;
     }
     save();
-    if (directory_) {
-      io::write_atomically(directory_->path() / train::kChartFile, metrics_.chart());
-    }
+    draw_chart();
     ranks_->broadcast(objective_.model->buffers());  // which also waits for that save
     return finished() && !is_cut_short_;
   }
@@ -196,6 +200,9 @@ class Trainer::Loop {
     if (stored) {
       train::check_not_edited(directory.path(), objective_);
     }
+    if (run_.snapshot_every > 0) {
+      train::check_no_later_snapshots(directory.path(), saved_.step);
+    }
     if (run_.keep_best) {
       best_.emplace(run_, /*resumes=*/stored.has_value());
     }
@@ -227,8 +234,8 @@ class Trainer::Loop {
 
   std::int64_t steps_until_a_pause() const {
     std::int64_t steps = options_.steps - progress_.step;
-    for (const std::int64_t every :
-         {options_.eval_every, run_.save_every, step_.device().is_cpu() ? 1 : kGpuStepsPerRead}) {
+    for (const std::int64_t every : {options_.eval_every, run_.save_every, run_.snapshot_every,
+                                     step_.device().is_cpu() ? 1 : kGpuStepsPerRead}) {
       steps = every > 0 ? std::min(steps, every - progress_.step % every) : steps;
     }
     return steps;
@@ -246,6 +253,12 @@ class Trainer::Loop {
         unrecorded_.pop_front();
         go_on = (!on_step || on_step(history().back())) && go_on;
       }
+      if (progress_.step > 0 && is_due(run_.snapshot_every)) {
+        save_with_snapshot();
+      }
+      if (Clock::now() >= next_chart_) {
+        draw_chart();
+      }
     };
     if (!history().empty() && lacks_evaluation(history().back())) {
       unrecorded_.push_back(history().back());
@@ -255,7 +268,8 @@ class Trainer::Loop {
       run_steps(steps_until_a_pause());
       record_all();
       go_on = go_on && (!run_.stop_on_signals || os::stop_signal() == 0);
-      if (go_on && !is_cut_short_ && !finished() && is_due(run_.save_every)) {
+      if (go_on && !is_cut_short_ && !finished() && is_due(run_.save_every) &&
+          saved_.step < progress_.step) {
         save();
       }
     }
@@ -281,7 +295,7 @@ class Trainer::Loop {
 
   /// Runs the steps back to back.
   void run_steps(std::int64_t count) {
-    start_of_unread_ = std::chrono::steady_clock::now();
+    start_of_unread_ = Clock::now();
     is_cut_short_ = !ranks_->unless_stopped([&] {
       while (std::ssize(unread_) < count) {
         unread_.push_back(step_.run(progress_.step + std::ssize(unread_)));
@@ -296,15 +310,19 @@ class Trainer::Loop {
     if (count == 0) {
       return;
     }
-    const at::Tensor losses = at::stack(std::exchange(unread_, {})).cpu();
-    const std::chrono::duration<double> elapsed =
-        std::chrono::steady_clock::now() - start_of_unread_;
+    const at::Tensor all = at::stack(std::exchange(unread_, {})).cpu();
+    const auto figures = all.accessor<float, 2>();
+    const std::chrono::duration<double> elapsed = Clock::now() - start_of_unread_;
 
     std::vector<StepReport> reports;
     for (std::int64_t i = 0; i < count; ++i) {
       ++progress_.step;
       progress_.seconds += elapsed.count() / static_cast<double>(count);
-      reports.push_back({progress_.step, losses[i].item<double>(), progress_.seconds});
+      const double rate = options_.learning_rate * options_.schedule(progress_.step - 1);
+      const double accuracy = static_cast<double>(figures[i][2]) / figures[i][3];
+      reports.push_back({progress_.step, figures[i][0], progress_.seconds, std::nullopt, rate,
+                         figures[i][1],
+                         objective_.answers ? std::optional(accuracy) : std::nullopt});
       require_finite(run_.float16 || std::isfinite(reports.back().loss), "the loss");
     }
     if (const train::LossScale* scale = step_.loss_scale()) {  // it falls with each skipped step
@@ -382,6 +400,24 @@ class Trainer::Loop {
     saved_ = progress_;
   }
 
+  void save_with_snapshot() {
+    if (saved_.step < progress_.step) {
+      save();
+    }
+    if (directory_) {
+      train::keep_snapshot(directory_->path(), objective_, progress_.step);
+    }
+  }
+
+  /// It then waits so long that drawing takes at most a hundredth of the run's time.
+  void draw_chart() {
+    const Clock::time_point start = Clock::now();
+    if (directory_) {
+      io::write_atomically(directory_->path() / train::kChartFile, train::loss_chart(history()));
+    }
+    next_chart_ = start + std::max<Clock::duration>(kBetweenCharts, 100 * (Clock::now() - start));
+  }
+
   void require_finite(bool finite, const std::string& what) const {
     if (finite) {
       return;
@@ -405,8 +441,9 @@ class Trainer::Loop {
   std::int64_t earlier_steps_ = 0;
   std::optional<train::BestModel> best_;
   train::Metrics metrics_{""};
-  std::chrono::steady_clock::time_point start_of_unread_;
-  std::vector<at::Tensor> unread_;     // the losses of steps that are done
+  Clock::time_point next_chart_ = Clock::now() + kBetweenCharts;
+  Clock::time_point start_of_unread_;
+  std::vector<at::Tensor> unread_;     // the figures of steps that are done
   std::deque<StepReport> unrecorded_;  // of those that are read
   bool is_cut_short_ = false;
   bool best_is_unscored_ = false;

@@ -1,6 +1,7 @@
 // The benchmarks' counting and checking. No test here depends on a clock.
 #include "bench/attention_case.h"
 #include "bench/comparison.h"
+#include "charts/axis.h"
 #include "charts/chart.h"
 #include "support/testing.h"
 
@@ -32,6 +33,22 @@ TEST(Bench, AgreementCanFail) {
 
 TEST(Bench, PeakMemorySeesWhatWasFreedAgain) {
   EXPECT_NEAR(bench::peak_memory(at::kCPU, [] { at::ones({10'000'000}); }), 40e6, 5e6);
+}
+
+TEST(Chart, HasRoundTicksOnEveryScale) {
+  const auto ticks = [](charts::Scale scale, double least, double most) {
+    charts::Axis axis(0, 1, scale);
+    axis.include(least);
+    axis.include(most);
+    return c10::Join(" ", axis.ticks());
+  };
+  using enum charts::Scale;
+  EXPECT_EQ(ticks(Linear, -0.1, 0.3), "-0.1 -0.05 0 0.05 0.1 0.15 0.2 0.25 0.3");
+  EXPECT_EQ(ticks(Log, 2.3, 2.95), "2.3 2.4 2.5 2.6 2.7 2.8 2.9");
+  EXPECT_EQ(ticks(Log, 0.03, 3), "0.05 0.1 0.2 0.5 1 2");
+  EXPECT_EQ(ticks(Log, 0.0005, 3), "0.001 0.01 0.1 1");
+  EXPECT_EQ(ticks(Doubling, 20, 512), "32 64 128 256 512");
+  EXPECT_EQ(ticks(Linear, 7, 7), "7");
 }
 
 TEST(Chart, KeepsTextAsTextAndSkipsWhatItCannotPlace) {

@@ -66,6 +66,20 @@ TEST_P(Datasets, OfTasksHaveTheRightAnswers) {
   }
 }
 
+TEST_P(Datasets, OfInductionRepeatSpansAtEveryDistance) {
+  const auto data = generated_dataset({.data = {.task = Task::Induction, .length = 6}}, device());
+  const Batch batch = data->held_out(at::arange(100, device()));
+  std::set<std::size_t> starts;
+  for (std::int64_t row = 0; row < 100; ++row) {
+    const std::string seen = spelled(*data, batch.inputs[row]);
+    const std::size_t start = *starts.insert(seen.find(seen[7])).first;
+    ASSERT_EQ(std::set(seen.begin(), seen.end()).size(), 7);
+    EXPECT_EQ(spelled(*data, batch.targets[row]),
+              "......." + seen.substr(start + 1, 5 - start) + '.' + seen.substr(1, start - 1));
+  }
+  EXPECT_EQ(starts, std::set<std::size_t>({2, 3, 4, 5}));
+}
+
 TEST_P(Datasets, OfTasksNeverTrainOnAHeldOutPrompt) {
   const auto data = generated_dataset({.data = {.task = Task::Sort, .length = 3}}, device());
   const auto prompts = [](const Batch& batch) {

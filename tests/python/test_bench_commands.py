@@ -67,6 +67,17 @@ def test_compare_takes_every_type(dtype):
     assert "All agree" in headwise("compare", *SMALL, "--dtype", dtype, "--no-causal")
 
 
+def test_compare_takes_only_those_asked_for(tmp_path):
+    flags = ["compare", *SMALL, "--svg", tmp_path / "c.svg", "--only"]
+    report = json.loads(headwise(*flags, "per-head,libtorch", "--json", "--train", 2))
+    names = [each["name"] for each in report["shapes"][0]["contenders"]]
+    assert names == ["per-head, flash", "torch::nn::MultiheadAttention"]
+    assert "as fast as per-head" not in headwise(*flags, "libtorch")
+    assert "as fast as per-head" in headwise(*flags, "fused,per-head", "--layer")
+    assert "On cpu (" in (tmp_path / "c.svg").read_text()
+    assert "fused-reference" in refusal(*flags, "fused-reference", "--layer")
+
+
 def test_compare_fails_on_a_disagreement():
     assert "disagree" in refusal("compare", *SMALL, "--tolerance", 1e-12)
 

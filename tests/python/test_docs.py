@@ -36,7 +36,7 @@ def test_links_lead_somewhere(page):
 def run_as_typed(pages, folder):
     """Every line but those that install or download, through a shell, and for only a moment."""
     quickly = {"train": ["--steps", 2], "bench": ["--seconds", 0, "--row", "toy"]}
-    quickly |= {"sweep": quickly["train"], "compare": ["--seconds", 0]}
+    quickly |= {"sweep": quickly["train"], "resume": ["--steps", 3], "compare": ["--seconds", 0]}
     lines = [line for page in pages for block in blocks(page, "sh") for line in block.splitlines()]
     count = 0
     for line in lines:
@@ -75,7 +75,9 @@ def test_commands_run(tmp_path):
     "command",
     [
         "train",
+        "resume",
         "sweep",
+        "plot",
         "eval",
         "generate",
         "export",

@@ -18,8 +18,7 @@ def test_a_runs_own_held_out_text_gives_its_last_figure(story, story_model):
     assert found["perplexity"] == pytest.approx(math.exp(found["loss"])) and "accuracy" not in found
     whole = evaluate(story_model, "--text", story)
     assert whole["held_out_loss"] == found["loss"] != whole["loss"] and "held_out_loss" not in found
-    assert "--text" in refusal("eval", story_model)
-    assert "context is 64" in refusal("eval", story_model, "--text", story, "--length", 65)
+    assert evaluate(story_model)["loss"] == found["loss"]
 
 
 def test_unseen_characters_are_counted_and_fine_tuning_adds_them(story, story_model, tmp_path):

@@ -167,5 +167,5 @@ def test_a_generated_task_is_drawn_in_the_terminal(causal, tmp_path):
 
 def test_a_mistake_is_named(story_model):
     assert "limit for this model is 64" in refusal("inspect", story_model, "--prompt", "1" * 65)
-    assert "two tokens" in refusal("inspect", story_model)
+    assert "two tokens" in refusal("inspect", story_model, "--prompt", "1")
     assert "layers 0 to 1" in refusal("inspect", story_model, "--prompt", "12", "--layer", 2)

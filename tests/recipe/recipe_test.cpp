@@ -44,7 +44,7 @@ TEST(Recipes, NameTheirFaults) {
   EXPECT_TRUE(refused(R"({"model": {"steps": 2}})", "did you mean train.steps"));
   EXPECT_TRUE(refused(R"({"layers": 2})", "layers goes inside model"));
   EXPECT_TRUE(refused(R"({"model": {"layers": 2.5}})", "whole number"));
-  EXPECT_TRUE(refused(R"({"model": {"mlp": "relu"}})", "gelu, gelu-tanh, squared-relu"));
+  EXPECT_TRUE(refused(R"({"model": {"mlp": "tanh"}})", "gelu, gelu-tanh, relu"));
   EXPECT_TRUE(refused(R"({"model": {"layers": 1, "layers": 2}})", "twice"));
   EXPECT_TRUE(refused("{\n\"model\": }", "line 2"));
   EXPECT_TRUE(refused("[]", "object"));

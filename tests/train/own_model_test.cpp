@@ -42,6 +42,25 @@ class OwnModel : public OnDevice {
 };
 HEADWISE_ON_EVERY_DEVICE(OwnModel);
 
+TEST_P(OwnModel, ReportsTheRateTheUnclippedNormAndTheAccuracyOfAllItsBatches) {
+  Objective task = objective();
+  task.loss = [&](std::int64_t /*batch*/) { return 2 * head->weight.sum() + 8 * head->bias[0]; };
+  task.answers = [&](std::int64_t batch) {
+    return at::tensor({batch % 2, 1 + 2 * (batch % 2)}).to(device());
+  };
+  options.accumulation = 2;
+  options.warmup = 4;
+  for (const double clip : {0, 1}) {
+    options.clip = clip;
+    const RunOptions run{.directory = folder / c10::str(clip), .resume = true};
+    Trainer(task, options, run).run(until(1));
+    const StepReport stored = Trainer(task, options, run).history().at(0);
+    EXPECT_EQ(stored.learning_rate, 0.01 / 4);
+    EXPECT_EQ(stored.grad_norm, 10);  // the root of 9 * 2^2 + 8^2
+    EXPECT_EQ(stored.accuracy, 0.25);
+  }
+}
+
 TEST_P(OwnModel, TrainsAParameterFromWhenItIsUnfrozen) {
   for (const OptimizerKind optimizer : {OptimizerKind::AdamW, OptimizerKind::Muon}) {
     std::filesystem::remove_all(folder.path());

@@ -71,8 +71,8 @@ class Dataset {
 /// is too short for the model's context, or the model is not causal.
 std::shared_ptr<Dataset> text_dataset(Corpus corpus, const Recipe& recipe, at::Device device);
 
-/// `reverse`, `sort` or `recall`. No held-out prompt is ever trained on. Throws c10::Error if
-/// the task does not fit the model's context.
+/// `reverse`, `sort`, `recall` or `induction`. No held-out prompt is ever trained on. Throws
+/// c10::Error if the task does not fit the model's context.
 std::shared_ptr<Dataset> generated_dataset(const Recipe& recipe, at::Device device);
 
 /// `pairs` or `labels`. Its tokens are the table's own, after those of any `base` that is to be

@@ -9,7 +9,7 @@
 
 namespace headwise {
 
-enum class Task : std::uint8_t { Text, Reverse, Sort, Recall, Pairs, Labels };
+enum class Task : std::uint8_t { Text, Reverse, Sort, Recall, Induction, Pairs, Labels };
 enum class Tokens : std::uint8_t { Auto, Characters, Words };
 
 /// The `data` part of a recipe; docs/recipes.md describes each field.

@@ -13,8 +13,8 @@ enum class Head : std::uint8_t {
   Decoder,    ///< An answer in tokens of its own, which a decoder writes.
   Label,      ///< One label, from the mean of the input's states.
 };
-enum class Positions : std::uint8_t { Learned, Sinusoidal, Rotary, Alibi };
-enum class Mlp : std::uint8_t { Gelu, GeluTanh, SquaredRelu, SwiGlu, GeGlu, GeGluTanh, None };
+enum class Positions : std::uint8_t { Learned, Sinusoidal, Rotary, Alibi, None };
+enum class Mlp : std::uint8_t { Gelu, GeluTanh, Relu, SquaredRelu, SwiGlu, GeGlu, GeGluTanh, None };
 
 /// The `model` part of a recipe; docs/recipes.md describes each field.
 struct TransformerOptions {

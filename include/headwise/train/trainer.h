@@ -47,6 +47,9 @@ struct Objective {
   /// batches and ranks then count by their targets, and so act as one large batch. Without it they
   /// count equally.
   std::function<at::Tensor(std::int64_t batch)> targets;
+  /// How many answers `loss` has just got right, and of how many: [2], on the model's device. They
+  /// give the `accuracy` of each step.
+  std::function<at::Tensor(std::int64_t batch)> answers;
   /// Runs before each step, even when that is a CUDA graph, so it can copy the step's data into
   /// tensors that `loss` reads. It returns a number for the step's tensor sizes, and each number
   /// gets its own graph.
@@ -84,6 +87,9 @@ struct RunOptions {
   bool resume = false;
   /// Steps between checkpoints; 0 saves only when the run ends or is stopped.
   std::int64_t save_every = 500;
+  /// Steps between exports of the model to folders such as `directory`/snapshots/step-000100; 0 for
+  /// none. Each comes with a checkpoint.
+  std::int64_t snapshot_every = 0;
   /// Runs `loss` and `evaluate` under bfloat16 autocast. The weights keep their type.
   bool bfloat16 = false;
   /// Like `bfloat16`, but in float16 and with loss scaling: a step that overflows is skipped.
@@ -115,6 +121,11 @@ struct StepReport {
   double loss = 0;        ///< Finite, except in a float16 step that was skipped.
   double seconds = 0;     ///< Training time so far, without evaluations and checkpoints.
   std::optional<Evaluation> evaluation;
+  /// The options' own, as the schedule had it. Steps from before it was recorded lack it, and the
+  /// next.
+  std::optional<double> learning_rate;
+  std::optional<double> grad_norm;  ///< Of all gradients, before clipping.
+  std::optional<double> accuracy;   ///< With the objective's `answers`.
 };
 
 /// Under torchrun each process makes one, and together they train one model from the weights of

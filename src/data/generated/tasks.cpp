@@ -3,6 +3,8 @@
 //   reverse   cabd>dbac
 //   sort      cabd>abcd
 //   recall    c4a7b1>a7b1c4     the keys come again in another order; only digits are scored
+//   induction cabd>bdca         the letters again, from some place on and then from the start; the
+//                               first of each span cannot be known, and is not scored
 #include "data/generated/tasks.h"
 
 #include <ATen/ATen.h>
@@ -23,6 +25,10 @@ using data::prompt_length;
 /// The tokens are the letters, then any digits, then '>' and the blank.
 std::int64_t separator(const DataOptions& data) {
   return data.symbols + (data.task == Task::Recall ? std::ssize(kDigits) : 0);
+}
+
+bool has_distinct_letters(const DataOptions& data) {
+  return data.task == Task::Recall || data.task == Task::Induction;
 }
 
 class GeneratedDataset : public Dataset {
@@ -64,7 +70,7 @@ class GeneratedDataset : public Dataset {
     const std::int64_t n = data_.length;
     const at::TensorOptions integers = at::device(device).dtype(at::kLong);
     const at::Tensor middle = at::full({count, 1}, separator(data_), integers);
-    if (data_.task != Task::Recall) {
+    if (!has_distinct_letters(data_)) {
       const at::Tensor prompt = at::randint(data_.symbols, {count, n}, random, integers);
       const at::Tensor answer =
           data_.task == Task::Reverse ? prompt.flip(1) : std::get<0>(prompt.sort(1));
@@ -74,6 +80,10 @@ class GeneratedDataset : public Dataset {
       return at::rand({count, size}, random, at::device(device)).argsort(std::int64_t{1});
     };
     const at::Tensor keys = shuffled(data_.symbols).slice(1, 0, n);
+    if (data_.task == Task::Induction) {  // the last span has a second letter, to end on a target
+      const at::Tensor start = at::randint(2, n, {count, 1}, random, integers);
+      return at::cat({keys, middle, keys.gather(1, (at::arange(n, integers) + start) % n)}, 1);
+    }
     const at::Tensor values =
         at::randint(data_.symbols, separator(data_), {count, n}, random, integers);
     const at::Tensor pairs = at::stack({keys, values}, 2);  // [count, n, 2]
@@ -110,6 +120,11 @@ Batch data::task_batch(const at::Tensor& sequences, std::int64_t prompt_length,
     is_answer = is_answer & (sequences >= data.symbols);
   }
   const std::int64_t blank = separator(data) + 1;
+  if (data.task == Task::Induction) {  // a letter counts if the prompt has it after the same one
+    const at::Tensor pairs = sequences.roll(1, 1) * (blank + 1) + sequences;
+    const at::Tensor in_prompt = pairs.slice(1, 1, prompt_length);
+    is_answer = is_answer & (pairs.unsqueeze(2) == in_prompt.unsqueeze(1)).any(2);
+  }
   const at::Tensor seen = causal ? sequences : sequences.masked_fill(is_answer, blank);
   return {seen.slice(1, 0, -1), sequences.masked_fill(~is_answer, Batch::kNoTarget).slice(1, 1)};
 }
@@ -123,10 +138,12 @@ std::shared_ptr<Dataset> generated_dataset(const Recipe& recipe, at::Device devi
   data.length = data.length == 0 ? kDefaultLength : data.length;
   TORCH_CHECK(data.symbols >= 2 && data.symbols <= std::ssize(kLetters),
               "data.symbols must be from 2 to ", kLetters.size(), ", but is ", data.symbols);
-  const std::int64_t longest = data.task == Task::Recall ? data.symbols : kLongestTask;
-  TORCH_CHECK(data.length >= 1 && data.length <= longest, "data.length must be from 1 to ", longest,
-              data.task == Task::Recall ? " (data.symbols, as the keys differ)" : "", ", but is ",
-              data.length);
+  const std::int64_t shortest = data.task == Task::Induction ? 4 : 1;
+  const std::int64_t longest = has_distinct_letters(data) ? data.symbols : kLongestTask;
+  TORCH_CHECK(data.length >= shortest && data.length <= longest, "data.length must be from ",
+              shortest, " to ", longest,
+              has_distinct_letters(data) ? " (data.symbols, as the letters differ)" : "",
+              ", but is ", data.length);
   TORCH_CHECK(2 * prompt_length(data) <= model.context, "data.length ", data.length,
               " needs a model.context of ", 2 * prompt_length(data), ", but that is ",
               model.context);

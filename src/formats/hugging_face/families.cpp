@@ -74,7 +74,8 @@ const std::array<Family, 4> kFamilies{
       .is_transposed = true,
       .always_has_biases = true,
       .shape = R"({"positions": ["learned"], "norm": ["layer"], "kv_heads": [0], "head_width": [0],
-                   "mlp": ["gelu", "gelu-tanh", "squared-relu"], "bias": [true, false]})"_json,
+                   "mlp": ["gelu", "gelu-tanh", "relu", "squared-relu"],
+                   "bias": [true, false]})"_json,
       .required = {{"scale_attn_by_inverse_layer_idx", false}, {"add_cross_attention", false}},
       .dropouts = {"attn_pdrop", "embd_pdrop", "resid_pdrop"},
       .settings = {{"vocab_size", {"vocab_size"}, 50257},
@@ -141,6 +142,7 @@ constexpr std::array<std::array<const char*, 2>, 4> kStretchKeys{
 const std::map<Json, Json> kActivations{{"gelu", "gelu"},
                                         {"gelu_new", "gelu-tanh"},
                                         {"gelu_pytorch_tanh", "gelu-tanh"},
+                                        {"relu", "relu"},
                                         {"relu2", "squared-relu"}};
 
 /// The fields of `options` that `family` cannot have, in words.
