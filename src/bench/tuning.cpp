@@ -16,7 +16,8 @@ namespace {
 ops::Call call_to_check(at::ScalarType type, std::int64_t width, std::string_view name) {
   const auto random = [&](at::IntArrayRef sizes) { return at::randn(sizes).to(type); };
   const auto has = [&](const char* word) { return name.find(word) != std::string::npos; };
-  const std::int64_t length = has("short") ? 50 : (has("long") ? 270 : 170);
+  const std::int64_t unless_short = has("long") ? 270 : 170;
+  const std::int64_t length = has("short") ? 50 : unless_short;
   const at::Tensor places = at::arange(length).unsqueeze(0);
   AttentionOptions options;
   options.causal(has("causal")).dropout(has("dropout") ? 0.2 : 0);
@@ -45,8 +46,9 @@ ops::Call call_to_check(at::ScalarType type, std::int64_t width, std::string_vie
 }
 
 /// The output, and then a gradient for each trainable, if the call has it.
-std::vector<at::Tensor> results_on(Backend backend, at::Device device, ops::Call call,
+std::vector<at::Tensor> results_on(Backend backend, at::Device device, const ops::Call& on_the_cpu,
                                    const at::Tensor& grad_out) {
+  ops::Call call = on_the_cpu;
   std::vector<at::Tensor> inputs;
   ops::Wanted given{};
   for (std::size_t i = 0; i < ops::kCallTensors.size(); ++i) {

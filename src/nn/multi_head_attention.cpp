@@ -101,7 +101,7 @@ at::Tensor heads_of(const MultiHeadAttentionImpl& module, Projection projection,
               ": rotary positions are for self-attention, so it takes no projected memory");
   const at::Tensor& weight = input_layers(module).at(static_cast<int>(projection))->weight;
   nn::check_input(kFusedName, name, input, weight.size(1), weight);
-  const at::Tensor heads = project_alone(module, projection, input);
+  at::Tensor heads = project_alone(module, projection, input);
   if (!options.qk_norm() || projection == Projection::Value) {
     return heads;
   }

@@ -157,7 +157,7 @@ class InspectCommand {
       }
       return tokens;
     };
-    const float* weights = one.weights.const_data_ptr<float>();
+    const auto* weights = one.weights.const_data_ptr<float>();
     const charts::HeatMap map{one.name,
                               labels(one.queries),
                               labels(one.keys),

@@ -37,10 +37,9 @@ class PlotCommand {
 
   void run() {
     check_output(file_, "svg");
-    std::vector<std::int64_t> lengths;
-    for (const std::string& length : lengths_) {
-      lengths.push_back(count_in("--lengths", length));
-    }
+    std::vector<std::int64_t> lengths(lengths_.size());
+    std::ranges::transform(lengths_, lengths.begin(),
+                           [](const std::string& text) { return count_in("--lengths", text); });
     const std::vector<experiments::RunGroup> groups = experiments::groups_in(folders_);
     charts::LineChart chart =
         lengths.empty() ? experiments::metrics_chart(groups, figures_, along_)

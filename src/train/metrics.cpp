@@ -103,9 +103,8 @@ std::vector<StepReport> read_metrics(const std::filesystem::path& path) {
 }
 
 std::optional<double> figure_of(const StepReport& report, const std::string& key) {
-  if (key == "step" || key == "loss" || key == "seconds") {  // with no JSON, for a long run's chart
-    return key == "step" ? static_cast<double>(report.step)
-                         : (key == "loss" ? report.loss : report.seconds);
+  if (key == "step" || key == "loss") {  // with no JSON, since loss.svg is drawn so often
+    return key == "step" ? static_cast<double>(report.step) : report.loss;
   }
   if (key.starts_with(kHeldOut) && !report.evaluation) {
     return std::nullopt;

@@ -149,7 +149,7 @@ Objective language_objective(const LanguageModel& model, const std::shared_ptr<D
   };
   objective.targets = [=](std::int64_t /*number*/) { return *targets; };
   if (answers.defined()) {
-    objective.answers = [=](std::int64_t /*number*/) { return answers; };
+    objective.answers = [=](std::int64_t /*number*/) { return at::Tensor(answers); };
   }
   objective.evaluate = [=](bool whole) {
     Evaluation evaluation =

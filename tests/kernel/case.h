@@ -115,9 +115,8 @@ class Case {
                   draw(1, 3)};
     const std::int64_t steady = std::array{1, 40, 20000}[draw(0, 2)];
     const std::int64_t slide = draw(0, 1);
-    const auto edge = [&] {
-      return one_in(20) ? (one_in(2) ? INT64_MIN : INT64_MAX) : draw(-9, p.keys + 9);
-    };
+    const auto extreme = [&] { return one_in(2) ? INT64_MIN : INT64_MAX; };
+    const auto edge = [&] { return one_in(20) ? extreme() : draw(-9, p.keys + 9); };
     const auto slid = [&](std::int64_t x) { return x == INT64_MAX ? x : x + slide; };
     ranges_.resize(count(n));
     for (std::int64_t i = 0; i < count(n); ++i) {

@@ -52,9 +52,9 @@ void RandomCase::draw_inputs(const Sizes& n, at::ScalarType type) {
 }
 
 void RandomCase::draw_options(const Sizes& n, at::ScalarType type) {
+  const auto or_one = [&](std::int64_t size, int odds = 2) { return one_in(odds) ? 1 : size; };
   const auto like_scores = [&] {
-    return strided({one_in(2) ? 1 : n.batch, one_in(2) ? 1 : n.heads, one_in(5) ? 1 : n.queries,
-                    one_in(8) ? 1 : n.keys},
+    return strided({or_one(n.batch), or_one(n.heads), or_one(n.queries, 5), or_one(n.keys, 8)},
                    one_in(2) ? type : at::promote_types(type, at::kFloat));
   };
   const auto uniform = [&](at::IntArrayRef sizes) { return at::rand(sizes).to(device_); };
@@ -79,8 +79,8 @@ void RandomCase::draw_options(const Sizes& n, at::ScalarType type) {
         }
       },
       [&] {
-        const at::Tensor edges = uniform({one_in(2) ? 1 : n.batch, one_in(2) ? 1 : n.heads,
-                                          one_in(2) ? 1 : n.queries, draw(1, 3), 2});
+        const at::Tensor edges =
+            uniform({or_one(n.batch), or_one(n.heads), or_one(n.queries), draw(1, 3), 2});
         const at::Tensor slide = at::arange(n.queries, device_).view({-1, 1, 1}) * draw(0, 1);
         options.key_ranges(
             ((edges * 1.5 - 0.5) * n.keys + slide).to(one_in(2) ? at::kLong : at::kInt));

@@ -36,7 +36,7 @@ class TransformerLayerBase {
   const TransformerLayerOptions& built() const { return built_; }
 
  protected:
-  explicit TransformerLayerBase(const TransformerLayerOptions& layer_options);
+  explicit TransformerLayerBase(TransformerLayerOptions layer_options);
 
  private:
   TransformerLayerOptions built_ = options;

@@ -12,7 +12,7 @@ template <Variant kVariant, class FetchKept, class Use>
 HEADWISE_DEVICE void for_each_key_tile(const Arguments& arguments,
                                        const Block<kVariant, Side::Queries>& block, int start,
                                        const FetchKept& fetch_kept, const Use& use) {
-  using Streamed = typename Pass<kVariant>::Streamed;
+  using Streamed = Pass<kVariant>::Streamed;
   const Problem& p = arguments.problem;
   const int g = block.h / static_cast<int>(p.group_size());
   const auto k = [&](int stage) { return Streamed(start + stage * Streamed::kBytes); };

@@ -192,8 +192,8 @@ void DecoderCache::select(const at::Tensor& rows) {
   }
 }
 
-TransformerLayerBase::TransformerLayerBase(const TransformerLayerOptions& layer_options)
-    : options(layer_options) {
+TransformerLayerBase::TransformerLayerBase(TransformerLayerOptions layer_options)
+    : options(std::move(layer_options)) {
   check_layer_options(options);
 }
 

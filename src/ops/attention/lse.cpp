@@ -37,10 +37,10 @@ AttentionWithLse attention_with_lse(const at::Tensor& q, const at::Tensor& k, co
 
 AttentionWithLse merge_attention(const std::vector<AttentionWithLse>& parts) {
   check_parts(parts);
-  std::vector<at::Tensor> each;
-  for (const AttentionWithLse& part : parts) {
-    each.push_back(part.lse.to(at::promote_types(part.lse.scalar_type(), at::kFloat)));
-  }
+  std::vector<at::Tensor> each(parts.size());
+  std::ranges::transform(parts, each.begin(), [](const AttentionWithLse& part) {
+    return part.lse.to(at::promote_types(part.lse.scalar_type(), at::kFloat));
+  });
   // Where no part has a key, the formula would give NaN, and so would its gradient.
   const at::Tensor lses = at::stack(each);
   const at::Tensor blind = lses.isneginf().all(0);

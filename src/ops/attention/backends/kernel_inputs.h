@@ -81,7 +81,7 @@ class KernelInputs {
     if (!call.key_ranges.defined()) {
       return {};
     }
-    const Range* ranges = dense<Range>(call.key_ranges);
+    const auto* ranges = dense<Range>(call.key_ranges);
     const kernel::Strides numbers = strides_of(kept_.back());
     return {
         ranges, {numbers.batch / 2, numbers.head / 2, numbers.row / 2}, call.key_ranges.size(3)};
