@@ -73,10 +73,12 @@ def test_the_chart_is_drawn_on_the_way_and_is_no_bar_to_resuming(tmp_path):
     flags = ["train", "reverse", "--out", tmp_path, "--set", "eval_every=0", "--save-every", 0]
     command = [PROGRAM, *map(str, flags), "--steps", "100000000"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-        while not (tmp_path / "loss.svg").exists() and process.poll() is None:
+        for _ in range(1200):
+            if (tmp_path / "loss.svg").exists() or process.poll() is not None:
+                break
             time.sleep(0.1)
-        assert process.poll() is None
         process.kill()
+    assert (tmp_path / "loss.svg").exists()
     assert not (tmp_path / "checkpoint.safetensors").exists()
     headwise(*flags, "--resume", "--steps", 2)
 

@@ -52,6 +52,7 @@ class StandInLaunches : public testing::Test {
 };
 
 testing::AssertionResult takes_at_most(std::int64_t operations, const stand_in::Counts& counts) {
+  std::cout << counts.operations << " operations, " << counts.bytes << " bytes\n";  // for the docs
   const bool passes =
       counts.operations <= operations && counts.host_reads == 0 && counts.transfers == 0;
   return testing::AssertionResult(passes)
