@@ -1,5 +1,6 @@
 """What the modules have in common."""
 
+from collections.abc import Iterable
 from typing import Unpack
 
 from torch import Tensor
@@ -52,6 +53,16 @@ class ProjectingAttention(Attention, Projections):
     rotary_width: int | None = None  # which an older pickle lacks, like the next
     rotary_frequencies: list[float] | None = None
     qk_norm: bool
+
+    def _set_rotary(
+        self,
+        pairing: Pairing | None,
+        base: float | None,
+        width: int | None,
+        frequencies: Iterable[float] | None,
+    ) -> None:
+        self.rotary, self.rotary_base, self.rotary_width = pairing, base, width
+        self.rotary_frequencies = None if frequencies is None else [*map(float, frequencies)]
 
     def _steps(self) -> Steps:
         return {

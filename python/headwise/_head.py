@@ -38,10 +38,7 @@ class AttentionHead(ProjectingAttention):
                 raise TypeError("the sizes are (d_model, d_k) or (d_k, d_v, d_model)")
             d_k, d_v, d_model = d_model, d_k, textbook[0]
         self.dropout, self.qk_norm = dropout, qk_norm
-        self.rotary, self.rotary_base, self.rotary_width = rotary, rotary_base, rotary_width
-        self.rotary_frequencies = (
-            None if rotary_frequencies is None else [*map(float, rotary_frequencies)]
-        )
+        self._set_rotary(rotary, rotary_base, rotary_width, rotary_frequencies)
         sizes = [d_model, 1, 1, d_k, d_k if d_v is None else d_v, kdim, vdim]
         self.d_model, _, _, self.d_k, self.d_v, self.kdim, self.vdim = completed_sizes(
             sizes, dropout, self._steps()

@@ -171,8 +171,9 @@ class Stack(nn.Module):
             "key_ranges": key_ranges,
         }
         x = self.dropout(self.embed(tokens, key_mask, cache, positions))
+        caches = [] if cache is None else cache.layers
         for i, block in enumerate(self.blocks):
-            x = block(x, own if cache is None else own | {"cache": cache.layers[i]}, memory, cross)
+            x = block(x, own if cache is None else own | {"cache": caches[i]}, memory, cross)
         states: Tensor = self.final_norm(x)
         return states
 

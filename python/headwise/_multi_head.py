@@ -56,10 +56,7 @@ class MultiHeadBase(ProjectingAttention):
                 )
             num_heads, d_k, d_v, d_model = d_model, num_heads, *textbook
         self.dropout, self.qk_norm = dropout, qk_norm
-        self.rotary, self.rotary_base, self.rotary_width = rotary, rotary_base, rotary_width
-        self.rotary_frequencies = (
-            None if rotary_frequencies is None else [*map(float, rotary_frequencies)]
-        )
+        self._set_rotary(rotary, rotary_base, rotary_width, rotary_frequencies)
         sizes = [d_model, num_heads, num_kv_heads, d_k, d_v, kdim, vdim]
         (
             self.d_model,

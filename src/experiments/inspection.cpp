@@ -47,13 +47,13 @@ at::Tensor losses_with_each_head_off(const Transformer& model, const std::functi
 }  // namespace
 
 at::Tensor probe_tokens(const LanguageModel& model) {
-  constexpr std::int64_t kRowsOfTheTask = 32;
   constexpr std::int64_t kRandomRows = 4;
   constexpr std::int64_t kLongestSpan = 32;
   const Recipe& recipe = model.recipe;
   if (recipe.data.task == Task::Induction) {
     const std::shared_ptr<Dataset> data = generated_dataset(recipe, at::kCPU);
-    return data->held_out(at::arange(std::min(kRowsOfTheTask, data->held_out_sequences))).inputs;
+    const std::int64_t rows = std::min(model::kScoredSequences, data->held_out_sequences);
+    return data->held_out(at::arange(rows)).inputs;
   }
   const std::int64_t choices = model.tokenizer->size();
   const std::int64_t span = std::min({kLongestSpan, choices, recipe.model.context / 2});
@@ -107,8 +107,9 @@ std::vector<page::Heads> inspect(const LanguageModel& model, const Batch& exampl
   const auto inputs = labels_of(example.inputs, *model.tokenizer, "▷");
   if (!example.answer.defined()) {
     page::Heads heads = part(0, model.answer_tokenizer ? "encoder" : "", inputs);
-    if (const at::Tensor probe = probe_tokens(model); probe.defined()) {
-      const model::HeadScores scores = model::head_scores(transformer, probe);
+    heads.probe = probe_tokens(model);
+    if (heads.probe.defined()) {
+      const model::HeadScores scores = model::head_scores(transformer, heads.probe);
       heads.induction = scores.induction;
       heads.previous_token = scores.previous_token;
     }

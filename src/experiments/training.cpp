@@ -174,13 +174,13 @@ Training TrainingPlan::prepare(const Recipe& recipe, const std::string& folder) 
   objective = language_objective(model, data, request_.on_scoring);
   objective.identity[train::kBaseModelKey] = base_identity_;
   backend = settle_backend(training);
-  run.notes = {{kRecipeNote, recipe::to_json(model.recipe).dump()},
-               {kRecipeNameNote, text::valid_utf8(fs::path(request_.recipe).filename().string())},
-               {"device", device.is_cuda() ? gpu::properties(device).name : "cpu"},
-               {"backend", std::string(backend_name(backend))},
-               {"type", train::type_name(train::type_of(run))}};
+  run.notes.insert(
+      {{kRecipeNote, recipe::to_json(model.recipe).dump()},
+       {kRecipeNameNote, text::valid_utf8(fs::path(request_.recipe).filename().string())},
+       {"device", device.is_cuda() ? gpu::properties(device).name : "cpu"},
+       {"backend", std::string(backend_name(backend))},
+       {"type", train::type_name(train::type_of(run))}});
   run.notes.merge(Identity(source_.notes()));
-  run.notes.merge(Identity(request_.run.notes));
   os::keep_freed_memory();
   return training;
 }

@@ -114,7 +114,9 @@ std::vector<Integers> beam_search(Transformer model, const std::vector<Integers>
       break;
     }
     const bool is_full = cache.length() == context;
-    cache.truncate(is_full ? 0 : cache.length());
+    if (is_full) {
+      cache.truncate(0);
+    }
     cache.select(at::tensor(rows));
     fresh = padded(texts, is_full ? (context + 1) / 2 : 1, device);
   }

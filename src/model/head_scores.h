@@ -5,6 +5,9 @@
 
 namespace headwise::model {
 
+/// Of the induction task's held-out ones, so that a run's metrics and `inspect` agree.
+constexpr std::int64_t kScoredSequences = 32;
+
 /// Both are [layers,H], on the CPU.
 struct HeadScores {
   at::Tensor induction;

@@ -23,6 +23,7 @@ struct Heads {
   std::string part;         // "encoder", "decoder" or "cross", in a model that has parts
   at::Tensor induction;     // [layers,H], like the next; in a model that has no parts
   at::Tensor previous_token;
+  at::Tensor probe;  // int64 [B,L], the tokens on which those two were measured
 
   /// [layers,H]: of a query's weights, in nats, averaged over the queries.
   at::Tensor entropies() const;

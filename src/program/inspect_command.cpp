@@ -42,7 +42,7 @@ class InspectCommand {
     const auto parts =
         experiments::inspect(model, example, occasional_progress("of the heads measured"));
     if (json_) {
-      print_json(parts, experiments::probe_tokens(model));
+      print_json(parts);
     } else if (file_.empty()) {
       std::cout << "The loss with every head on is " << fixed(parts[0].loss, 4) << ".\n";
       std::ranges::for_each(parts, [&](const page::Heads& heads) { draw(heads); });
@@ -79,10 +79,10 @@ class InspectCommand {
   }
 
   /// A head at a time, since all the weights as JSON could fill the memory.
-  static void print_json(const std::vector<page::Heads>& parts, const at::Tensor& probe) {
+  static void print_json(const std::vector<page::Heads>& parts) {
     const auto text_of = [](const io::Json& json) { return io::printable_json(json); };
     std::cout << R"({"loss":)" << text_of(parts[0].loss);
-    if (probe.defined()) {
+    if (const at::Tensor& probe = parts[0].probe; probe.defined()) {
       io::Json rows;
       for (const at::Tensor& row : probe.contiguous().unbind()) {
         rows.push_back(std::vector(row.const_data_ptr<std::int64_t>(),

@@ -127,8 +127,8 @@ void keep_snapshot(const fs::path& run, const Objective& objective, std::int64_t
   const fs::path unfinished = run / c10::str("snapshot", io::kUnfinished);
   fs::create_directory(unfinished);
   objective.export_model(unfinished);
-  fs::remove(unfinished /
-             kHeldOutFile);  // a model's folder is passed on, and the rows are the run's
+  // A model's folder is passed on, and the rows are the run's.
+  fs::remove(unfinished / kHeldOutFile);
   fs::create_directory(folder.parent_path());
   fs::rename(unfinished, folder);
 }

@@ -46,9 +46,8 @@ at::Tensor answers_in(const at::Tensor& logits, const Batch& batch) {
 /// The highest score of any head, on some held-out sequences.
 std::map<std::string, double> best_head_scores(const Transformer& transformer,
                                                const Dataset& data) {
-  constexpr std::int64_t kRows = 32;
   const at::Tensor rows =
-      at::arange(std::min(kRows, data.held_out_sequences), transformer->device());
+      at::arange(std::min(model::kScoredSequences, data.held_out_sequences), transformer->device());
   const model::HeadScores scores = model::head_scores(transformer, data.held_out(rows).inputs);
   return {{"induction", scores.induction.max().item<double>()},
           {"previous_token", scores.previous_token.max().item<double>()}};

@@ -100,14 +100,18 @@ LeftOver load_below(const std::string& owner, torch::nn::Module& module,
                             covers(options.may_be_unused, old_names[name]));
     const std::string own = name.substr(spelled.size());
     const bool is_excused = is_absent && covers(options.may_be_missing, own);
-    left.missing.insert(left.missing.end(), is_excused ? 1 : 0, own);
+    if (is_excused) {
+      left.missing.push_back(own);
+    }
     return is_excused;
   });
   std::erase_if(given, [&](const auto& entry) {
     const std::string& old_name = old_names[entry.first];
     const bool is_excused =
         !weights.contains(entry.first) && covers(options.may_be_unused, old_name);
-    left.unused.insert(left.unused.end(), is_excused ? 1 : 0, old_name);
+    if (is_excused) {
+      left.unused.push_back(old_name);
+    }
     return is_excused;
   });
   const std::string faults = nn::faults_in(weights, given);
