@@ -1,18 +1,26 @@
 # nvcc is called directly. With CUDA as a language of this project, every project that links it
 # would have to enable that language too.
 set(HEADWISE_CUDA_ARCHITECTURES "80;90" CACHE STRING
-    "Compute capabilities to compile the CUDA kernel for; later GPUs compile the last one's PTX")
+    "Compute capabilities to compile the CUDA kernel for; later GPUs compile its PTX")
 set(HEADWISE_NVCC_FLAGS "" CACHE STRING "A list of further flags for nvcc")
 set(HEADWISE_SPILL_BUDGET "" CACHE STRING
     "Fail if a CUDA kernel spills more bytes of a thread's registers than this")
 
 set(headwise_nvcc ${CUDAToolkit_NVCC_EXECUTABLE} -ccbin ${CMAKE_CXX_COMPILER} -std=c++20 -O3
-    --threads 0 --expt-relaxed-constexpr -Xcompiler -fPIC -Xfatbin -compress-all)
-foreach(architecture IN LISTS HEADWISE_CUDA_ARCHITECTURES)
-  list(APPEND headwise_nvcc -gencode=arch=compute_${architecture},code=sm_${architecture})
-  set(ptx -gencode=arch=compute_${architecture},code=compute_${architecture})
-endforeach()
-list(APPEND headwise_nvcc ${ptx} ${HEADWISE_NVCC_FLAGS})
+    --threads 0 --expt-relaxed-constexpr -Xcompiler -fPIC -Xfatbin -compress-all
+    ${HEADWISE_NVCC_FLAGS})
+set(headwise_for_hopper -gencode=arch=compute_90a,code=sm_90a)
+
+# Sets `flags` to those that compile for the further arguments, and keep the last one's PTX.
+function(headwise_nvcc_architectures flags)
+  set(last 80)
+  set(each "")
+  foreach(architecture IN LISTS ARGN)
+    list(APPEND each -gencode=arch=compute_${architecture},code=sm_${architecture})
+    set(last ${architecture})
+  endforeach()
+  set(${flags} ${each} -gencode=arch=compute_${last},code=compute_${last} PARENT_SCOPE)
+endfunction()
 
 # Sets `why` to what keeps nvcc from compiling the kernel, or to nothing. It tries one variant,
 # since a version number does not say which host compilers and C libraries an nvcc takes.
@@ -22,7 +30,8 @@ function(headwise_try_nvcc why)
     set(${why} "it needs nvcc and a CUDA build of LibTorch" PARENT_SCOPE)
     return()
   endif()
-  set(trial "${CUDAToolkit_VERSION};${CMAKE_CXX_COMPILER_VERSION};${headwise_nvcc}")
+  set(trial "${CUDAToolkit_VERSION};${CMAKE_CXX_COMPILER_VERSION};${headwise_nvcc}"
+            ${HEADWISE_CUDA_ARCHITECTURES})
   if(trial STREQUAL HEADWISE_PASSED_NVCC_TRIAL)
     return()
   endif()
@@ -35,7 +44,9 @@ constexpr Variant kSmall{Element::BFloat16, 32, Options::All, 16, 32, 1};
 void trial() { launch<Forward<kSmall>>(1, nullptr, Arguments{}); }
 }
 ]])
-  execute_process(COMMAND ${headwise_nvcc} -I${PROJECT_SOURCE_DIR}/src -c ${source} -o ${source}.o
+  headwise_nvcc_architectures(architectures ${HEADWISE_CUDA_ARCHITECTURES})
+  execute_process(COMMAND ${headwise_nvcc} ${architectures} -I${PROJECT_SOURCE_DIR}/src
+                          -c ${source} -o ${source}.o
                   RESULT_VARIABLE status OUTPUT_VARIABLE output ERROR_VARIABLE output)
   if(status EQUAL 0)
     set(HEADWISE_PASSED_NVCC_TRIAL "${trial}" CACHE INTERNAL "")
@@ -77,7 +88,7 @@ else()
 endif()
 
 # Adds the object of a .cu `source` to `target`, compiled with that target's include folders and
-# any further arguments.
+# the further arguments, which name the architectures.
 function(headwise_compile_with_nvcc target source)
   cmake_path(GET source FILENAME name)
   set(object ${CMAKE_CURRENT_BINARY_DIR}/${name}.o)

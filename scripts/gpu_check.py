@@ -339,11 +339,11 @@ class Checks:
         if self.on_gpu:
             untimed["primitives"] = partial(self.kernel, "CudaPrimitives.*", None)
         if self.device == "cuda":
-            untimed["kernel"] = partial(self.kernel, "CudaKernel.*", None)
+            untimed["kernel"] = partial(self.kernel, "For/CudaKernel.*", None)
         if self.on_gpu:
-            untimed["kernel-memcheck"] = partial(self.kernel, "CudaKernel.*", "memcheck")
+            untimed["kernel-memcheck"] = partial(self.kernel, "For/CudaKernel.*", "memcheck")
             untimed["kernel-racecheck"] = partial(
-                self.kernel, "*InEveryVariant:*AllKeys", "racecheck"
+                self.kernel, "*InEveryVariant/*:*AllKeys/*", "racecheck"
             )
             for tool in ("memcheck", "racecheck"):
                 untimed[f"layers-{tool}"] = partial(self.layers_under, tool)

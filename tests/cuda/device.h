@@ -9,7 +9,8 @@
 
 namespace headwise::kernel::test::device {
 
-bool is_present();
+/// One for each family of variants that it can run. There are none without a device.
+std::vector<int> capabilities();
 
 /// Exactly `bytes` on the device. On the emulator, only what is written takes up memory.
 std::shared_ptr<void> allocate(std::size_t bytes);

@@ -32,7 +32,7 @@ double rms_of(const std::vector<double>& values, const std::vector<double>& less
 
 }  // namespace
 
-DeviceCase::DeviceCase(Case& drawn, Element type, std::int64_t token_step)
+DeviceCase::DeviceCase(Case& drawn, Element type, int capability, std::int64_t token_step)
     : drawn_(drawn), type_(type), token_step_(token_step) {
   const Problem host = drawn.problem();
   if (token_step > 0) {
@@ -62,6 +62,7 @@ DeviceCase::DeviceCase(Case& drawn, Element type, std::int64_t token_step)
   p.alibi = memory_.copy_of(host.alibi, p.heads);
   p.sinks = memory_.copy_of(host.sinks, p.heads);
   p.dropout.seed = 0;
+  arguments_.capability = capability;
   arguments_.seed = memory_.filled(1, static_cast<std::int64_t>(host.dropout.seed));
   arguments_.out = unwritten(drawn.out_sizes());
   arguments_.normalizers = memory_.filled(rows, Normalizer{NAN, NAN});

@@ -13,7 +13,7 @@ class DeviceCase {
   /// Copies a case whose inputs are float32 to the device, and rounds them to `type` on both sides.
   /// On the device, padding holds NaN, and so does all that the kernel should write.
   /// With a `token_step`, the rows of one token lie that many elements after the last one's.
-  DeviceCase(Case& drawn, Element type, std::int64_t token_step = 0);
+  DeviceCase(Case& drawn, Element type, int capability, std::int64_t token_step = 0);
 
   void forward() const { cuda::forward(arguments_, nullptr); }
   /// Runs both passes.

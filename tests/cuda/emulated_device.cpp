@@ -5,6 +5,7 @@
 #include <map>
 
 #include "cuda/device.h"
+#include "kernel/cuda/attention.h"
 
 namespace headwise::kernel::test::device {
 namespace {
@@ -21,7 +22,7 @@ void* resolve(const void* address, std::size_t bytes) {
 
 }  // namespace
 
-bool is_present() { return true; }
+std::vector<int> capabilities() { return {cuda::kLeastCapability, cuda::kHopper}; }
 
 std::shared_ptr<void> allocate(std::size_t bytes) {
   void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,

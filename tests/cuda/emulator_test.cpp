@@ -58,9 +58,9 @@ TEST(Emulator, ConvertsEverySixteenBitNumber) {
   }
 }
 
-std::string fault_of(const std::function<void()>& thread) {
+std::string fault_of(const std::function<void()>& thread, int threads = 2 * kLanes) {
   try {
-    emulator::submit({.blocks = 1, .threads = 2 * kLanes, .shared_bytes = 4096, .thread = thread},
+    emulator::submit({.blocks = 1, .threads = threads, .shared_bytes = 4096, .thread = thread},
                      nullptr);
   } catch (const std::runtime_error& error) {
     return error.what();
@@ -119,13 +119,59 @@ TEST(Emulator, ShowsACopyOnlyAfterItsWait) {
             }));
 }
 
+TEST(Emulator, CatchesGroupsThatDoNotMultiplyAsOne) {
+  device::Memory memory;
+  const char* zeros = memory.filled<char>(16, 0);
+  const auto fault_with = [&](bool publishes, int multiplying, bool waits) {
+    return fault_of(
+        [=] {
+          const int i = this_thread::index();
+          this_thread::start_copy(16 * i, zeros, true);
+          this_thread::wait_for_copies();
+          publishes ? this_thread::publish_shared() : void();
+          this_thread::barrier();
+          std::array<float, 16> sums{};
+          if (i < multiplying) {
+            this_thread::start_product({Element::Float16,
+                                        32,
+                                        sums.data(),
+                                        &sums[8],
+                                        true,
+                                        emulator::Fragment{},
+                                        {0, 0, 64, 512}});
+            this_thread::end_products();
+            this_thread::wait_for_products(waits ? 0 : 1);
+          }
+        },
+        4 * kLanes);
+  };
+  EXPECT_EQ(fault_with(true, 4 * kLanes, true), "");
+  EXPECT_TRUE(fault_with(false, 4 * kLanes, true).ends_with("were not published"));
+  EXPECT_TRUE(fault_with(true, 3 * kLanes, true).ends_with("miss a product"));
+  EXPECT_TRUE(fault_with(true, 4 * kLanes, false).ends_with("before its products have run"));
+}
+
 TEST(Emulator, CountsBankConflicts) {
   device::traffic() = {};
   fault_of([] { this_thread::load_matrices(false, 128 * (this_thread::index() % kLanes)); });
   EXPECT_EQ(device::traffic().bank_conflicts, 2 * 4 * 7);  // warps, matrices, and further rows
 }
 
-TEST(EmulatedKernel, LoadsItsMatricesWithoutABankConflict) {
+class EmulatedKernel : public testing::TestWithParam<int> {
+ protected:
+  static double bytes_read_forward(std::int64_t length,
+                                   const std::function<void(Problem&)>& change) {
+    Case c(0);
+    c.p = {.queries = length, .keys = length, .key_width = 64, .value_width = 64, .reach_ahead = 0};
+    c.draw_inputs();
+    change(c.p);
+    device::traffic() = {};
+    DeviceCase(c, Element::BFloat16, GetParam()).forward();
+    return static_cast<double>(device::traffic().bytes_read);
+  }
+};
+
+TEST_P(EmulatedKernel, LoadsItsMatricesWithoutABankConflict) {
   for (const auto [width, keys] : {std::array{32, 64},
                                    {32, 256},
                                    {32, 257},
@@ -138,30 +184,20 @@ TEST(EmulatedKernel, LoadsItsMatricesWithoutABankConflict) {
     c.p = {.queries = 64, .keys = keys, .key_width = width, .value_width = width};
     c.draw_inputs();
     device::traffic() = {};
-    DeviceCase(c, Element::BFloat16).run();
-    EXPECT_GT(device::traffic().matrix_loads, 0);
+    DeviceCase(c, Element::BFloat16, GetParam()).run();
+    EXPECT_TRUE(device::traffic().matrix_loads > 0 || GetParam() == cuda::kHopper);
     EXPECT_EQ(device::traffic().bank_conflicts, 0) << width << " x " << keys;
   }
 }
 
-double bytes_read_forward(std::int64_t length, const std::function<void(Problem&)>& change) {
-  Case c(0);
-  c.p = {.queries = length, .keys = length, .key_width = 64, .value_width = 64, .reach_ahead = 0};
-  c.draw_inputs();
-  change(c.p);
-  device::traffic() = {};
-  DeviceCase(c, Element::BFloat16).forward();
-  return static_cast<double>(device::traffic().bytes_read);
-}
-
-TEST(EmulatedKernel, ReadsUnderAFifthOfTheCausalBytesWithAWindow) {
+TEST_P(EmulatedKernel, ReadsUnderAFifthOfTheCausalBytesWithAWindow) {
   const double share = bytes_read_forward(4096, [](Problem& p) { p.reach_back = 255; }) /
                        bytes_read_forward(4096, [](Problem& /*p*/) {});
   std::cout << "Window 256 at 4,096 tokens reads " << share << " of the causal call's bytes.\n";
   EXPECT_LT(share, 0.2);
 }
 
-TEST(EmulatedKernel, ReadsNoTileBetweenItsRanges) {
+TEST_P(EmulatedKernel, ReadsNoTileBetweenItsRanges) {
   constexpr std::int64_t kLength = 1024;
   const auto bytes_read = [](Range first, Range second) {
     Case c(0);
@@ -176,7 +212,7 @@ TEST(EmulatedKernel, ReadsNoTileBetweenItsRanges) {
     }
     c.p.key_ranges = {ranges.data(), {.row = 2}, 2};
     device::traffic() = {};
-    DeviceCase(c, Element::BFloat16).run();
+    DeviceCase(c, Element::BFloat16, GetParam()).run();
     return device::traffic().bytes_read;
   };
   const auto side_by_side = static_cast<double>(bytes_read({0, 64}, {64, 128}));
@@ -184,11 +220,11 @@ TEST(EmulatedKernel, ReadsNoTileBetweenItsRanges) {
               side_by_side / 50);
 }
 
-TEST(EmulatedKernel, SkipsTheTilesOfOtherSegmentsAndOfPadding) {
+TEST_P(EmulatedKernel, SkipsTheTilesOfOtherSegmentsAndOfPadding) {
   constexpr std::int64_t kLength = 512;
-  const auto matrix_loads = [](const std::function<void(Problem&)>& change) {
+  const auto products = [](const std::function<void(Problem&)>& change) {
     bytes_read_forward(kLength, change);
-    return device::traffic().matrix_loads;
+    return device::traffic().products;
   };
   std::vector<std::int64_t> quarter(kLength);
   std::vector<std::uint8_t> in_last_quarter(kLength);
@@ -196,13 +232,15 @@ TEST(EmulatedKernel, SkipsTheTilesOfOtherSegmentsAndOfPadding) {
     quarter[i] = 4 * i / kLength;
     in_last_quarter[i] = quarter[i] == 3 ? 1 : 0;
   }
-  const std::int64_t all = matrix_loads([](Problem& p) { p.softcap = 1; });
-  EXPECT_LT(matrix_loads([&](Problem& p) { p.segments = p.query_segments = quarter.data(); }),
-            all / 2);
-  EXPECT_LT(matrix_loads([&](Problem& p) { p.key_mask = in_last_quarter.data(); }), all / 8);
+  const std::int64_t all = products([](Problem& p) { p.softcap = 1; });
+  EXPECT_LT(products([&](Problem& p) { p.segments = p.query_segments = quarter.data(); }), all / 2);
+  EXPECT_LT(products([&](Problem& p) { p.key_mask = in_last_quarter.data(); }), all / 8);
   const Input mask{in_last_quarter.data(), Element::Bool, {.column = 1}};
-  EXPECT_LT(matrix_loads([&](Problem& p) { p.mask = mask; }), all / 8);
+  EXPECT_LT(products([&](Problem& p) { p.mask = mask; }), all / 8);
 }
+
+INSTANTIATE_TEST_SUITE_P(For, EmulatedKernel, testing::ValuesIn(device::capabilities()),
+                         testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace headwise::kernel::test

@@ -10,14 +10,8 @@ namespace {
 
 Element type_for(std::int64_t turn) { return turn % 2 == 0 ? Element::BFloat16 : Element::Float16; }
 
-class CudaKernel : public testing::Test {
+class CudaKernel : public testing::TestWithParam<int> {
  protected:
-  void SetUp() override {
-    if (!device::is_present()) {
-      GTEST_SKIP() << "no GPU";
-    }
-  }
-
   static void draw_everything(Case& c) {
     Problem& p = c.p;
     p.batch = c.draw(1, 2);
@@ -33,7 +27,7 @@ class CudaKernel : public testing::Test {
   }
 };
 
-TEST_F(CudaKernel, MatchesFloat64OnBothSidesOfEveryTileEdge) {
+TEST_P(CudaKernel, MatchesFloat64OnBothSidesOfEveryTileEdge) {
   const std::array lengths{1, 7, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129};
   const std::array widths{8, 32, 40, 64, 72, 128, 24};
   unsigned turn = 0;
@@ -50,12 +44,12 @@ TEST_F(CudaKernel, MatchesFloat64OnBothSidesOfEveryTileEdge) {
       c.p.query_offset = keys - queries;
       c.p.reach_ahead = c.one_in(2) ? 0 : kUnlimited;
       c.p.softcap = c.one_in(3) ? 5 : 0;  // which chooses the variants with all options
-      DeviceCase(c, type_for(c.draw(0, 1))).check();
+      DeviceCase(c, type_for(c.draw(0, 1)), GetParam()).check();
     }
   }
 }
 
-TEST_F(CudaKernel, MatchesFloat64InEveryVariant) {
+TEST_P(CudaKernel, MatchesFloat64InEveryVariant) {
   unsigned turn = 0;
   for (const std::int64_t width : {32, 64, 128}) {
     for (const auto [dropout, softcap] : {std::array{0.0F, 0.0F}, {0.2F, 0.0F}, {0.2F, 5.0F}}) {
@@ -70,13 +64,13 @@ TEST_F(CudaKernel, MatchesFloat64InEveryVariant) {
         c.p.reach_ahead = 20;
         c.p.dropout = {dropout, turn};
         c.p.softcap = softcap;
-        DeviceCase(c, type).check();
+        DeviceCase(c, type, GetParam()).check();
       }
     }
   }
 }
 
-TEST_F(CudaKernel, MatchesFloat64WhereOneBlockHoldsAllKeys) {
+TEST_P(CudaKernel, MatchesFloat64WhereOneBlockHoldsAllKeys) {
   unsigned turn = 0;
   for (const auto [width, keys] :
        {std::array{32, 128}, {24, 200}, {32, 256}, {64, 100}, {64, 256}, {40, 129}, {128, 64}}) {
@@ -90,14 +84,34 @@ TEST_F(CudaKernel, MatchesFloat64WhereOneBlockHoldsAllKeys) {
         c.p.reach_back = c.one_in(2) ? 70 : kUnlimited;
         c.p.reach_ahead = c.one_in(3) ? kUnlimited : 0;
         c.p.dropout = {dropout, turn};
-        DeviceCase(c, type).check();
+        DeviceCase(c, type, GetParam()).check();
       }
     }
   }
 }
 
+/// A bias in the type of q, whose rows are whole chunks, goes through shared memory. A window
+/// starts some blocks' keys inside a chunk.
+TEST_P(CudaKernel, MatchesFloat64WithABiasInChunks) {
+  for (const unsigned seed : sampled_seeds(24)) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    Case c(seed);
+    const std::int64_t width = 32 << seed % 3;
+    c.p = {2, 2, c.draw(1, 2), c.draw(60, 150), 8 * c.draw(8, 25), width, width};
+    c.draw_inputs();
+    c.p.reach_ahead = c.one_in(2) ? 0 : kUnlimited;
+    c.p.reach_back = c.one_in(3) ? 4 * c.draw(4, 12) : kUnlimited;
+    c.bias_sizes = {c.draw(1, 2), c.draw(1, 2), c.one_in(4) ? 1 : c.p.queries, c.p.keys};
+    const Element type = type_for(c.draw(0, 1));
+    std::vector<std::uint16_t> bias(count(c.bias_sizes));
+    std::ranges::generate(bias, [&] { return emulator::narrow(type, c.draw(-200, 200) / 64.0F); });
+    c.p.bias = {bias.data(), type, broadcasting(c.bias_sizes)};
+    DeviceCase(c, type, GetParam()).check();
+  }
+}
+
 /// The forward pass keeps a stale maximum until a score is far above it.
-TEST_F(CudaKernel, MatchesFloat64WhereScoresRiseOrFallAlongTheKeys) {
+TEST_P(CudaKernel, MatchesFloat64WhereScoresRiseOrFallAlongTheKeys) {
   unsigned turn = 0;
   for (const float step : {0.02F, 0.08F, 0.1F, 3.0F, -0.1F}) {
     std::vector<float> ramp(330);
@@ -109,14 +123,14 @@ TEST_F(CudaKernel, MatchesFloat64WhereScoresRiseOrFallAlongTheKeys) {
       c.draw_inputs();
       c.p.bias = {ramp.data(), Element::Float32, {.column = 1}};
       c.bias_sizes = {1, 1, 1, c.p.keys};
-      DeviceCase(c, type).check();
+      DeviceCase(c, type, GetParam()).check();
     }
   }
 }
 
 /// Where one run of tokens fills several tiles, the kernel tests neither their rows nor their
 /// scores.
-TEST_F(CudaKernel, MatchesFloat64WhereLongRunsOfTokensEndOrHaveAHole) {
+TEST_P(CudaKernel, MatchesFloat64WhereLongRunsOfTokensEndOrHaveAHole) {
   constexpr std::int64_t kLength = 330;
   unsigned turn = 0;
   for (const Range odd_ones :
@@ -138,12 +152,12 @@ TEST_F(CudaKernel, MatchesFloat64WhereLongRunsOfTokensEndOrHaveAHole) {
       c.p.reach_ahead = c.one_in(2) ? 0 : kUnlimited;
       c.p.key_mask = is_padded ? real.data() : nullptr;
       c.p.segments = c.p.query_segments = is_padded ? nullptr : segments.data();
-      DeviceCase(c, type_for(c.draw(0, 1))).check();
+      DeviceCase(c, type_for(c.draw(0, 1)), GetParam()).check();
     }
   }
 }
 
-TEST_F(CudaKernel, MatchesFloat64WhereRangesSkipAndFillWholeTiles) {
+TEST_P(CudaKernel, MatchesFloat64WhereRangesSkipAndFillWholeTiles) {
   for (const unsigned seed : sampled_seeds(24)) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     Case c(seed);
@@ -154,28 +168,28 @@ TEST_F(CudaKernel, MatchesFloat64WhereRangesSkipAndFillWholeTiles) {
            .value_width = 16};
     c.draw_inputs();
     c.draw_ranges();
-    DeviceCase(c, type_for(seed)).check();
+    DeviceCase(c, type_for(seed), GetParam()).check();
   }
 }
 
 /// Offsets pass 2^31 elements within a tile, and 2^32 from one to the next. A GPU needs 17.5 GB.
-TEST_F(CudaKernel, MatchesFloat64WithRowsFarApart) {
+TEST_P(CudaKernel, MatchesFloat64WithRowsFarApart) {
   Case c(0);
   c.p = {.heads = 2, .queries = 130, .keys = 130, .key_width = 64, .value_width = 64};
   c.draw_inputs();
-  DeviceCase(c, Element::Float16, /*token_step=*/std::int64_t{1} << 26).check();
+  DeviceCase(c, Element::Float16, GetParam(), /*token_step=*/std::int64_t{1} << 26).check();
 }
 
-TEST_F(CudaKernel, MatchesFloat64ForRandomMixesOfOptions) {
+TEST_P(CudaKernel, MatchesFloat64ForRandomMixesOfOptions) {
   for (const unsigned seed : sampled_seeds(200)) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     Case c(seed);
     draw_everything(c);
-    DeviceCase(c, type_for(seed)).check();
+    DeviceCase(c, type_for(seed), GetParam()).check();
   }
 }
 
-TEST_F(CudaKernel, MatchesFloat64AtTheCornersOfTheContract) {
+TEST_P(CudaKernel, MatchesFloat64AtTheCornersOfTheContract) {
   using Limits = std::numeric_limits<float>;
   const std::array<float, 4> bias_of_each_query{Limits::lowest(), Limits::max(), -INFINITY, 0};
   const std::array<float, 2> sinks{-INFINITY, 30};
@@ -196,15 +210,15 @@ TEST_F(CudaKernel, MatchesFloat64AtTheCornersOfTheContract) {
     c.p.reach_ahead = 0;
     c.bias_sizes = {1, 1, 4, 1};
     corners[turn / 2](c.p);
-    DeviceCase(c, type_for(turn)).check();
+    DeviceCase(c, type_for(turn), GetParam()).check();
   }
 }
 
-TEST_F(CudaKernel, RepeatsBitForBit) {
+TEST_P(CudaKernel, RepeatsBitForBit) {
   for (unsigned seed = 0; seed < 10; ++seed) {
     Case c(seed);
     draw_everything(c);
-    const DeviceCase on_device(c, type_for(seed));
+    const DeviceCase on_device(c, type_for(seed), GetParam());
     const Expected first = on_device.run();
     const Expected second = on_device.run();
     for (const auto result :
@@ -213,6 +227,10 @@ TEST_F(CudaKernel, RepeatsBitForBit) {
     }
   }
 }
+
+INSTANTIATE_TEST_SUITE_P(For, CudaKernel, testing::ValuesIn(device::capabilities()),
+                         testing::PrintToStringParamName());
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(CudaKernel);
 
 }  // namespace
 }  // namespace headwise::kernel::test

@@ -113,7 +113,7 @@ void compare_with_emulation(unsigned seed) {
 }
 
 TEST(CudaPrimitives, MatchTheirEmulation) {
-  if (!device::is_present()) {
+  if (device::capabilities().empty()) {
     GTEST_SKIP() << "no GPU";
   }
   for (unsigned seed = 0; seed < 10; ++seed) {

@@ -16,10 +16,14 @@ void check(cudaError_t error) {
 
 }  // namespace
 
-bool is_present() {
+std::vector<int> capabilities() {
   int major = 0;
-  return cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0) == cudaSuccess &&
-         10 * major >= cuda::kLeastCapability;
+  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0);
+  if (10 * major == cuda::kHopper) {
+    return {cuda::kLeastCapability, cuda::kHopper};
+  }
+  return 10 * major >= cuda::kLeastCapability ? std::vector{cuda::kLeastCapability}
+                                              : std::vector<int>();
 }
 
 std::shared_ptr<void> allocate(std::size_t bytes) {

@@ -6,6 +6,7 @@
 #include <exception>
 #include <numeric>
 #include <random>
+#include <span>
 #include <stdexcept>
 #include <unordered_map>
 #include <vector>
@@ -16,8 +17,10 @@ namespace headwise::emulator {
 namespace {
 
 constexpr int kCopyBytes = 16;
+constexpr int kGroupThreads = 4 * kLanes;
 constexpr int kMostSharedBytes = 99 << 10;  // of the smallest GPU with compute capability 8
-constexpr int kPoison = 0xff;               // NaN in every floating-point type
+constexpr int kMostSharedBytesOnHopper = 227 << 10;
+constexpr int kPoison = 0xff;  // NaN in every floating-point type
 
 void require(bool holds, const char* fault) {
   if (!holds) {
@@ -26,11 +29,32 @@ void require(bool holds, const char* fault) {
 }
 
 /// Why a thread has paused.
-enum class Stop : std::uint8_t { End, Barrier, Shuffle, Vote, Load, LoadTransposed, Product };
+enum class Stop : std::uint8_t {
+  End,
+  Barrier,
+  GroupVote,
+  Shuffle,
+  Vote,
+  Load,
+  LoadTransposed,
+  Product,
+  GroupProduct
+};
 
 struct Copy {
   int offset;
   const void* source;  // null for zeros
+};
+
+/// What a thread has started and not yet finished.
+struct Pending {
+  std::vector<Copy> copies;
+  bool has_unpublished_copies = false;
+  std::vector<GroupProduct> products;
+  std::vector<std::size_t> batch_ends;  // in `products`
+  std::size_t finished = 0;             // the same
+  std::int64_t products_so_far = 0;
+  bool vote = false;
 };
 
 /// The operands and the results of the instructions that a warp executes as one.
@@ -50,7 +74,7 @@ class Multiprocessor {
   Multiprocessor(const Launch& launch, Resolve resolver, unsigned seed, Traffic& counts)
       : resolve(resolver),
         traffic(counts),
-        copies(launch.threads),
+        pending(launch.threads),
         memory_(launch.shared_bytes),
         stops_(launch.threads),
         random_(seed) {
@@ -62,15 +86,21 @@ class Multiprocessor {
   void run_block(std::uint32_t index) {
     block = index;
     std::ranges::fill(memory_, kPoison);
-    std::vector<int> warps(fibers_.size() / kLanes);
-    std::iota(warps.begin(), warps.end(), 0);
     do {
-      std::ranges::shuffle(warps, random_);
-      for (const int warp : warps) {
-        run_to_barrier_or_end(warp);
+      std::vector<int> warps(fibers_.size() / kLanes);
+      std::iota(warps.begin(), warps.end(), 0);
+      for (; !warps.empty(); warps = settle_group_votes()) {
+        std::ranges::shuffle(warps, random_);
+        for (const int warp : warps) {
+          run_until_it_waits(warp);
+        }
       }
       require(std::ranges::count(stops_, stops_[0]) == std::ssize(stops_),
               "some threads of a block miss a barrier");
+      for (std::size_t i = 0; i < pending.size(); i += kLanes) {
+        require(pending[i].products_so_far == pending[i - i % kGroupThreads].products_so_far,
+                "some warps of a group miss a product");
+      }
     } while (stops_[0] != Stop::End);
   }
 
@@ -98,8 +128,8 @@ class Multiprocessor {
   Traffic& traffic;
   std::uint32_t block = 0;
   int thread = 0;
-  Registers registers{};                  // of the one warp that is running
-  std::vector<std::vector<Copy>> copies;  // that each thread has yet to wait for
+  Registers registers{};         // of the one warp that is running
+  std::vector<Pending> pending;  // of each thread
 
  private:
   /// One fiber serves the same thread of every block.
@@ -107,7 +137,8 @@ class Multiprocessor {
     while (true) {
       try {
         launch.thread();
-        require(copies[thread].empty(), "a thread ends before its copies have landed");
+        require(pending[thread].copies.empty(), "a thread ends before its copies have landed");
+        require(pending[thread].products.empty(), "a thread ends before its products have run");
       } catch (...) {
         fault_ = std::current_exception();
       }
@@ -115,7 +146,24 @@ class Multiprocessor {
     }
   }
 
-  void run_to_barrier_or_end(int warp) {
+  /// Returns the warps that can then go on.
+  std::vector<int> settle_group_votes() {
+    std::vector<int> warps;
+    for (int first = 0; first + kGroupThreads <= std::ssize(stops_); first += kGroupThreads) {
+      if (std::count(&stops_[first], &stops_[first] + kGroupThreads, Stop::GroupVote) ==
+          kGroupThreads) {
+        const std::span group(&pending[first], kGroupThreads);
+        const bool all = std::ranges::all_of(group, &Pending::vote);
+        std::ranges::for_each(group, [&](Pending& each) { each.vote = all; });
+        for (int i = 0; i < kGroupThreads; i += kLanes) {
+          warps.push_back((first + i) / kLanes);
+        }
+      }
+    }
+    return warps;
+  }
+
+  void run_until_it_waits(int warp) {
     const int first = warp * kLanes;
     do {
       for (thread = first; thread < first + kLanes; ++thread) {
@@ -137,6 +185,9 @@ class Multiprocessor {
       r.results.fill(std::ranges::min(r.values));
     } else if (instruction == Stop::Product) {
       r.sums = multiply_add(r.type, r.factors);
+      ++traffic.products;
+    } else if (instruction == Stop::GroupProduct) {
+      run_group_product(&pending[thread - kLanes]);
     } else if (instruction == Stop::Load || instruction == Stop::LoadTransposed) {
       Warp<MatrixRow> rows;
       for (int lane = 0; lane < kLanes; ++lane) {
@@ -147,7 +198,52 @@ class Multiprocessor {
       ++traffic.matrix_loads;
       traffic.bank_conflicts += bank_conflicts(r.places);
     }
-    return instruction != Stop::End && instruction != Stop::Barrier;
+    return instruction > Stop::GroupVote;
+  }
+
+  /// Runs the next product of a warp's `lanes`.
+  void run_group_product(const Pending* lanes) {
+    require(std::ranges::none_of(pending, &Pending::has_unpublished_copies),
+            "a group's product may miss copies that were not published");
+    const auto own = [&](int lane) -> const auto& {
+      return lanes[lane].products[lanes[lane].finished];
+    };
+    const GroupProduct& product = own(0);
+    const auto* shared_a = std::get_if<SharedMatrix>(&product.a);
+    const auto element = [&](const SharedMatrix& x, int row, int column) -> std::uint32_t {
+      std::uint16_t bits = 0;
+      std::memcpy(&bits, shared(offset_in(x, row, column), sizeof(bits)), sizeof(bits));
+      return bits;
+    };
+    const int first_row = 16 * static_cast<int>((lanes - pending.data()) % kGroupThreads / kLanes);
+    Warp<Factors> factors{};
+    for (int lane = 0; lane < kLanes; ++lane) {
+      factors[lane].a = shared_a != nullptr ? Fragment{} : std::get<Fragment>(own(lane).a);
+      for (int value = 0; shared_a != nullptr && value < 8; ++value) {
+        const auto [row, column] = place_in_a(lane, value);
+        factors[lane].a[value / 2] |= element(*shared_a, first_row + row, column) << value % 2 * 16;
+      }
+    }
+    for (int n = 0; n < product.columns / 8; ++n, ++traffic.products) {
+      const auto sum = [&](int lane, int i) -> float& {
+        return (i < 2 ? own(lane).upper : own(lane).lower)[2 * n + i % 2];
+      };
+      for (int lane = 0; lane < kLanes; ++lane) {
+        factors[lane].b = {};
+        for (int i = 0; i < 4; ++i) {
+          const auto [depth, column] = place_in_b(lane, i);
+          factors[lane].b[i / 2] |=
+              (shared_a != nullptr ? element(product.b, 8 * n + column, depth)
+                                   : element(product.b, depth, 8 * n + column))
+              << i % 2 * 16;
+          factors[lane].c[i] = product.adds ? sum(lane, i) : 0;
+        }
+      }
+      const Warp<Sums> sums = multiply_add(product.type, factors);
+      for (int i = 0; i < 4 * kLanes; ++i) {
+        sum(i / 4, i % 4) = sums[i / 4][i % 4];
+      }
+    }
   }
 
   std::vector<char> memory_;
@@ -162,12 +258,15 @@ thread_local Multiprocessor* running = nullptr;
 
 int lane() { return running->thread % kLanes; }
 
+Pending& own() { return running->pending[running->thread]; }
+
 }  // namespace
 
 void run(const Launch& launch, Resolve resolve, unsigned seed, Traffic& traffic) {
-  require(launch.blocks > 0 && launch.threads % kLanes == 0 && launch.threads <= 1024 &&
-              launch.shared_bytes <= kMostSharedBytes,
-          "the launch's configuration is invalid");
+  require(
+      launch.blocks > 0 && launch.threads % kLanes == 0 && launch.threads <= 1024 &&
+          launch.shared_bytes <= (launch.in_groups ? kMostSharedBytesOnHopper : kMostSharedBytes),
+      "the launch's configuration is invalid");
   Multiprocessor multiprocessor(launch, resolve, seed, traffic);
   running = &multiprocessor;
   for (std::uint32_t i = 0; i < launch.blocks; ++i) {
@@ -224,17 +323,45 @@ void* this_thread::shared(int offset, std::size_t bytes) { return running->share
 
 void this_thread::start_copy(int offset, const void* source, bool read) {
   std::memset(running->shared(offset, kCopyBytes), kPoison, kCopyBytes);
-  running->copies[index()].push_back(
-      {offset, read ? global(source, kCopyBytes, Access::Read) : nullptr});
+  own().copies.push_back({offset, read ? global(source, kCopyBytes, Access::Read) : nullptr});
 }
 
 void this_thread::wait_for_copies() {
-  for (const auto& [offset, source] : running->copies[index()]) {
+  for (const auto& [offset, source] : own().copies) {
     char* target = running->shared(offset, kCopyBytes);
     source != nullptr ? std::memcpy(target, source, kCopyBytes)
                       : std::memset(target, 0, kCopyBytes);
   }
-  running->copies[index()].clear();
+  own().has_unpublished_copies |= !own().copies.empty();
+  own().copies.clear();
+}
+
+bool this_thread::in_all_of_group(bool holds) {
+  own().vote = holds;
+  running->pause(Stop::GroupVote);
+  return own().vote;
+}
+
+void this_thread::publish_shared() { own().has_unpublished_copies = false; }
+
+void this_thread::start_product(const GroupProduct& product) {
+  own().products.push_back(product);
+  ++own().products_so_far;
+}
+
+void this_thread::end_products() { own().batch_ends.push_back(own().products.size()); }
+
+void this_thread::wait_for_products(int left_running) {
+  Pending& all = own();
+  for (; std::ssize(all.batch_ends) > left_running; all.batch_ends.erase(all.batch_ends.begin())) {
+    for (; all.finished < all.batch_ends.front(); ++all.finished) {
+      running->pause(Stop::GroupProduct);
+    }
+  }
+  if (all.finished == all.products.size()) {
+    all.products.clear();
+    all.finished = 0;
+  }
 }
 
 }  // namespace headwise::emulator

@@ -93,6 +93,12 @@ Warp<Fragment> load_matrices(bool transposed, const Warp<MatrixRow>& rows) {
   return fragments;
 }
 
+/// Bits 7 and up of an address are added, without carry, to its chunk's number.
+int offset_in(const SharedMatrix& x, int row, int column) {
+  const int plain = x.tile + x.within + row / 8 * x.step + row % 8 * x.row_bytes + 2 * column;
+  return plain ^ (plain >> 7 & (x.row_bytes / 16 - 1)) << 4;
+}
+
 /// Each 8 x 8 matrix is served by itself, and a row takes four of the 32 banks.
 int bank_conflicts(const Warp<int>& offsets) {
   int conflicts = 0;

@@ -5,10 +5,12 @@
 #include <cstdint>
 
 #include "kernel/array.h"
+#include "kernel/cuda/shared_matrix.h"
 
 namespace headwise::emulator {
 
 using kernel::Element;
+using kernel::cuda::SharedMatrix;
 
 constexpr int kLanes = 32;
 template <class T>
@@ -41,6 +43,9 @@ Warp<Sums> multiply_add(Element type, const Warp<Factors>& factors);
 /// ldmatrix.x4, given the row that each lane points to.
 using MatrixRow = std::array<std::uint16_t, 8>;
 Warp<Fragment> load_matrices(bool transposed, const Warp<MatrixRow>& rows);
+
+/// Where wgmma finds an element in shared memory.
+int offset_in(const SharedMatrix& x, int row, int column);
 
 /// The extra rounds that shared memory needs to serve that load from these offsets.
 int bank_conflicts(const Warp<int>& offsets);

@@ -8,6 +8,8 @@
 namespace headwise::kernel::cuda {
 
 constexpr int kLeastCapability = 80;
+/// Only this one has the products of group_primitives.h.
+constexpr int kHopper = 90;
 constexpr std::int64_t kWidestHead = 128;
 /// Of queries or of keys. A thread counts them in 32 bits, which saves it many registers.
 constexpr std::int64_t kMostTokens = std::int64_t{1} << 30;
@@ -71,6 +73,7 @@ struct Arguments {
   const std::int64_t* seed = nullptr;  // of dropout; the host never reads it
   Rows out;                            // [B,H,L,Dv]; the backward pass reads it
   Normalizer* normalizers = nullptr;   // [B,H,L]; the same
+  int capability = kLeastCapability;   // of the GPU, which chooses among the variants
   Visibility* range_tiles = nullptr;   // with `key_ranges`: room for a table of `RangeTiles`
 
   // For the backward pass.

@@ -1,4 +1,4 @@
-// All that the kernel asks of a GPU. The tests' emulator has a header of the same name, which
+// All that the kernel asks of any GPU. The tests' emulator has a header of the same name, which
 // implements these on a CPU.
 #pragma once
 
@@ -30,6 +30,11 @@ HEADWISE_DEVICE Word opaque(Word value) {
   return value;
 }
 
+HEADWISE_DEVICE float opaque(float value) {
+  asm volatile("" : "+f"(value));
+  return value;
+}
+
 /// Waits for every thread of the block, and makes their finished writes visible.
 HEADWISE_DEVICE void barrier() { __syncthreads(); }
 
@@ -55,8 +60,18 @@ HEADWISE_DEVICE void store_global(T* address, const T& value) {
 
 HEADWISE_DEVICE void add_atomically(float* address, float value) { atomicAdd(address, value); }
 
+/// The same for two neighbours, at an address that is a multiple of 8.
+HEADWISE_DEVICE void add_atomically(float* address, float first, float second) {
+#if __CUDA_ARCH__ >= 900
+  atomicAdd(reinterpret_cast<float2*>(address), {first, second});
+#else
+  atomicAdd(address, first);
+  atomicAdd(address + 1, second);
+#endif
+}
+
 /// A place in the block's shared memory is an offset in bytes.
-extern __shared__ __align__(128) char shared_memory[];
+extern __shared__ __align__(1024) char shared_memory[];
 
 HEADWISE_DEVICE std::uint32_t shared_address(int offset) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(shared_memory)) + offset;

@@ -7,7 +7,9 @@
 
 namespace headwise::kernel::cuda {
 
-/// A block takes one row of squares, and each thread a square.
+/// A block takes one row of squares, and each thread a square. Each `Family` of GPUs has its own
+/// copy.
+template <class Family>
 struct MarkRangeTiles {
   static constexpr int kThreads = 4 * kLanes;
   static constexpr int kBlocksAtOnce = 4;

@@ -29,14 +29,20 @@ HEADWISE_DEVICE T across_lanes(T value, const Combine& combine) {
   return value;
 }
 
+/// A `value` that all lanes share. Told so, the compiler works with it once for the whole warp.
+template <class T>
+HEADWISE_DEVICE T uniform(T value) {
+  return from_lane(value, 0);
+}
+
 template <class T>
 HEADWISE_DEVICE T least_of_lanes(T value) {
-  return across_lanes<kLanes>(value, [](T a, T b) { return a < b ? a : b; });
+  return uniform(across_lanes<kLanes>(value, [](T a, T b) { return a < b ? a : b; }));
 }
 
 template <class T>
 HEADWISE_DEVICE T most_of_lanes(T value) {
-  return across_lanes<kLanes>(value, [](T a, T b) { return a > b ? a : b; });
+  return uniform(across_lanes<kLanes>(value, [](T a, T b) { return a > b ? a : b; }));
 }
 
 template <class T>

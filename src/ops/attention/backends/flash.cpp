@@ -75,7 +75,7 @@ cuda::Rows as_kernel_rows(const at::Tensor& x) { return {x.data_ptr(), strides_o
 
 cuda::Arguments cuda_arguments(KernelInputs& inputs, const Call& call, const Tensors& results) {
   return {inputs.problem(call), memory_of<std::int64_t>(call.seed), as_kernel_rows(results[0]),
-          memory_of<Normalizer>(results[1])};
+          memory_of<Normalizer>(results[1]), gpu::properties(call.q.device()).capability};
 }
 
 void run_on_device(at::Device device, decltype(cuda::forward) pass, cuda::Arguments arguments) {

@@ -52,6 +52,12 @@ inline void add_atomically(float* address, float value) {
   *static_cast<float*>(this_thread::global(address, sizeof(float), Access::Atomic)) += value;
 }
 
+inline void add_atomically(float* address, float first, float second) {
+  auto* sums = static_cast<float*>(this_thread::global(address, 2 * sizeof(float), Access::Atomic));
+  sums[0] += first;
+  sums[1] += second;
+}
+
 template <class T>
 T load_shared(int offset) {
   T value;
@@ -92,8 +98,10 @@ inline float power_of_two(float x) { return x < -126 ? 0 : std::exp2(x); }
 
 template <class Kernel, class Arguments>
 void launch(std::uint32_t blocks, void* stream, const Arguments& arguments) {
+  constexpr bool kInGroups = requires { requires Kernel::kInGroups; };
   emulator::submit(
-      {blocks, Kernel::kThreads, Kernel::kSharedBytes, [=] { Kernel::run(arguments); }}, stream);
+      {blocks, Kernel::kThreads, Kernel::kSharedBytes, [=] { Kernel::run(arguments); }, kInGroups},
+      stream);
 }
 
 }  // namespace headwise::kernel::cuda
