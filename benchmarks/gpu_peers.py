@@ -1,4 +1,4 @@
-"""Times headwise's two GPU backends beside FlashAttention, cuDNN and compiled FlexAttention."""
+"""Times headwise's two GPU backends beside LibTorch's kernels and compiled FlexAttention."""
 
 import argparse
 import json
@@ -19,7 +19,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-WINDOW, SEGMENT, SOFTCAP, DROPOUT = 256, 256, 30.0, 0.125
+WINDOW, SEGMENT, PREFIX, SOFTCAP, DROPOUT = 256, 256, 500, 30.0, 0.125
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Problem:
         positions = torch.arange(length, device=device)
         self.lengths = length * torch.arange(1, batch + 1, device=device) // batch
         self.slopes = 2 ** (-8 * torch.arange(1, heads + 1, device=device) / heads)
-        self.bias = random(heads, length, length).requires_grad_()
+        self.bias = random(1, heads, length, length).requires_grad_()
         self.trainables = [x.requires_grad_() for x in self.inputs]
         self.trainables += [self.bias] if row.option == "bias" else []
         self.options: dict[str | None, dict[str, Any]] = {
@@ -60,9 +60,10 @@ class Problem:
             "window": {"window": WINDOW},
             "packed": {"segments": (positions // SEGMENT).repeat(batch, 1)},
             "padded": {"key_mask": positions < self.lengths[:, None]},
+            "ranges": {"key_ranges": headwise.prefix_lm_ranges(length, PREFIX).to(device)},
             "alibi": {"alibi": self.slopes},
             "softcap": {"softcap": SOFTCAP},
-            "bias": {"bias": self.bias[None]},
+            "bias": {"bias": self.bias},
         }
 
     def ours(self, backend: str) -> Attend:
@@ -78,22 +79,36 @@ class Problem:
 
         return attend
 
-    def flex(self) -> Attend:
-        """Its block mask is built beforehand."""
-        batch, _, length, _ = self.row.shape
-        lengths, slopes, bias = self.lengths, self.slopes, self.bias
+    def sees(self) -> Callable[..., Tensor] | None:
+        """Whether query i sees key j, in sequence b and head h."""
+        lengths = self.lengths
         masks: dict[str | None, Callable[..., Tensor]] = {
             "window": lambda b, h, i, j: (j <= i) & (i - j < WINDOW),
             "packed": lambda b, h, i, j: (j <= i) & (i // SEGMENT == j // SEGMENT),
             "padded": lambda b, h, i, j: j < lengths[b],
+            "ranges": lambda b, h, i, j: (j <= i) | (j < PREFIX),
         }
+        return masks.get(self.row.option, (lambda b, h, i, j: j <= i) if self.row.causal else None)
+
+    def masked_libtorch(self) -> Attend:
+        """With the kernel that it chooses, and a mask that is built beforehand."""
+        batch, _, length, _ = self.row.shape
+        mask, j = self.bias, torch.arange(length, device=self.device)
+        if sees := self.sees():
+            b, i = torch.arange(batch, device=self.device).view(-1, 1, 1, 1), j.view(1, 1, -1, 1)
+            terms = -self.slopes.view(-1, 1, 1) * (i - j) if self.row.option == "alibi" else 0.0
+            mask = torch.where(sees(b, None, i, j), terms, -torch.inf).bfloat16()
+        return lambda q, k, v: scaled_dot_product_attention(q, k, v, mask)
+
+    def flex(self) -> Attend:
+        """Its block mask is built beforehand."""
+        batch, _, length, _ = self.row.shape
+        slopes, bias, mask = self.slopes, self.bias, self.sees()
         scores: dict[str | None, Callable[..., Tensor]] = {
             "alibi": lambda score, b, h, i, j: score - slopes[h] * (i - j),
             "softcap": lambda score, b, h, i, j: SOFTCAP * torch.tanh(score / SOFTCAP),
-            "bias": lambda score, b, h, i, j: score + bias[h, i, j],
+            "bias": lambda score, b, h, i, j: score + bias[0, h, i, j],
         }
-        causal = (lambda b, h, i, j: j <= i) if self.row.causal else None
-        mask = masks.get(self.row.option, causal)
         blocks = create_block_mask(mask, batch, None, length, length, self.device) if mask else None
         torch.compiler.reset()
         compiled: Callable[..., Tensor] = torch.compile(flex_attention, dynamic=False)
@@ -107,6 +122,8 @@ class Problem:
         if self.row.option in (None, "dropout"):
             found["FlashAttention"] = partial(self.libtorch, SDPBackend.FLASH_ATTENTION)
             found["cuDNN"] = partial(self.libtorch, SDPBackend.CUDNN_ATTENTION)
+        elif self.row.option != "softcap":
+            found["LibTorch"] = self.masked_libtorch
         if self.row.option != "dropout":
             found["FlexAttention"] = self.flex
         return found
@@ -124,7 +141,7 @@ class Problem:
             for name in options.keys() & {"segments", "key_mask"}:
                 options[name] = options[name][b, None]
             if "bias" in options:
-                options["bias"] = wide[3][None]
+                options["bias"] = wide[3]
             q, k, v = (x[b, None] for x in wide[:3])
             out = headwise.attention(
                 q, k, v, causal=self.row.causal, backend="reference", **options

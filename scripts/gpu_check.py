@@ -176,13 +176,17 @@ class Checks:
 
     def tests(self, command: list[Any], all_wanted: str, shell: Shell) -> str:
         report = self.scratch / f"{shell.log.stem}.json"
+        environment = {
+            "HEADWISE_LARGE_TESTS": "1",
+            "XDG_CACHE_HOME": str(self.scratch),  # which has no profile
+            "OMP_NUM_THREADS": "2",  # the checks already fill the cores
+        }
 
         def results(pattern: str) -> list[dict[str, Any]]:
             report.unlink(missing_ok=True)
             flags = [f"--gtest_filter={pattern}", f"--gtest_output=json:{report}"]
             try:
-                no_profile = str(self.scratch)
-                shell.run(*command, *flags, HEADWISE_LARGE_TESTS="1", XDG_CACHE_HOME=no_profile)
+                shell.run(*command, *flags, **environment)
             except CheckFailed:
                 if not report.exists() or json.loads(report.read_text())["failures"] == 0:
                     raise
@@ -362,7 +366,7 @@ class Checks:
             untimed[f"peers-{row}"] = partial(self.peers_agree, row)
 
         timed: dict[str, Callable[[Shell], str]] = {"peers": self.peers} if self.on_gpu else {}
-        for backend in ("torch", "flash"):
+        for backend in ("auto", "torch", "flash"):
             timed[f"bench-{backend}"] = partial(self.bench, backend)
         for recipe in ("char-fast", "char-small", "char-gpu", "char-gpu-fast"):
             for peer in [] if self.on_stand_in else ["eager", "compiled"]:
@@ -385,7 +389,6 @@ def run_check(check: Check, logs: Path) -> tuple[bool, str]:
     """Whether it passed, and its row of the table."""
     start = time.monotonic()
     shell = Shell(logs / f"{check.name}.log", start + check.seconds)
-    shell.log.write_text("")
     try:
         result, detail = "ok", check.action(shell)
     except Exception as error:  # a report that cannot be read is a failure like any other
@@ -413,6 +416,8 @@ def run_checks(checks: list[Check], logs: Path, out: Path) -> int:
     with (out / "table.txt").open("a") as table:
         for _, neighbours in groupby(checks, lambda check: check.alone and check.name):
             group = list(neighbours)
+            for check in group:  # here, since a log that shrinks while it is packed is an error
+                (logs / f"{check.name}.log").write_text("")
             with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
                 for passed, row in pool.map(partial(run_check, logs=logs), group):
                     failures += not passed

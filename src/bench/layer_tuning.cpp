@@ -155,7 +155,7 @@ void check_layer(const LayerCase& layer, at::Device device) {
 
 void check_gpu_layers(at::Device device, const std::function<void(const std::string&)>& begin) {
   for (const at::ScalarType type : std::set{training_type(device), at::kHalf}) {
-    for (const std::int64_t width : {40, 264, 1024}) {
+    for (const std::int64_t width : {40, 136, 264, 512, 520, 1024}) {
       for (const LayerCase& layer : layer_cases(type, /*sequences=*/2, width)) {
         if (width == 264 || layer.layer == GpuLayer::Norm) {  // the others have one variant
           begin(c10::str(type, " at width ", width, " (", layer.name, ")"));

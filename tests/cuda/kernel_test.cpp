@@ -72,8 +72,15 @@ TEST_P(CudaKernel, MatchesFloat64InEveryVariant) {
 
 TEST_P(CudaKernel, MatchesFloat64WhereOneBlockHoldsAllKeys) {
   unsigned turn = 0;
-  for (const auto [width, keys] :
-       {std::array{32, 128}, {24, 200}, {32, 256}, {64, 100}, {64, 256}, {40, 129}, {128, 64}}) {
+  for (const auto [width, keys] : {std::array{32, 64},
+                                   {32, 128},
+                                   {24, 200},
+                                   {64, 57},
+                                   {32, 256},
+                                   {64, 100},
+                                   {64, 256},
+                                   {40, 129},
+                                   {128, 64}}) {
     for (const float dropout : {0.0F, 0.2F}) {
       for (const Element type : {Element::BFloat16, Element::Float16}) {
         SCOPED_TRACE(testing::Message() << width << " x " << keys << ", dropout " << dropout);

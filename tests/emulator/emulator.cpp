@@ -6,7 +6,6 @@
 #include <exception>
 #include <numeric>
 #include <random>
-#include <span>
 #include <stdexcept>
 #include <unordered_map>
 #include <vector>
@@ -32,7 +31,7 @@ void require(bool holds, const char* fault) {
 enum class Stop : std::uint8_t {
   End,
   Barrier,
-  GroupVote,
+  BlockVote,
   Shuffle,
   Vote,
   Load,
@@ -86,15 +85,14 @@ class Multiprocessor {
   void run_block(std::uint32_t index) {
     block = index;
     std::ranges::fill(memory_, kPoison);
+    std::vector<int> warps(fibers_.size() / kLanes);
+    std::iota(warps.begin(), warps.end(), 0);
     do {
-      std::vector<int> warps(fibers_.size() / kLanes);
-      std::iota(warps.begin(), warps.end(), 0);
-      for (; !warps.empty(); warps = settle_group_votes()) {
-        std::ranges::shuffle(warps, random_);
-        for (const int warp : warps) {
-          run_until_it_waits(warp);
-        }
+      std::ranges::shuffle(warps, random_);
+      for (const int warp : warps) {
+        run_to_barrier_or_end(warp);
       }
+      all_vote = std::ranges::all_of(pending, &Pending::vote);
       require(std::ranges::count(stops_, stops_[0]) == std::ssize(stops_),
               "some threads of a block miss a barrier");
       for (std::size_t i = 0; i < pending.size(); i += kLanes) {
@@ -128,6 +126,7 @@ class Multiprocessor {
   Traffic& traffic;
   std::uint32_t block = 0;
   int thread = 0;
+  bool all_vote = false;         // at the last barrier
   Registers registers{};         // of the one warp that is running
   std::vector<Pending> pending;  // of each thread
 
@@ -146,24 +145,7 @@ class Multiprocessor {
     }
   }
 
-  /// Returns the warps that can then go on.
-  std::vector<int> settle_group_votes() {
-    std::vector<int> warps;
-    for (int first = 0; first + kGroupThreads <= std::ssize(stops_); first += kGroupThreads) {
-      if (std::count(&stops_[first], &stops_[first] + kGroupThreads, Stop::GroupVote) ==
-          kGroupThreads) {
-        const std::span group(&pending[first], kGroupThreads);
-        const bool all = std::ranges::all_of(group, &Pending::vote);
-        std::ranges::for_each(group, [&](Pending& each) { each.vote = all; });
-        for (int i = 0; i < kGroupThreads; i += kLanes) {
-          warps.push_back((first + i) / kLanes);
-        }
-      }
-    }
-    return warps;
-  }
-
-  void run_until_it_waits(int warp) {
+  void run_to_barrier_or_end(int warp) {
     const int first = warp * kLanes;
     do {
       for (thread = first; thread < first + kLanes; ++thread) {
@@ -198,7 +180,7 @@ class Multiprocessor {
       ++traffic.matrix_loads;
       traffic.bank_conflicts += bank_conflicts(r.places);
     }
-    return instruction > Stop::GroupVote;
+    return instruction > Stop::BlockVote;
   }
 
   /// Runs the next product of a warp's `lanes`.
@@ -336,10 +318,10 @@ void this_thread::wait_for_copies() {
   own().copies.clear();
 }
 
-bool this_thread::in_all_of_group(bool holds) {
+bool this_thread::in_all_threads(bool holds) {
   own().vote = holds;
-  running->pause(Stop::GroupVote);
-  return own().vote;
+  running->pause(Stop::BlockVote);
+  return running->all_vote;
 }
 
 void this_thread::publish_shared() { own().has_unpublished_copies = false; }

@@ -66,7 +66,7 @@ void* shared(int offset, std::size_t bytes);
 void start_copy(int offset, const void* source, bool read);
 void wait_for_copies();
 
-bool in_all_of_group(bool holds);
+bool in_all_threads(bool holds);
 void publish_shared();
 void start_product(const GroupProduct& product);
 void end_products();

@@ -42,7 +42,7 @@ class GpuLayers : public OnDevice {
 
 TEST_P(GpuLayers, MatchFloat64AtAnyWidth) {
   unsigned turn = 0;
-  for (const std::int64_t width : {8, 24, 256, 264, 512, 520, 1024}) {
+  for (const std::int64_t width : {8, 24, 128, 136, 264, 512, 520, 1024}) {
     ++turn;
     for (const bench::LayerCase& layer : bench::layer_cases(type_for(turn), turn % 2 + 1, width)) {
       EXPECT_NO_THROW(bench::check_layer(layer, kGpu)) << layer.name << " at width " << width;

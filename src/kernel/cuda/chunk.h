@@ -16,9 +16,9 @@ HEADWISE_DEVICE auto* row_in(const Array& x, std::int64_t b, std::int64_t h, std
 using Chunk = std::array<float, kChunk>;
 
 /// What one instruction moves.
-template <class T>
-struct alignas(16) Packet {
-  T at[16 / sizeof(T)];
+template <class T, int kCount = 16 / sizeof(T)>
+struct alignas(kCount * sizeof(T)) Packet {
+  T at[kCount];
 };
 
 template <Element kType>
@@ -41,12 +41,6 @@ HEADWISE_DEVICE Chunk load_chunk(const float* address) {
   const Packet<float> a = load_global(halves);
   const Packet<float> b = load_global(halves + 1);
   return {a.at[0], a.at[1], a.at[2], a.at[3], b.at[0], b.at[1], b.at[2], b.at[3]};
-}
-
-HEADWISE_DEVICE void store_chunk(float* address, const Chunk& x) {
-  auto* halves = reinterpret_cast<Packet<float>*>(address);
-  store_global(halves, {{x[0], x[1], x[2], x[3]}});
-  store_global(halves + 1, {{x[4], x[5], x[6], x[7]}});
 }
 
 }  // namespace headwise::kernel::cuda

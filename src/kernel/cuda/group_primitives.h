@@ -8,15 +8,8 @@
 
 namespace headwise::kernel::cuda {
 
-HEADWISE_DEVICE bool in_all_of_group(int group, bool holds) {
-  int all = 0;
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %1, 0; bar.red.and.pred p, %2, 128, p; selp.b32 %0, 1, 0, p; "
-      "}"
-      : "=r"(all)
-      : "r"(int{holds}), "r"(1 + group));
-  return all != 0;
-}
+/// A barrier that also takes a vote.
+HEADWISE_DEVICE bool in_all_threads(bool holds) { return __syncthreads_and(holds) != 0; }
 
 /// Lets group products read what this thread has put in shared memory, after the next barrier.
 HEADWISE_DEVICE void publish_shared() {

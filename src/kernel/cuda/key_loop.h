@@ -9,13 +9,12 @@ template <Variant kVariant>
 constexpr int kKeyLoopBytes =
     4 * Pass<kVariant>::Streamed::kBytes + 2 * BiasTile<kVariant, Side::Queries>::kBytes;
 
-/// Calls `use(tile, k, v)` for each tile of keys and values that this team's queries see any of.
-/// They take `kKeyLoopBytes` of shared memory from `start` on. `fetch_kept()` starts the copies of
-/// the block's own rows, and is not called if the block sees no key.
-template <Variant kVariant, class FetchKept, class Use>
+/// Calls `use(tile, k, v)` for each tile of keys and values that the rows in step see any of. They
+/// take `kKeyLoopBytes` of shared memory from `start` on. It also waits for any earlier copies.
+template <Variant kVariant, class Use>
 HEADWISE_DEVICE void for_each_key_tile(const Arguments& arguments,
                                        const Block<kVariant, Side::Queries>& block, int start,
-                                       const FetchKept& fetch_kept, const Use& use) {
+                                       const Use& use) {
   using Streamed = Pass<kVariant>::Streamed;
   const Problem& p = arguments.problem;
   const int g = block.h / static_cast<int>(p.group_size());
@@ -44,10 +43,7 @@ HEADWISE_DEVICE void for_each_key_tile(const Arguments& arguments,
       use(tile, k(stage), v(stage));
     }
   };
-  if (const Span keys = block.columns(); !keys.empty()) {
-    fetch_kept();
-    block.stream(block.h, keys, fetch, fetch_next, use_if_seen);
-  }
+  block.stream(block.h, block.columns(), fetch, fetch_next, use_if_seen);
 }
 
 }  // namespace headwise::kernel::cuda

@@ -30,7 +30,6 @@ HEADWISE_DEVICE void multiply_by_transpose(typename Pass<kVariant>::Scores& prod
   constexpr int kSquares = kVariant.warp_rows / 16;
   if constexpr (kVariant.in_groups) {
     constexpr int kAtOnce = std::min(kVariant.columns, 64);
-    const auto own = a.below(team<kVariant>() * kVariant.team_rows());
     begin_products();
     unrolled<kVariant.width / 16>([&](int depth) {
       unrolled<kVariant.columns / kAtOnce>([&](int n) {
@@ -38,7 +37,7 @@ HEADWISE_DEVICE void multiply_by_transpose(typename Pass<kVariant>::Scores& prod
         unrolled<kSquares>([&](int m) {
           float* upper = &product.at[m][n * kAtOnce / 4];
           float* lower = &product.at[m + kSquares][n * kAtOnce / 4];
-          const SharedMatrix left = own.from(8 * m, 16 * depth, 8 * kSquares);
+          const SharedMatrix left = a.from(8 * m, 16 * depth, 8 * kSquares);
           const SharedMatrix right = b.from(n * kAtOnce, 16 * depth);
           depth == 0
               ? start_product_with_transpose<kType, kAtOnce, false>(upper, lower, left, right)

@@ -5,19 +5,29 @@
 
 namespace headwise::kernel::cuda {
 
-/// The dot product of the output of query `i` and its gradient, if `i` is before `end`. The four
-/// lanes that share its row work it out together.
-template <Variant kVariant>
-HEADWISE_DEVICE float delta_of(const Arguments& arguments, int b, int h, int i, int end) {
+// Past the last query, the next two read that one. With no branch, their loads overlap.
+
+HEADWISE_DEVICE Normalizer normalizer_of(const Arguments& arguments, int b, int h, int i) {
   const Problem& p = arguments.problem;
+  return load_global(arguments.normalizers +
+                     p.row_index(b, h, std::min(i, static_cast<int>(p.queries) - 1)));
+}
+
+/// The dot product of the output of query `i` and its gradient. The four lanes that share its row
+/// work it out together.
+template <Variant kVariant>
+HEADWISE_DEVICE float delta_of(const Arguments& arguments, int b, int h, int i) {
+  const Problem& p = arguments.problem;
+  const int row = std::min(i, static_cast<int>(p.queries) - 1);
   float delta = 0;
   unrolled<kVariant.width / (4 * kChunk)>([&](int round) {
-    const int column = (4 * round + lane() % 4) * kChunk;
-    if (i < end && column < p.value_width) {
-      const Chunk out = load_chunk<kVariant.type>(row_in(arguments.out, b, h, i) + column);
-      const Chunk grad = load_chunk<kVariant.type>(row_in(arguments.grad_out, b, h, i) + column);
-      unrolled<kChunk>([&](int c) { delta += out[c] * grad[c]; });
-    }
+    const int own = (4 * round + lane() % 4) * kChunk;
+    const int column = own < static_cast<int>(p.value_width) ? own : 0;
+    const Chunk out = load_chunk<kVariant.type>(row_in(arguments.out, b, h, row) + column);
+    const Chunk grad = load_chunk<kVariant.type>(row_in(arguments.grad_out, b, h, row) + column);
+    float sum = 0;
+    unrolled<kChunk>([&](int c) { sum += out[c] * grad[c]; });
+    delta += column == own ? sum : 0;
   });
   return sum_over_row(delta);
 }
@@ -27,13 +37,13 @@ HEADWISE_DEVICE float delta_of(const Arguments& arguments, int b, int h, int i, 
 template <Variant kVariant, Side kSide>
 HEADWISE_DEVICE QueryTerms prepare_query(const Arguments& arguments,
                                          const WarpDropout<kVariant, kSide>& dropout, int b, int h,
-                                         int i, int end, float delta) {
+                                         int i, Normalizer normalizer, float delta) {
   const Problem& p = arguments.problem;
-  if (i >= end) {
+  if (i >= p.queries) {
     return {};
   }
   const std::int64_t index = p.row_index(b, h, i);
-  const auto [max, sum] = load_global(arguments.normalizers + index);
+  const auto [max, sum] = normalizer;
   if (arguments.grad_lse != nullptr) {
     delta -= load_global(arguments.grad_lse + index);
   }

@@ -9,7 +9,6 @@
 
 #include "gpu/runtime.h"
 #include "kernel/cuda/layers/layers.h"
-#include "kernel/range.h"
 #include "ops/autocast.h"
 #include "ops/dropout_pattern.h"
 #include "ops/gpu.h"
@@ -69,13 +68,13 @@ Tensors norm_backward(const cuda::ResidualNorm& shared, at::ScalarType type, Ten
           : at::zeros(sum.sizes(), sum.options().dtype(shared.normed_is_float ? at::kFloat : type));
   const at::Tensor of_x = at::empty_like(sum);
   const at::Tensor of_term = t[kTerm].defined() ? at::empty_like(sum, type) : at::Tensor();
-  const std::int64_t blocks = kernel::divide_up(shared.rows, cuda::TokenRows::kInBlock);
-  const at::Tensor of_blocks = sum.new_empty({blocks, needed[kShift] ? 2 : 1, shared.width});
+  const at::Tensor of_blocks =
+      sum.new_empty({needed[kShift] ? 2 : 1, shared.width, shared.blocks()});
   run_on(sum.device(), cuda::run,
          cuda::NormBackward{with_tensors(shared, t), memory_of<float>(sum), of_normed.data_ptr(),
                             memory_of<float>(of_sum), memory_of<float>(of_x),
                             memory_of<Bits>(of_term), needed[kShift], memory_of<float>(of_blocks)});
-  const Tensors of_weights = of_blocks.sum(0).unbind();
+  const Tensors of_weights = of_blocks.sum(2).unbind();
   return {of_x, of_term, of_weights.front(), of_weights.back()};
 }
 

@@ -9,22 +9,21 @@ namespace {
 
 template <class InBFloat16, class InFloat16, class Arguments>
 void launch_by_type(const Arguments& pass, void* stream) {
-  const auto blocks = static_cast<std::uint32_t>(divide_up(pass.rows, TokenRows::kInBlock));
+  const auto blocks = static_cast<std::uint32_t>(pass.blocks());
   pass.type == Element::BFloat16 ? launch<InBFloat16>(blocks, stream, pass)
                                  : launch<InFloat16>(blocks, stream, pass);
 }
 
-/// With the fewest chunks for each lane that hold a row.
-template <template <Element, int> class Kernel, int kChunks = 1, class Arguments>
+/// With few enough parts for each lane that they just hold a row.
+template <template <Element, int> class Kernel, int kParts = 1, class Arguments>
 void launch_by_width(const Arguments& pass, void* stream) {
-  constexpr int kWidth = kChunks * kLanes * kChunk;
+  constexpr int kWidth = Kernel<Element::Float16, kParts>::kWidest;
   if constexpr (kWidth < ResidualNorm::kWidest) {
     if (pass.width > kWidth) {
-      return launch_by_width<Kernel, 2 * kChunks>(pass, stream);
+      return launch_by_width<Kernel, kParts + (kParts < 4 ? 1 : 2)>(pass, stream);
     }
   }
-  launch_by_type<Kernel<Element::BFloat16, kChunks>, Kernel<Element::Float16, kChunks>>(pass,
-                                                                                        stream);
+  launch_by_type<Kernel<Element::BFloat16, kParts>, Kernel<Element::Float16, kParts>>(pass, stream);
 }
 
 template <template <Element> class Kernel, class Arguments>

@@ -4,6 +4,7 @@
 
 #include "kernel/cuda/rows.h"
 #include "kernel/dropout.h"
+#include "kernel/range.h"
 
 namespace headwise::kernel::cuda {
 
@@ -20,6 +21,8 @@ struct TokenRows {
   Element type = Element::BFloat16;
   std::int64_t rows = 1;
   int width = kChunk;
+
+  constexpr std::int64_t blocks() const { return divide_up(rows, kInBlock); }
 };
 
 /// A row's normed values are (x - mean) * scale.
@@ -57,7 +60,7 @@ struct NormBackward : ResidualNorm {
   float* grad_x = nullptr;
   std::uint16_t* grad_term = nullptr;  // if there was a term
   bool has_bias = false;
-  /// [blocks, 1 or 2, width]: the gradients of the weight and any bias, for the caller to sum.
+  /// [1 or 2, width, blocks]: the gradients of the weight and any bias, for the caller to sum.
   float* grad_weights = nullptr;
 };
 

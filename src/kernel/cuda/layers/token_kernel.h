@@ -10,7 +10,7 @@ namespace headwise::kernel::cuda {
 struct TokenKernel {
   static constexpr int kWarps = 8;
   static constexpr int kThreads = kWarps * kLanes;
-  static constexpr int kBlocksAtOnce = 1;
+  static constexpr int kBlocksAtOnce = 3;
   static constexpr int kSharedBytes = 0;
 
   template <class Body>

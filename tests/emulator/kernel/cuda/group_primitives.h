@@ -6,11 +6,8 @@
 namespace headwise::kernel::cuda {
 
 using this_thread::end_products;
+using this_thread::in_all_threads;
 using this_thread::publish_shared;
-
-inline bool in_all_of_group(int /*group*/, bool holds) {
-  return this_thread::in_all_of_group(holds);
-}
 
 inline void begin_products() {}
 
