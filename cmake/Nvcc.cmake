@@ -88,17 +88,20 @@ else()
 endif()
 
 # Adds the object of a .cu `source` to `target`, compiled with that target's include folders and
-# the further arguments, which name the architectures.
+# the further arguments, which name the architectures. A source whose tiles were chosen by timing
+# them is marked TIMED, and may spill as much as it gains by.
 function(headwise_compile_with_nvcc target source)
+  cmake_parse_arguments(PARSE_ARGV 2 is TIMED "" "")
   cmake_path(GET source FILENAME name)
   set(object ${CMAKE_CURRENT_BINARY_DIR}/${name}.o)
   set(folders "$<FILTER:$<TARGET_PROPERTY:${target},INCLUDE_DIRECTORIES>,EXCLUDE,^/usr/include$>")
-  if(NOT HEADWISE_SPILL_BUDGET STREQUAL "")
+  if(NOT HEADWISE_SPILL_BUDGET STREQUAL "" AND NOT is_TIMED)
     set(within_budget ${PROJECT_SOURCE_DIR}/scripts/spill_budget.py ${HEADWISE_SPILL_BUDGET})
   endif()
   add_custom_command(
     OUTPUT ${object}
-    COMMAND ${within_budget} ${headwise_nvcc} ${ARGN} "-I$<JOIN:${folders},;-I>" -MD -MF ${object}.d
+    COMMAND ${within_budget} ${headwise_nvcc} ${is_UNPARSED_ARGUMENTS}
+            "-I$<JOIN:${folders},;-I>" -MD -MF ${object}.d
             -c ${CMAKE_CURRENT_SOURCE_DIR}/${source} -o ${object}
     DEPENDS ${source}
     DEPFILE ${object}.d

@@ -155,15 +155,28 @@ class AttentionBench {
       std::for_each_n(inputs_.begin(), 3, [&](const at::Tensor& x) { fresh.fill(x); });
     };
     std::vector<Timed> timed;
-    timed.reserve(contenders_.size() + 1);
+    timed.reserve(contenders_.size() + 2);
     for (const Attend& attend : contenders_) {
       timed.push_back({refill, [&] { run_pass(attend, inputs_, grad_out, case_.dropout); }});
     }
     double ceiling_operations = 0;
     if (settings_.device.is_cpu()) {
-      timed.push_back({[] {}, [&] { ceiling_operations = saturate_cpu(operations); }});
+      timed.push_back({[] {}, [&] { ceiling_operations = saturate_cpu(operations, case_.type); }});
+    }
+    const bool decodes = !grad_out.defined() && case_.queries * 8 <= case_.keys &&
+                         case_.window == 0 && case_.segments == 0 && !case_.padded;
+    if (settings_.device.is_cpu() && decodes) {
+      timed.push_back({refill, [&] { read_once({inputs_[1], inputs_[2]}); }});
     }
     const std::vector<Timing> timings = time_in_turn(timed, settings_.device, settings_.seconds);
+
+    std::optional<double> ceiling;
+    if (settings_.device.is_cpu()) {
+      const double of_arithmetic = ceiling_operations / timings[contenders_.size()].median;
+      ceiling =
+          std::min(of_arithmetic, decodes ? operations / timings.back().median : of_arithmetic) /
+          1e6;
+    }
 
     Tensors results;
     double bytes = peak_memory(settings_.device, [&] {
@@ -177,8 +190,7 @@ class AttentionBench {
             settings_.peer ? std::optional(timings[1]) : std::nullopt,
             operations,
             std::max(bytes, 0.0),
-            ceiling_operations > 0 ? std::optional(ceiling_operations / timings.back().median / 1e6)
-                                   : std::nullopt};
+            ceiling};
   }
 
   AttentionCase case_;

@@ -128,17 +128,30 @@ double peak_memory(at::Device device, const std::function<void()>& work) {
   return os::peak_resident_bytes(work);
 }
 
-double saturate_cpu(double operations) {
+double saturate_cpu(double operations, at::ScalarType type) {
   constexpr double kLeastPerThread = 2.5e7;  // so that waking the threads counts for little
   const kernel::Workers workers = ops::torch_workers();
   const double wanted = std::max(operations, kLeastPerThread * static_cast<double>(workers.count));
+  const bool in_pairs = type == at::kBFloat16 && kernel::has_bfloat16_products();
   std::atomic<double> done = 0;
   workers.run(workers.count, [&](std::int64_t /*worker*/) {
     while (done < wanted) {
-      done += kernel::saturate_multiply_add(5'000);
+      done += kernel::saturate_multiply_add(5'000, in_pairs);
     }
   });
   return done;
+}
+
+void read_once(at::TensorList tensors) {
+  const kernel::Workers workers = ops::torch_workers();
+  workers.run(workers.count, [&](std::int64_t worker) {
+    for (const at::Tensor& x : tensors) {
+      const kernel::Range own = kernel::nth_part(worker, workers.count, x.numel());
+      kernel::saturate_memory(
+          static_cast<const char*>(x.const_data_ptr()) + own.begin * x.element_size(),
+          own.size() * x.element_size());
+    }
+  });
 }
 
 FreshValues::FreshValues(std::int64_t largest, const at::TensorOptions& options)

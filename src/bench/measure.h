@@ -31,7 +31,10 @@ double peak_memory(at::Device device, const std::function<void()>& work);
 
 /// Keeps all of LibTorch's threads on multiply-adds for about as many `operations`, or enough
 /// to time, and returns how many were done.
-double saturate_cpu(double operations);
+double saturate_cpu(double operations, at::ScalarType type);
+
+/// Has all threads read the memory of `tensors`, each of which fills its own without a gap.
+void read_once(at::TensorList tensors);
 
 /// Fills tensors with normal values that differ each time. They are copied from a pool, since
 /// drawing them anew takes one thread so long that the others fall asleep.

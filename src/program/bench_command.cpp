@@ -49,7 +49,7 @@ void print_bench_table(const std::vector<AttentionResult>& results) {
   }
   print_table(std::cout, rows, 3);
   std::cout << "\nboth: forward plus backward. peer: at::scaled_dot_product_attention.\n"
-               "ceiling: the CPU's rate of float32 multiply-adds, timed in turn with each pass.\n"
+               "ceiling: the CPU's rate of multiply-adds, or in decoding of reading K and V.\n"
                "error: our RMS error against float64, over the peer's.\n";
 }
 

@@ -79,17 +79,36 @@ class CpuCase : public Case {
       return static_cast<float>(comparable(n.max + std::log(n.sum)));
     });
     expect_close("lse", lse, expected.lse, 1);
-    expect_close("grad_relative_bias", grad_relative_bias, expected.grad_relative_bias,
-                 p.batch * p.queries);
-    expect_close("out", out, expected.out, 1);
-    expect_close("grad_q", grad_q, expected.grad_q, 1);
-    expect_close("grad_k", grad_k, expected.grad_k, p.group_rows());
-    expect_close("grad_v", grad_v, expected.grad_v, 1);
-    expect_close("grad_sinks", grad_sinks, expected.grad_sinks, 1);
+
+    // Products of bfloat16 round the weights, so they are held to the formula in that type.
+    const bool in_pairs = p.q.type == Element::BFloat16 && has_bfloat16_products();
+    const Expected formula = in_pairs ? solve(*this, Element::BFloat16) : expected;
+    const auto expect = [&](const char* name, const std::vector<float>& actual,
+                            std::vector<double> Expected::* result, std::int64_t terms) {
+      const double of_formula = distance(formula.*result, expected.*result);
+      if (of_formula > 0) {
+        EXPECT_LE(distance({actual.begin(), actual.end()}, expected.*result), 2 * of_formula)
+            << name;
+      } else {
+        expect_close(name, actual, expected.*result, terms);
+      }
+    };
+    expect("grad_relative_bias", grad_relative_bias, &Expected::grad_relative_bias,
+           p.batch * p.queries);
+    expect("out", out, &Expected::out, 1);
+    expect("grad_q", grad_q, &Expected::grad_q, 1);
+    expect("grad_k", grad_k, &Expected::grad_k, p.group_rows());
+    expect("grad_v", grad_v, &Expected::grad_v, 1);
+    expect("grad_sinks", grad_sinks, &Expected::grad_sinks, 1);
     if (p.bias) {
-      expect_close("grad_bias", grad_bias, expected.grad_bias,
-                   rows / count({bias_sizes[0], bias_sizes[1], bias_sizes[2], 1}));
+      expect("grad_bias", grad_bias, &Expected::grad_bias,
+             rows / count({bias_sizes[0], bias_sizes[1], bias_sizes[2], 1}));
     }
+  }
+
+  static double distance(const std::vector<double>& a, const std::vector<double>& b) {
+    return std::sqrt(std::transform_reduce(a.begin(), a.end(), b.begin(), 0.0, std::plus(),
+                                           [](double x, double y) { return (x - y) * (x - y); }));
   }
 
   /// Within 64 roundings of the largest value, or of a sum of `terms` that cancel. NaN fails.
@@ -147,6 +166,36 @@ TEST_P(Kernel, MatchesFloat64ForRandomMixesOfOptions) {
     c.p.value_width = c.one_in(4) ? 16 : c.draw(1, 20);
     c.draw_inputs(c.one_in(2) ? Element::Float32 : static_cast<Element>(c.draw(1, 2)));
     c.draw_options();
+    c.check(c.draw(1, 4));
+  }
+}
+
+/// Widths of whole vectors are read where they lie, with the heads of a token together or apart.
+TEST_P(Kernel, MatchesFloat64WhenDecodingInEitherLayout) {
+  for (const unsigned seed : sampled_seeds(120)) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    CpuCase c(seed);
+    Problem& p = c.p;
+    p.batch = c.draw(1, 2);
+    p.kv_heads = c.draw(1, 4);
+    p.heads = p.kv_heads * c.draw(1, 4);
+    p.queries = c.draw(1, 4);
+    p.keys = c.draw(1, c.one_in(4) ? 600 : 150);
+    p.key_width = 16 * c.draw(1, 4);
+    p.value_width = c.one_in(4) ? c.draw(1, 40) : 16 * c.draw(1, 5);
+    c.draw_inputs(static_cast<Element>(seed % 3));
+    for (const auto& [array, width] : {std::pair{&p.k, p.key_width}, {&p.v, p.value_width}}) {
+      const std::int64_t token = p.kv_heads * width;
+      array->strides = c.one_in(2) ? Strides{p.keys * token, width, token, 1}
+                                   : dense({p.batch, p.kv_heads, p.keys, width});
+    }
+    if (c.one_in(2)) {
+      c.draw_options();
+    } else {
+      p.features = {};
+      p.query_offset = p.keys - p.queries;
+      p.reach_ahead = 0;
+    }
     c.check(c.draw(1, 4));
   }
 }

@@ -63,11 +63,19 @@ std::int64_t l2_floats();
 /// The floats in a vector of the instruction set in use.
 std::int64_t vector_lanes();
 
+/// Whether attention multiplies bfloat16 as it is, with the instruction set in use.
+bool has_bfloat16_products();
+
 /// The instruction set in use, such as "AVX2".
 const char* simd_target();
 
 /// Runs `rounds` rounds of independent multiply-adds and returns the operations done:
-/// timed, this is the ceiling that benchmarks compare with.
-double saturate_multiply_add(std::int64_t rounds);
+/// timed, this is the ceiling that benchmarks compare with. `in_pairs` needs those bfloat16
+/// products.
+double saturate_multiply_add(std::int64_t rounds, bool in_pairs = false);
+
+/// Reads the whole vectors in `bytes`, and does next to nothing else: timed, this is the ceiling of
+/// decoding.
+std::uint32_t saturate_memory(const void* first, std::int64_t bytes);
 
 }  // namespace headwise::kernel

@@ -3,7 +3,8 @@
 //   dV += P^T dO      dS = P * (dO V^T - delta), with delta = dO . O - dLSE for each row
 //   dK += dS^T Q      dQ += dS K
 //
-// A row's 1 / sum is folded into its dO and delta, so P here is just exp(score - max).
+// A row's 1 / sum is folded into its dO and delta, so P here is just exp(score - max). Where
+// dO must stay in bfloat16, P takes it instead.
 #if defined(HEADWISE_KERNEL_BACKWARD_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef HEADWISE_KERNEL_BACKWARD_INL_H
 #undef HEADWISE_KERNEL_BACKWARD_INL_H
@@ -88,17 +89,20 @@ class BackwardPass {
         scratch_(scratch),
         ranges_(panel, panel.trim({0, panel.size()}, {0, problem_.keys})),
         scorer_(panel, ranges_, scratch),
+        queries_(PanelRows::of_queries(panel, scratch)),
         dropout_(panel, scratch),
-        grad_out_(panel, problem_.value_width, scratch.grad_out, scratch.grad_out_transposed),
+        grad_out_(panel, problem_.value_width, scratch.grad_out, scratch.grad_out_transposed,
+                  scratch.grad_out_pairs),
         shift_(scratch.max.filled(padded(panel.size()), -kHidden)),
         delta_(scratch.delta.filled(padded(panel.size()), 0)),
+        factor_(scratch.sum.filled(padded(panel.size()), 0)),
         grad_q_{scratch.grad_q.filled(panel.size() * padded(problem_.key_width), 0),
                 padded(problem_.key_width)} {}
 
   void run(const BackwardTask& task, const BackwardInputs& inputs, KeyGradients& sums) {
     read_rows(inputs);
     const Range keys = ranges_.keys();
-    const auto visit = [&](const Tile& tile, MatrixView k, MatrixView v)
+    const auto visit = [&](const Tile& tile, BlockRows& k, BlockRows& v)
                            HWY_ATTR { add(tile, k, v, sums, task); };
     for (std::int64_t block = keys.begin / kBlockKeys; block * kBlockKeys < keys.end; ++block) {
       const Range visible = nth_range(block, kBlockKeys, problem_.keys).within(keys);
@@ -120,28 +124,34 @@ class BackwardPass {
     for (std::int64_t row = 0; row < panel_.size(); ++row) {
       const auto [max, sum] = inputs.normalizers[panel_.row_index(row)];
       float* grad_out = grad_out_.rows()[row];
+      const float factor = sum == 0 ? 0 : kept_scale / sum;
+      const bool is_folded = !grad_out_.in_pairs() || sum == 0;
+      factor_[row] = is_folded ? 1 : factor;
       read_row(inputs.grad_out, panel_.row_of(inputs.grad_out, row), width, grad_out,
-               sum == 0 ? 0 : kept_scale / sum);
+               is_folded ? factor : 1);
       read_row(inputs.out, panel_.row_of(inputs.out, row), width, out);
       delta_[row] = dot(grad_out, out, padded(width)) / kept_scale;
       if (inputs.grad_lse != nullptr && sum != 0) {
-        delta_[row] -= inputs.grad_lse[panel_.row_index(row)] / sum;
+        delta_[row] -= inputs.grad_lse[panel_.row_index(row)] / (is_folded ? sum : kept_scale);
       }
       shift_[row] = max == kHidden ? 0 : max;
       if (gradients_.sinks != nullptr) {
         gradients_.sinks[panel_.row_index(row)] =
-            -std::exp(problem_.sinks[panel_.head(row)] - shift_[row]) * delta_[row];
+            -std::exp(problem_.sinks[panel_.head(row)] - shift_[row]) * delta_[row] * factor_[row];
       }
     }
     grad_out_.finish();
   }
 
-  HWY_NOINLINE void add(const Tile& tile, MatrixView k, MatrixView v, const KeyGradients& sums,
+  HWY_NOINLINE void add(const Tile& tile, BlockRows& k, BlockRows& v, const KeyGradients& sums,
                         const BackwardTask& task) {
-    const Matrix weights = scorer_.scores(tile, k);
+    const Matrix weights = tile_matrix(scratch_.scores, tile);
+    queries_.dot_with(k, tile, weights);
+    scorer_.apply_options(tile, weights);
     const Matrix grad_scores = tile_matrix(scratch_.grad_scores, tile);
     grad_out_.dot_with(v, tile, grad_scores);
-    differentiate_softmax(tile, weights, grad_scores);
+    grad_out_.in_pairs() ? differentiate_softmax<true>(tile, weights, grad_scores)
+                         : differentiate_softmax<false>(tile, weights, grad_scores);
     if (gradients_.bias) {
       add_to_bias_gradient(tile, grad_scores.view());
     }
@@ -156,36 +166,24 @@ class BackwardPass {
       }
     }
 
-    const auto add_over_rows = [&](Matrix a, MatrixView b, Matrix c) HWY_ATTR {
-      multiply<Left::AsIs>({.a = a.view(),
-                            .b = b.from(tile.rows.begin),
-                            .c = c,
-                            .rows = tile.keys.size(),
-                            .columns = c.stride,
-                            .depth = tile.rows.size(),
-                            .mode = Write::Add});
-    };
-    add_over_rows(weights, grad_out_.rows().view(), sums.v(tile));
-    add_over_rows(grad_scores, scorer_.scaled_queries(), sums.k(tile));
-    multiply<Left::Transposed>({.a = grad_scores.view(),
-                                .b = k,
-                                .c = grad_q_.from(tile.rows.begin),
-                                .rows = tile.rows.size(),
-                                .columns = grad_q_.stride,
-                                .depth = tile.keys.size(),
-                                .mode = Write::Add});
+    grad_out_.add_weighted(tile, weights, sums.v(tile), scratch_);
+    queries_.add_weighted(tile, grad_scores, sums.k(tile), scratch_);
+    k.add_weighted(tile, grad_scores, grad_q_, scratch_);
   }
 
   /// Turns scores into weights after dropout, and the weights' gradients into the scores'.
+  template <bool kInPairs>
   HWY_INLINE void differentiate_softmax(const Tile& tile, Matrix scores, Matrix grads) const {
     dropout_.apply(tile, grads);
     const std::int64_t keys = tile.keys.size();
     for (std::int64_t lane = 0; lane < scores.stride; lane += kLanes) {
       const Vec shift = load(shift_ + tile.rows.begin + lane);
       const Vec delta = load(delta_ + tile.rows.begin + lane);
+      const Vec factor = load(factor_ + tile.rows.begin + lane);
 #pragma GCC unroll 4
       for (std::int64_t key = 0; key < keys; ++key) {
-        const Vec weight = exp_nonpositive(hn::Sub(load(scores[key] + lane), shift));
+        Vec weight = exp_nonpositive(hn::Sub(load(scores[key] + lane), shift));
+        weight = kInPairs ? hn::Mul(weight, factor) : weight;
         store(weight, scores[key] + lane);
         store(hn::Mul(weight, hn::Sub(load(grads[key] + lane), delta)), grads[key] + lane);
       }
@@ -216,10 +214,12 @@ class BackwardPass {
   Scratch& scratch_;
   RangeTiles ranges_;
   Scorer scorer_;
+  PanelRows queries_;
   DropoutPattern dropout_;
   PanelRows grad_out_;
   float* shift_;   // [rows]
   float* delta_;   // [rows]
+  float* factor_;  // [rows], of P, in pairs
   Matrix grad_q_;  // [rows, D], not yet scaled
 };
 

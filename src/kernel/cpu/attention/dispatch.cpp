@@ -4,6 +4,7 @@
 #include <hwy/foreach_target.h>  // includes this file again for each SIMD target
 
 #include "kernel/cpu/attention/backward-inl.h"
+#include "kernel/cpu/attention/few_rows-inl.h"
 #include "kernel/cpu/attention/forward-inl.h"
 #include "kernel/cpu/attention/small_heads-inl.h"
 
@@ -11,12 +12,17 @@
 namespace headwise::kernel {
 
 HWY_EXPORT(forward_panel);
+HWY_EXPORT(forward_few_rows);
 HWY_EXPORT(backward_task);
 HWY_EXPORT(forward_small_heads);
 HWY_EXPORT(backward_small_heads);
 
 void run_forward(const Panel& panel, Range keys, const ForwardResult& result) {
   HWY_DYNAMIC_DISPATCH(forward_panel)(panel, keys, result);
+}
+
+void run_few_rows(const Problem& problem, const FewRowsTask& task, const ForwardResult& result) {
+  HWY_DYNAMIC_DISPATCH(forward_few_rows)(problem, task, result);
 }
 
 void run_backward(const Problem& problem, const BackwardTask& task, const BackwardInputs& inputs,

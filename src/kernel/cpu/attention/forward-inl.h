@@ -24,6 +24,7 @@ class ForwardPass {
         takes_sink_(problem_.sinks != nullptr && keys.begin == 0),
         ranges_(panel, panel.trim({0, panel.size()}, keys)),
         scorer_(panel, ranges_, scratch),
+        queries_(PanelRows::of_queries(panel, scratch)),
         dropout_(panel, scratch),
         max_(scratch.max.filled(padded(panel.size()), kHidden)),
         sum_(scratch.sum.filled(padded(panel.size()), 0)),
@@ -41,7 +42,7 @@ class ForwardPass {
     for (std::int64_t block = keys.begin / kBlockKeys; block * kBlockKeys < keys.end; ++block) {
       sweep_block(panel_, ranges_, nth_range(block, kBlockKeys, problem_.keys).within(keys),
                   scratch_,
-                  [&](const Tile& tile, MatrixView k, MatrixView v) HWY_ATTR { add(tile, k, v); });
+                  [&](const Tile& tile, BlockRows& k, BlockRows& v) HWY_ATTR { add(tile, k, v); });
     }
     const float kept_scale = problem_.dropout.kept_scale();
     for (std::int64_t row = 0; row < panel_.size(); ++row) {
@@ -52,24 +53,17 @@ class ForwardPass {
   }
 
  private:
-  HWY_NOINLINE void add(const Tile& tile, MatrixView k, MatrixView v) {
-    const Matrix weights = scorer_.scores(tile, k);
+  HWY_NOINLINE void add(const Tile& tile, BlockRows& k, BlockRows& v) {
+    const Matrix weights = tile_matrix(scratch_.scores, tile);
+    queries_.dot_with(k, tile, weights);
+    scorer_.apply_options(tile, weights);
     HWY_ALIGN float decay[kTileRows];
     for (std::int64_t lane = 0; lane < weights.stride; lane += kLanes) {
       store(exponentiate(weights.from(0, lane), tile.keys.size(), tile.rows.begin + lane),
             decay + lane);
     }
     dropout_.apply(tile, weights);
-    const Product weighted_sum{.a = weights.view(),
-                               .b = v,
-                               .c = out_.from(tile.rows.begin),
-                               .rows = tile.rows.size(),
-                               .columns = out_.stride,
-                               .depth = tile.keys.size(),
-                               .mode = Write::Add,
-                               .decay = decay};
-    problem_.group_rows() <= kFewQueryRows ? add_to_few_rows(weighted_sum)
-                                           : multiply<Left::Transposed>(weighted_sum);
+    v.add_weighted(tile, weights, out_, scratch_, decay);
   }
 
   /// Turns the scores of one vector of rows into exp(score - max), and returns the decay.
@@ -109,6 +103,7 @@ class ForwardPass {
   bool takes_sink_;
   RangeTiles ranges_;
   Scorer scorer_;
+  PanelRows queries_;
   DropoutPattern dropout_;
   float* max_;  // [rows]
   float* sum_;  // [rows]

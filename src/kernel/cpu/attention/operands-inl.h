@@ -1,4 +1,4 @@
-// Queries, keys and values in the forms that the matrix products want.
+// Queries, keys and values in the forms that the matrix products want, and those products.
 #if defined(HEADWISE_KERNEL_OPERANDS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef HEADWISE_KERNEL_OPERANDS_INL_H
 #undef HEADWISE_KERNEL_OPERANDS_INL_H
@@ -7,16 +7,27 @@
 #endif
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 
-#include "kernel/cpu/attention/few_rows-inl.h"
 #include "kernel/cpu/attention/panel.h"
 #include "kernel/cpu/attention/scratch.h"
-#include "kernel/cpu/simd/copy-inl.h"
+#include "kernel/cpu/simd/dot_products-inl.h"
 #include "kernel/cpu/simd/register_tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace headwise::kernel::HWY_NAMESPACE {
+
+/// Whether the products take bfloat16 as it is. The weights and the scores' gradients are then
+/// rounded to it, as in any 16-bit kernel. For a few rows, K must already lie in vectors of pairs.
+HWY_INLINE bool multiplies_pairs(const Problem& problem) {
+  const Input& k = problem.k;
+  const bool lies_in_pairs = k.strides.column == 1 && problem.key_width % (2 * kLanes) == 0 &&
+                             (k.strides.batch | k.strides.head | k.strides.row) % 2 == 0 &&
+                             std::bit_cast<std::uintptr_t>(k.data) % sizeof(float) == 0;
+  return has_pair_products() && problem.q.type == Element::BFloat16 && k.type == problem.q.type &&
+         problem.v.type == k.type && (lies_in_pairs || !has_few_rows(problem));
+}
 
 /// A tile's numbers are stored as [keys, rows]: one query in each vector lane, so that the
 /// softmax over the keys needs no reduction across lanes.
@@ -24,62 +35,13 @@ HWY_INLINE Matrix tile_matrix(Buffer<float>& buffer, const Tile& tile) {
   return {buffer.reserve(kBlockKeys * kTileRows), padded(tile.rows.size())};
 }
 
-/// A panel's rows of a [B,H,L,width] array, as floats, both as they are and transposed.
-class PanelRows {
- public:
-  PanelRows(const Panel& panel, std::int64_t width, Buffer<float>& rows, Buffer<float>& transposed)
-      : width_(width),
-        count_(panel.size()),
-        few_(panel.problem().group_rows() <= kFewRows),
-        rows_{rows.reserve(padded(count_) * padded(width)), padded(width)},
-        transposed_(transposed.reserve(round_up(count_, kTileRows) * padded(width))) {}
-
-  Matrix rows() const { return rows_; }
-
-  /// Call once the rows are filled in.
-  void finish() const {
-    std::fill(rows_[count_], rows_[few_ ? kFewRows : padded(count_)], 0.0F);
-    for (std::int64_t row = 0; !few_ && row < count_; row += kTileRows) {
-      transpose(rows_.from(row).view(), padded(std::min(kTileRows, count_ - row)), rows_.stride,
-                transposed_at(row));
-    }
-  }
-
-  /// to[key][row] = keys[key] . rows[row], over the tile.
-  void dot_with(MatrixView keys, const Tile& tile, Matrix to) const {
-    if (few_) {
-      return dot_with_few_rows(keys, tile.keys.size(), rows_.view(), count_, to);
-    }
-    multiply<Left::AsIs>({.a = keys,
-                          .b = transposed_at(tile.rows.begin).view(),
-                          .c = to,
-                          .rows = tile.keys.size(),
-                          .columns = to.stride,
-                          .depth = width_});
-  }
-
- private:
-  /// Every kTileRows rows are transposed on their own, so that a tile reads adjacent memory.
-  Matrix transposed_at(std::int64_t row) const {
-    const std::int64_t lane = row % kTileRows;
-    return {transposed_ + (row - lane) * rows_.stride + lane, kTileRows};
-  }
-
-  std::int64_t width_;
-  std::int64_t count_;
-  bool few_;
-  Matrix rows_;
-  float* transposed_;
-};
-
-/// A block's rows of K or V, as floats in whole vectors, with zeros for padding.
+/// A block's rows of K or V, as floats in whole vectors, with zeros for padding. Pairs are made of
+/// them when they are first asked for.
 class BlockRows {
  public:
-  BlockRows() = default;
-
   HWY_NOINLINE BlockRows(const Panel& panel, const Input& array, std::int64_t width, Range keys,
-                         Buffer<float>& buffer)
-      : first_key_(keys.begin) {
+                         Buffer<float>& buffer, PairBuffers& pairs)
+      : keys_(keys), in_pairs_(multiplies_pairs(panel.problem())), pairs_(pairs) {
     // A copy is dense and aligned, which pays only if several tiles read it.
     const bool in_place = panel.size() <= kTileRows && array.type == Element::Float32 &&
                           array.strides.column == 1 && width == padded(width) &&
@@ -101,11 +63,146 @@ class BlockRows {
     rows_ = copy.view();
   }
 
-  MatrixView of(const Tile& tile) const { return rows_.from(tile.keys.begin - first_key_); }
+  MatrixView floats_from(std::int64_t key) const { return rows_.from(key - keys_.begin); }
+
+  MatrixView column_pairs_from(std::int64_t key) {
+    if (column_pairs_.data == nullptr) {
+      column_pairs_ = pair_columns(rows_, keys_.size(), pairs_.of_columns);
+    }
+    return column_pairs_.from(key - keys_.begin);
+  }
+
+  /// sums[row] = sums[row] * decay[row] + the sum of weights[key][row] * this[key], over the tile.
+  void add_weighted(const Tile& tile, Matrix weights, Matrix sums, Scratch& scratch,
+                    const float* decay = nullptr) {
+    const auto add = [&]<class From>(From, MatrixView a, MatrixView b,
+                                     std::int64_t depth) HWY_ATTR {
+      multiply<Left::Transposed, From>({a, b, sums.from(tile.rows.begin), tile.rows.size(),
+                                        sums.stride, depth, Write::Add, decay});
+    };
+    if (!has_pair_products() || !in_pairs_) {
+      return add(FromFloat32(), weights.view(), floats_from(tile.keys.begin), tile.keys.size());
+    }
+    if (row_pairs_.data == nullptr) {
+      row_pairs_ = pair_rows(rows_, keys_, pairs_.of_rows);
+    }
+    add(InPairs(), pair_rows(weights.view(), tile.keys, scratch.tile_pairs.of_rows),
+        row_pairs_.from(tile.keys.begin / 2 - keys_.begin / 2),
+        pairs_in(tile.keys.end) - tile.keys.begin / 2);
+  }
 
  private:
-  std::int64_t first_key_ = 0;
+  Range keys_;
+  bool in_pairs_;
+  PairBuffers& pairs_;
   MatrixView rows_;
+  MatrixView column_pairs_;
+  MatrixView row_pairs_;
+};
+
+/// A panel's rows of a [B,H,L,width] array, times a factor, both as they are and transposed. Pairs
+/// would round that factor, so there it waits for the products.
+class PanelRows {
+ public:
+  PanelRows(const Panel& panel, std::int64_t width, Buffer<float>& rows, Buffer<float>& transposed,
+            PairBuffers& pairs, float factor = 1)
+      : width_(width),
+        count_(panel.size()),
+        few_(has_few_rows(panel.problem())),
+        in_pairs_(multiplies_pairs(panel.problem())),
+        factor_(factor),
+        pairs_(pairs),
+        rows_{rows.reserve(padded(count_) * padded(width)), padded(width)},
+        transposed_(transposed.reserve(round_up(count_, kTileRows) * padded(width))) {}
+
+  /// The panel's queries, times the scale.
+  static PanelRows of_queries(const Panel& panel, Scratch& scratch) {
+    const Problem& problem = panel.problem();
+    PanelRows queries(panel, problem.key_width, scratch.q, scratch.q_transposed, scratch.q_pairs,
+                      problem.scale);
+    for (std::int64_t row = 0; row < panel.size(); ++row) {
+      read_row(problem.q, panel.row_of(problem.q, row), problem.key_width, queries.rows()[row],
+               queries.in_pairs() ? 1 : problem.scale);
+    }
+    queries.finish();
+    return queries;
+  }
+
+  bool in_pairs() const { return has_pair_products() && in_pairs_; }
+  Matrix rows() const { return rows_; }
+
+  /// Call once the rows are filled in.
+  void finish() {
+    std::fill(rows_[count_], rows_[padded(count_)], 0.0F);
+    factors_ =
+        in_pairs() ? pair_columns(rows_.view(), padded(count_), pairs_.of_columns) : rows_.view();
+    for (std::int64_t row = 0; !few_ && row < count_; row += kTileRows) {
+      transpose(factors_.from(row), padded(std::min(kTileRows, count_ - row)), factors_.stride,
+                transposed_at(row));
+    }
+  }
+
+  /// to[key][row] = keys[key] . this[row], over the tile.
+  void dot_with(BlockRows& keys, const Tile& tile, Matrix to) const {
+    in_pairs()
+        ? dot_with<InPairs>(keys.column_pairs_from(tile.keys.begin), pairs_in(width_), tile, to)
+        : dot_with<FromFloat32>(keys.floats_from(tile.keys.begin), width_, tile, to);
+  }
+
+  /// sums[key] += the sum of weights[key][row] * this[row], over the tile.
+  void add_weighted(const Tile& tile, Matrix weights, Matrix sums, Scratch& scratch) {
+    const auto add = [&]<class From>(From, MatrixView a, MatrixView b, std::int64_t depth)
+                         HWY_ATTR {
+                           multiply<Left::AsIs, From>({a, b, sums, tile.keys.size(), sums.stride,
+                                                       depth, Write::Add, nullptr, factor_});
+                         };
+    if (!in_pairs()) {
+      return add(FromFloat32(), weights.view(), rows_.view().from(tile.rows.begin),
+                 tile.rows.size());
+    }
+    if (row_pairs_.data == nullptr) {
+      row_pairs_ = pair_rows(rows_.view(), {0, count_}, pairs_.of_rows);
+    }
+    add(InPairs(), pair_columns(weights.view(), tile.keys.size(), scratch.tile_pairs.of_columns),
+        row_pairs_.from(tile.rows.begin / 2), pairs_in(tile.rows.size()));
+  }
+
+ private:
+  template <class From>
+  void dot_with(MatrixView keys, std::int64_t depth, const Tile& tile, Matrix to) const {
+    if (!few_) {
+      return multiply<Left::AsIs, From>({.a = keys,
+                                         .b = transposed_at(tile.rows.begin).view(),
+                                         .c = to,
+                                         .rows = tile.keys.size(),
+                                         .columns = to.stride,
+                                         .depth = depth,
+                                         .factor = factor_});
+    }
+    // The backward pass must find the very scores that the forward pass did.
+    HWY_ALIGN float by_row[kFewQueryRows * kBlockKeys];
+    dot_products<From>(factors_, count_, keys, tile.keys.size(), {by_row, kBlockKeys},
+                       in_pairs() ? factor_ : 1);
+    std::fill(to[0], to[tile.keys.size()], 0.0F);
+    transpose_slowly({by_row, kBlockKeys}, count_, tile.keys.size(), to);
+  }
+
+  /// Every kTileRows rows are transposed on their own, so that a tile reads adjacent memory.
+  Matrix transposed_at(std::int64_t row) const {
+    const std::int64_t lane = row % kTileRows;
+    return {transposed_ + (row - lane) * factors_.stride + lane, kTileRows};
+  }
+
+  std::int64_t width_;
+  std::int64_t count_;
+  bool few_;
+  bool in_pairs_;
+  float factor_;
+  PairBuffers& pairs_;
+  Matrix rows_;
+  MatrixView factors_;  // the rows, or their columns in pairs
+  MatrixView row_pairs_;
+  float* transposed_;
 };
 
 }  // namespace headwise::kernel::HWY_NAMESPACE

@@ -18,8 +18,12 @@ constexpr std::int64_t kBlockKeys = 64;
 /// A tile starts at a multiple of this. Narrower ones run the products too slowly to be worth the
 /// work that they save.
 constexpr std::int64_t kLeastTileRows = 16;
-/// With no more query rows than this, reading K and V takes longer than the arithmetic.
-constexpr std::int64_t kFewQueryRows = 8;
+constexpr std::int64_t kFewQueryRows = 16;
+
+/// Whether reading K and V, and widening any 16 bits, takes longer than the arithmetic.
+constexpr bool has_few_rows(const Problem& problem) {
+  return problem.group_rows() <= 2 * kFewQueryRows / size_of(problem.k.type) && !problem.dropout;
+}
 
 struct Tile {
   Range rows;  // counted from the panel's first row

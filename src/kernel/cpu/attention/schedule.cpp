@@ -100,7 +100,7 @@ class SplitResults {
 bool has_small_heads(const Problem& problem, const Workers& workers) {
   const std::int64_t lanes = vector_lanes();
   const std::int64_t rows = problem.group_rows();
-  const bool decodes = rows <= kFewQueryRows && problem.keys > rows * lanes;
+  const bool decodes = has_few_rows(problem) && problem.keys > rows * lanes;
   const std::int64_t kv_heads = problem.batch * problem.kv_heads;
   const double idle_factor = static_cast<double>(round_up(kv_heads, lanes * workers.count)) /
                              static_cast<double>(kv_heads);
@@ -120,6 +120,55 @@ void run_in_lanes(const Problem& problem, const Workers& workers, const Task& ta
               [&](std::int64_t index) { task(nth_range(index, lanes, kv_heads)); });
 }
 
+/// The keys that `causal` and `window` leave to any query.
+Range keys_in_reach(const Problem& problem) {
+  return Range{0, problem.keys}.within(
+      {problem.query_offset - problem.reach_back,
+       problem.query_offset + problem.queries + problem.reach_ahead});
+}
+
+std::int64_t most_splits(const Problem& problem) {
+  return std::max<std::int64_t>(keys_in_reach(problem).size() / kLeastKeysPerSplit, 1);
+}
+
+/// Calls `run(task, keys, result)` for each of `tasks`. Where those are too few to go round, the
+/// workers share out the keys too.
+template <class Run>
+void run_over_keys(const Problem& problem, std::int64_t tasks, const ForwardResult& result,
+                   const Workers& workers, const Run& run) {
+  const std::int64_t splits = parts_to_fill(tasks, workers.count, most_splits(problem));
+  if (splits == 1) {
+    return workers.run(tasks, [&](std::int64_t task) { run(task, {0, problem.keys}, result); });
+  }
+  SplitResults parts(problem, splits);
+  const auto edge = [keys = keys_in_reach(problem), splits](std::int64_t split) {
+    return split == 0 ? 0 : keys.begin + keys.size() * split / splits;
+  };
+  workers.run(tasks * splits, [&](std::int64_t index) {
+    const std::int64_t split = index % splits;
+    run(index / splits, {edge(split), edge(split + 1)}, parts.part(split));
+  });
+  parts.merge_into(result);
+}
+
+/// Where a token's heads lie side by side, a task takes as many as leave every worker one.
+void forward_few_rows(const Problem& problem, const ForwardResult& result, const Workers& workers) {
+  constexpr std::int64_t kMostRows = 256;  // of a task, whose sums should stay in the cache
+  const bool go_together = problem.k.strides.head < problem.k.strides.row &&
+                           problem.mask.strides.head == 0 && problem.key_ranges.strides.head == 0;
+  const std::int64_t least_parts =
+      std::max(divide_up(workers.count, problem.batch * most_splits(problem)),
+               divide_up(problem.heads * problem.queries, kMostRows));
+  const std::int64_t parts =
+      go_together ? std::min(least_parts, problem.kv_heads) : problem.kv_heads;
+  run_over_keys(problem, problem.batch * parts, result, workers,
+                [&](std::int64_t task, Range keys, const ForwardResult& own) {
+                  run_few_rows(
+                      problem,
+                      {task / parts, nth_part(task % parts, parts, problem.kv_heads), keys}, own);
+                });
+}
+
 }  // namespace
 
 void forward(const Problem& problem, const ForwardResult& result, const Workers& workers) {
@@ -127,50 +176,22 @@ void forward(const Problem& problem, const ForwardResult& result, const Workers&
     return run_in_lanes(problem, workers,
                         [&](Range kv_heads) { run_small_forward(problem, kv_heads, result); });
   }
+  if (has_few_rows(problem)) {
+    return forward_few_rows(problem, result, workers);
+  }
   const std::int64_t groups = problem.batch * problem.kv_heads;
   const std::int64_t wanted = workers.count == 1 ? 1 : kTasksPerWorker * workers.count;
   const std::int64_t most_rows = l2_floats() / 2 / (problem.key_width + problem.value_width);
   const std::int64_t rows = panel_rows(problem, most_rows, divide_up(wanted, groups));
   const std::int64_t panels = divide_up(problem.group_rows(), rows);
-  const std::int64_t tasks = groups * panels;
-
   const std::vector<std::int64_t> order = panel_order(panels, workers.count);
-  const auto panel_of = [&](std::int64_t task) {
-    const std::int64_t group = task / panels;
-    return Panel(problem, group / problem.kv_heads, group % problem.kv_heads,
-                 nth_range(order[task % panels], rows, problem.group_rows()));
-  };
-
-  const Range keys =
-      Range{0, problem.keys}.within({problem.query_offset - problem.reach_back,
-                                     problem.query_offset + problem.queries + problem.reach_ahead});
-  // Few queries, as in decoding, make too few tasks and wait for memory. So the workers share
-  // out the keys, and where a token's heads lie side by side, one task reads them all.
-  const bool heads_together = problem.group_rows() <= kFewQueryRows && problem.kv_heads > 1 &&
-                              problem.k.strides.head < problem.k.strides.row;
-  const std::int64_t most_splits = std::max<std::int64_t>(keys.size() / kLeastKeysPerSplit, 1);
-  const std::int64_t splits = heads_together && most_splits >= workers.count
-                                  ? most_splits
-                                  : parts_to_fill(tasks, workers.count, most_splits);
-  if (splits == 1) {
-    workers.run(tasks,
-                [&](std::int64_t task) { run_forward(panel_of(task), {0, problem.keys}, result); });
-    return;
-  }
-
-  SplitResults parts(problem, splits);
-  const std::int64_t run = heads_together && splits >= workers.count ? problem.kv_heads : 1;
-  const auto edge = [&](std::int64_t split) {
-    return split == 0 ? 0 : keys.begin + keys.size() * split / splits;
-  };
-  workers.run(tasks / run * splits, [&](std::int64_t index) {
-    const std::int64_t split = index % splits;
-    for (std::int64_t i = 0; i < run; ++i) {
-      run_forward(panel_of(index / splits * run + i), {edge(split), edge(split + 1)},
-                  parts.part(split));
-    }
-  });
-  parts.merge_into(result);
+  run_over_keys(problem, groups * panels, result, workers,
+                [&](std::int64_t task, Range keys, const ForwardResult& own) {
+                  const std::int64_t group = task / panels;
+                  run_forward({problem, group / problem.kv_heads, group % problem.kv_heads,
+                               nth_range(order[task % panels], rows, problem.group_rows())},
+                              keys, own);
+                });
 }
 
 void backward(const Problem& problem, const BackwardInputs& inputs, const Gradients& gradients,

@@ -1,4 +1,4 @@
-// A tile's scores, with every option that changes or hides them. Both passes use this.
+// Every option that changes or hides a tile's scores. All passes use this.
 #if defined(HEADWISE_KERNEL_SCORES_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef HEADWISE_KERNEL_SCORES_INL_H
 #undef HEADWISE_KERNEL_SCORES_INL_H
@@ -24,25 +24,23 @@ class Scorer {
         ranges_(ranges),
         problem_(panel.problem()),
         scratch_(scratch),
-        queries_(panel, problem_.key_width, scratch.q, scratch.q_transposed),
         position_(scratch.position.filled(padded(panel.size()), 0)),
         slope_(scratch.slope.reserve(padded(panel.size()))) {
     for (std::int64_t row = 0; row < panel.size(); ++row) {
-      read_row(problem_.q, panel.row_of(problem_.q, row), problem_.key_width, queries_.rows()[row],
-               problem_.scale);
       position_[row] = static_cast<float>(panel.query(row) - panel.query(0));
       slope_[row] = problem_.alibi != nullptr ? problem_.alibi[panel.head(row)] : 0;
     }
-    queries_.finish();
   }
 
-  /// The panel's queries, times the scale.
-  MatrixView scaled_queries() const { return queries_.rows().view(); }
+  /// False where `apply_options` would do nothing.
+  static bool may_change(const Panel& panel, const Tile& tile) {
+    return !panel.problem().features.are_within({Feature::KeyMask, Feature::Sinks, Feature::Lse}) ||
+           panel.inside_band(tile.rows).within(tile.keys).size() < tile.keys.size() ||
+           panel.has_padding(tile.keys);
+  }
 
-  /// The tile's scores as [keys, rows], with kHidden where a query may not look.
-  Matrix scores(const Tile& tile, MatrixView keys) const {
-    const Matrix scores = tile_matrix(scratch_.scores, tile);
-    queries_.dot_with(keys, tile, scores);
+  /// From scaled dot products as [keys, rows] to scores, with kHidden where a query may not look.
+  void apply_options(const Tile& tile, Matrix scores) const {
     if (problem_.softcap != 0) {
       cap(tile, scores);
     }
@@ -69,7 +67,6 @@ class Scorer {
     if (problem_.mask && panel_.under_mask(tile) != Visibility::Full) {
       combine(problem_.mask, tile, scores, hide_where_zero);
     }
-    return scores;
   }
 
   /// The softcap's derivative for the tile scored last.
@@ -196,7 +193,6 @@ class Scorer {
   const RangeTiles& ranges_;
   const Problem& problem_;
   Scratch& scratch_;
-  PanelRows queries_;
   float* position_;  // [rows], counted from the panel's first query
   float* slope_;     // [rows], ALiBi's
 };

@@ -5,6 +5,11 @@
 
 namespace headwise::kernel {
 
+/// For the same matrix in pairs of bfloat16 numbers, which are made in either direction.
+struct PairBuffers {
+  Buffer<float> of_columns, of_rows;
+};
+
 struct Scratch {
   // One entry for each row of a panel.
   Buffer<float> position, slope, max, sum, delta;
@@ -14,7 +19,8 @@ struct Scratch {
   // A key block's matrices.
   Buffer<float> k, v, grad_k, grad_v;
   // A tile's matrices.
-  Buffer<float> scores, grad_scores, softcap_slope, diagonals;
+  Buffer<float> scores, scores_by_row, grad_scores, softcap_slope, diagonals;
+  PairBuffers q_pairs, grad_out_pairs, k_pairs, v_pairs, tile_pairs;
   // For small heads alone, which also use the others in their own way.
   Buffer<float> real, staging;
 

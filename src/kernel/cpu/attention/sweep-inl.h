@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 
 #include "kernel/cpu/attention/operands-inl.h"
 #include "kernel/cpu/attention/range_tiles.h"
@@ -48,21 +49,19 @@ template <class Visit>
 bool sweep_block(const Panel& panel, const RangeTiles& ranges, Range keys, Scratch& scratch,
                  const Visit& visit) {
   const Problem& problem = panel.problem();
-  bool loaded = false;
-  BlockRows k;
-  BlockRows v;
+  std::optional<BlockRows> k;
+  std::optional<BlockRows> v;
   for (std::int64_t index = 0; index * kTileRows < panel.size(); ++index) {
     const Range rows = nth_range(index, kTileRows, panel.size());
     visit_visible(panel, ranges, rows, keys, [&](const Tile& tile) HWY_ATTR {
-      if (!loaded) {
-        k = BlockRows(panel, problem.k, problem.key_width, keys, scratch.k);
-        v = BlockRows(panel, problem.v, problem.value_width, keys, scratch.v);
-        loaded = true;
+      if (!k || !v) {
+        k.emplace(panel, problem.k, problem.key_width, keys, scratch.k, scratch.k_pairs);
+        v.emplace(panel, problem.v, problem.value_width, keys, scratch.v, scratch.v_pairs);
       }
-      visit(tile, k.of(tile), v.of(tile));
+      visit(tile, *k, *v);
     });
   }
-  return loaded;
+  return k.has_value();
 }
 
 /// Zeroes those of a vector of `values` that dropout.h drops, for one key and a row in each lane.

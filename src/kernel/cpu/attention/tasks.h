@@ -32,8 +32,16 @@ struct BackwardTask {
   double* grad_relative_bias = nullptr;  // optional; no task beside it adds to the same heads
 };
 
-/// Attention of the panel over `keys` alone. The range that starts at key 0 takes the sink.
+/// All rows of some key/value heads, which must see the same keys.
+struct FewRowsTask {
+  std::int64_t batch = 0;
+  Range kv_heads;
+  Range keys;
+};
+
+/// Attention over `keys` alone. The range that starts at key 0 takes the sink.
 void run_forward(const Panel& panel, Range keys, const ForwardResult& result);
+void run_few_rows(const Problem& problem, const FewRowsTask& task, const ForwardResult& result);
 
 void run_backward(const Problem& problem, const BackwardTask& task, const BackwardInputs& inputs,
                   const Gradients& gradients);

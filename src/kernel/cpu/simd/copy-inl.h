@@ -54,14 +54,24 @@ struct FromFloat32 {
 struct FromBFloat16 {
   using Stored = std::uint16_t;
   static HWY_INLINE Vec widen(const Stored* from) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3  // one instruction, where Highway's way takes two
+    const auto bits = _mm512_castsi256_si512(hn::LoadU(hn::Rebind<Stored, Floats>(), from).raw);
+    const auto order = hn::ShiftLeft<16>(hn::Iota(kWords, 0));
+    return Vec{_mm512_castsi512_ps(_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, order.raw, bits))};
+#else
     return hn::BitCast(kFloats, hn::ShiftLeft<16>(load_bits(from)));
+#endif
   }
 };
 
-// Highway's own conversion loses infinity and NaN on targets that have no instruction for it.
 struct FromFloat16 {
   using Stored = std::uint16_t;
   static HWY_INLINE Vec widen(const Stored* from) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+    const hn::Rebind<hwy::float16_t, Floats> halves;
+    return hn::PromoteTo(kFloats, hn::LoadU(halves, reinterpret_cast<const hwy::float16_t*>(from)));
+#else
+    // Highway's own conversion loses infinity and NaN on targets that have no instruction for it.
     const auto bits = hn::BitCast(kInts, load_bits(from));
     const auto magnitude = hn::And(bits, hn::Set(kInts, 0x7fff));
     const auto special = hn::Gt(magnitude, hn::Set(kInts, 0x7bff));
@@ -72,6 +82,7 @@ struct FromFloat16 {
     const auto tiny = hn::RebindMask(kFloats, hn::Lt(magnitude, hn::Set(kInts, 0x400)));
     return hn::CopySignToAbs(hn::IfThenElse(tiny, subnormal, normal),
                              hn::BitCast(kFloats, hn::ShiftLeft<16>(bits)));
+#endif
   }
 };
 
@@ -230,6 +241,16 @@ HWY_NOINLINE inline void transpose(MatrixView from, std::int64_t rows, std::int6
   for (std::int64_t i = 0; i < rows; i += kLanes) {
     for_each_column(from.from(i), columns,
                     [&](std::int64_t j, Vec column) HWY_ATTR { store(column, to[j] + i); });
+  }
+}
+
+/// The same for any sizes.
+HWY_INLINE void transpose_slowly(MatrixView from, std::int64_t rows, std::int64_t columns,
+                                 Matrix to) {
+  for (std::int64_t i = 0; i < rows; ++i) {
+    for (std::int64_t j = 0; j < columns; ++j) {
+      to[j][i] = from[i][j];
+    }
   }
 }
 

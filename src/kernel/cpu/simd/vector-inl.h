@@ -97,6 +97,7 @@ HWY_INLINE Vec sum_each(Vec (&vectors)[kCount]) {
 #pragma GCC unroll 4
   for (std::size_t pass = 1; pass < kLanes; pass *= 2) {
     const std::size_t left = std::max<std::size_t>(kCount / pass, 1);
+#pragma GCC unroll 8
     for (std::size_t i = 0; i < left; i += 2) {
       const Vec first = vectors[i];
       const Vec second = vectors[(i + 1) % left];

@@ -1,0 +1,92 @@
+// bfloat16 numbers in pairs, each in the place of one float, with the first in the low half. With
+// AVX-512 BF16, one instruction multiplies two such vectors and adds both products to a float's
+// sum, which is twice the rate of float32. Highway 1.0.3, which Debian 12 has, lacks it.
+#if defined(HEADWISE_KERNEL_PAIRS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef HEADWISE_KERNEL_PAIRS_INL_H
+#undef HEADWISE_KERNEL_PAIRS_INL_H
+#else
+#define HEADWISE_KERNEL_PAIRS_INL_H
+#endif
+
+#include <cstdint>
+#include <type_traits>
+
+#include "kernel/cpu/simd/buffer.h"
+#include "kernel/cpu/simd/copy-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace headwise::kernel::HWY_NAMESPACE {
+
+/// In place of a `From`, for factors that are pairs.
+struct InPairs : FromFloat32 {};
+
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+HWY_INLINE bool has_pair_products() { return __builtin_cpu_supports("avx512bf16") != 0; }
+
+HWY_INLINE Vec add_pair_products(Vec a, Vec b, Vec sum) {
+  __m512 raw = sum.raw;  // g++ would keep a struct that `asm` writes to in memory
+  asm("vdpbf16ps %2, %1, %0" : "+v"(raw) : "v"(a.raw), "v"(b.raw));
+  return Vec{raw};
+}
+
+/// The numbers of `first` and then those of `second`, rounded to the nearest.
+HWY_INLINE Vec narrowed(Vec first, Vec second) {
+  __m512 both;
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both) : "v"(first.raw), "v"(second.raw));
+  return Vec{both};
+}
+
+/// Each lane of `first` with that lane of `second`.
+HWY_INLINE Vec paired(Vec first, Vec second) {
+  const auto lanes = hn::Iota(kWords, 0);
+  const auto order =
+      hn::Add(hn::Or(lanes, hn::ShiftLeft<16>(lanes)), hn::Set(kWords, kLanes << 16));
+  const auto both = hn::BitCast(kWords, narrowed(first, second));
+  return hn::BitCast(kFloats, decltype(both){_mm512_permutexvar_epi16(order.raw, both.raw)});
+}
+#else
+constexpr bool has_pair_products() { return false; }
+HWY_INLINE Vec add_pair_products(Vec /*a*/, Vec /*b*/, Vec /*sum*/) { __builtin_unreachable(); }
+HWY_INLINE Vec narrowed(Vec /*first*/, Vec /*second*/) { __builtin_unreachable(); }
+HWY_INLINE Vec paired(Vec /*first*/, Vec /*second*/) { __builtin_unreachable(); }
+#endif
+
+template <class From>
+HWY_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
+  return std::is_same_v<From, InPairs> ? add_pair_products(a, b, sum) : hn::MulAdd(a, b, sum);
+}
+
+constexpr std::int64_t pairs_in(std::int64_t count) { return divide_up(count, 2); }
+
+/// Pairs the neighbouring columns of each row, whose stride is whole vectors. Zeros fill the last.
+inline MatrixView pair_columns(MatrixView from, std::int64_t rows, Buffer<float>& buffer) {
+  const std::int64_t stride = padded(pairs_in(from.stride));
+  const Matrix to{buffer.reserve(rows * stride), stride};
+  for (std::int64_t row = 0; row < rows; ++row) {
+    for (std::int64_t c = 0; c < from.stride; c += 2 * kLanes) {
+      const Vec second = c + kLanes < from.stride ? load(from[row] + c + kLanes) : splat(0);
+      store(narrowed(load(from[row] + c), second), to[row] + c / 2);
+    }
+  }
+  return to.view();
+}
+
+/// Pairs neighbouring `rows`, an even one with the next. `from` starts with the first of them, and
+/// zeros stand in for one that is missing at either end.
+inline MatrixView pair_rows(MatrixView from, Range rows, Buffer<float>& buffer) {
+  const Matrix to{buffer.reserve((rows.size() / 2 + 1) * from.stride), from.stride};
+  float* pair = to.data;
+  for (std::int64_t row = -(rows.begin % 2); row < rows.size(); row += 2, pair += to.stride) {
+    for (std::int64_t c = 0; c < from.stride; c += kLanes) {
+      store(paired(row >= 0 ? load(from[row] + c) : splat(0),
+                   row + 1 < rows.size() ? load(from[row + 1] + c) : splat(0)),
+            pair + c);
+    }
+  }
+  return to.view();
+}
+
+}  // namespace headwise::kernel::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
