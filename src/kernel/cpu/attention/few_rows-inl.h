@@ -102,17 +102,31 @@ class FewRowsPass {
     for (std::int64_t row = 0; row < all_rows_; ++row) {
       exponentiate(row, tile.keys.size());
     }
-    sweep(problem_.v, problem_.value_width, tile.keys, first_.has_padding(tile.keys),
-          [&]<class From>(From, auto values, std::int64_t row, Range among) HWY_ATTR {
-            multiply<Left::AsIs, From>({.a = scores_.from(row, among.begin).view(),
-                                        .b = values,
-                                        .c = out_.from(row),
-                                        .rows = rows_,
-                                        .columns = out_.stride,
-                                        .depth = among.size(),
-                                        .mode = Write::Add,
-                                        .decay = among.begin == 0 ? decay_ + row : nullptr});
-          });
+    add_values(tile.keys);
+  }
+
+  void add_values(Range keys) {
+    const MatrixView weight_pairs =
+        in_pairs() ? pair_columns(scores_.view(), all_rows_, scratch_.tile_pairs.of_columns)
+                   : MatrixView();
+    const auto add = [&]<class From>(From, auto values, std::int64_t row, Range among) HWY_ATTR {
+      const float* decay = among.begin == 0 ? decay_ + row : nullptr;
+      if constexpr (std::is_same_v<From, FromBFloat16>) {
+        if (in_pairs() && among.size() % 2 == 0) {
+          return multiply<Left::AsIs, PairingRows>({weight_pairs.from(row, among.begin / 2),
+                                                    {values.data, 2 * values.stride},
+                                                    out_.from(row),
+                                                    rows_,
+                                                    out_.stride,
+                                                    among.size() / 2,
+                                                    Write::Add,
+                                                    decay});
+        }
+      }
+      multiply<Left::AsIs, From>({scores_.from(row, among.begin).view(), values, out_.from(row),
+                                  rows_, out_.stride, among.size(), Write::Add, decay});
+    };
+    sweep(problem_.v, problem_.value_width, keys, first_.has_padding(keys), add);
   }
 
   /// Calls `visit(head, some of the keys)` for a few keys of each head in turn.

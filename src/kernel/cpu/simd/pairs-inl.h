@@ -19,6 +19,8 @@ namespace headwise::kernel::HWY_NAMESPACE {
 
 /// In place of a `From`, for factors that are pairs.
 struct InPairs : FromFloat32 {};
+/// The same for bfloat16 that is paired as it is read. Each "row" is two, half its stride apart.
+struct PairingRows : FromBFloat16 {};
 
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
 HWY_INLINE bool has_pair_products() { return __builtin_cpu_supports("avx512bf16") != 0; }
@@ -36,24 +38,52 @@ HWY_INLINE Vec narrowed(Vec first, Vec second) {
   return Vec{both};
 }
 
+/// The order that pairs each of a vector's numbers with the one `gap` places after it.
+HWY_INLINE __m512i pairing(std::uint32_t gap) {
+  const auto lanes = hn::Iota(kWords, 0);
+  return hn::Add(hn::Or(lanes, hn::ShiftLeft<16>(lanes)), hn::Set(kWords, gap << 16)).raw;
+}
+
 /// Each lane of `first` with that lane of `second`.
 HWY_INLINE Vec paired(Vec first, Vec second) {
-  const auto lanes = hn::Iota(kWords, 0);
-  const auto order =
-      hn::Add(hn::Or(lanes, hn::ShiftLeft<16>(lanes)), hn::Set(kWords, kLanes << 16));
-  const auto both = hn::BitCast(kWords, narrowed(first, second));
-  return hn::BitCast(kFloats, decltype(both){_mm512_permutexvar_epi16(order.raw, both.raw)});
+  const __m512i both = _mm512_castps_si512(narrowed(first, second).raw);
+  return Vec{_mm512_castsi512_ps(_mm512_permutexvar_epi16(pairing(kLanes), both))};
+}
+
+/// The same for numbers in memory.
+HWY_INLINE Vec paired(const std::uint16_t* first, const std::uint16_t* second) {
+  const auto at = [](const std::uint16_t* from) HWY_ATTR {
+    return _mm512_castsi256_si512(hn::LoadU(hn::Rebind<std::uint16_t, Floats>(), from).raw);
+  };
+  return Vec{
+      _mm512_castsi512_ps(_mm512_permutex2var_epi16(at(first), pairing(2 * kLanes), at(second)))};
 }
 #else
 constexpr bool has_pair_products() { return false; }
 HWY_INLINE Vec add_pair_products(Vec /*a*/, Vec /*b*/, Vec /*sum*/) { __builtin_unreachable(); }
 HWY_INLINE Vec narrowed(Vec /*first*/, Vec /*second*/) { __builtin_unreachable(); }
-HWY_INLINE Vec paired(Vec /*first*/, Vec /*second*/) { __builtin_unreachable(); }
+template <class Numbers>
+HWY_INLINE Vec paired(Numbers /*first*/, Numbers /*second*/) {
+  __builtin_unreachable();
+}
 #endif
+
+/// A vector of a matrix whose rows are `stride` apart.
+template <class From>
+HWY_INLINE Vec load_factor(const typename From::Stored* from, std::int64_t stride) {
+  if constexpr (std::is_same_v<From, PairingRows>) {
+    return paired(from, from + stride / 2);
+  } else {
+    return From::widen(from);
+  }
+}
+
+template <class From>
+constexpr bool kGivesPairs = std::is_same_v<From, InPairs> || std::is_same_v<From, PairingRows>;
 
 template <class From>
 HWY_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
-  return std::is_same_v<From, InPairs> ? add_pair_products(a, b, sum) : hn::MulAdd(a, b, sum);
+  return kGivesPairs<From> ? add_pair_products(a, b, sum) : hn::MulAdd(a, b, sum);
 }
 
 constexpr std::int64_t pairs_in(std::int64_t count) { return divide_up(count, 2); }

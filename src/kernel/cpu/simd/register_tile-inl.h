@@ -28,7 +28,7 @@ struct Product {
   std::int64_t depth = 0;    // at least 1
   Write mode = Write::Set;
   const float* decay = nullptr;  // [rows]; with Write::Add, multiplies the old rows of C
-  float factor = 1;              // of A B, if they are `InPairs`
+  float factor = 1;              // of A B, if they are in pairs
 };
 
 enum class Left : std::uint8_t { AsIs, Transposed };
@@ -57,7 +57,7 @@ HWY_INLINE void multiply_in_registers(const Product<From>& p, std::int64_t row,
     Vec right[kVectors];
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
-      right[v] = From::widen(b + k * p.b.stride + v * kLanes);
+      right[v] = load_factor<From>(b + k * p.b.stride + v * kLanes, p.b.stride);
     }
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) {
@@ -69,7 +69,7 @@ HWY_INLINE void multiply_in_registers(const Product<From>& p, std::int64_t row,
     }
   } while (++k < p.depth);
 
-  if constexpr (std::is_same_v<From, InPairs>) {
+  if constexpr (kGivesPairs<From>) {
 #pragma GCC unroll 24
     for (int i = 0; i < kRows * kVectors; ++i) {
       sums[i / kVectors][i % kVectors] = hn::Mul(sums[i / kVectors][i % kVectors], splat(p.factor));
