@@ -16,6 +16,9 @@ PATH = os.pathsep.join([sysconfig.get_path("purelib") + "/nvidia/cu13/bin", os.e
 OPTIONS = {"plain": 0, "dropout": 1, "all": 2}
 # What every round must run: the products, and the copies of the next tile.
 WORK = r"HMMA|LDGSTS"
+# A float32 bias is not copied to shared memory, where a bias's tile starts at 0xa000. The load of a
+# lane's last bias in a row marks the way on which a row's loads share an address.
+WITH_FLOAT32_BIAS = r"HMMA|LDGSTS\S* \[R\d+\+0x\d|LDG\.E R.*\+0xe4\]"
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,8 @@ TWO_LAUNCHES = ("QueryGradients", "KeyGradients")
 ROWS = [
     Row("Forward", 400, "plain", ("Forward",)),
     Row("Forward, dropout", 580, "dropout", ("Forward",)),
-    # The load of a lane's last bias in a row marks the way on which a row's loads share an address.
-    Row("Forward, float32 bias", 600, "all", ("Forward",), work=WORK + r"|LDG\.E R.*\+0xe4\]"),
-    Row("Forward, 16-bit bias", 600, "all", ("Forward",), work=WORK + r"|LDG\.E\.U16.*\+0x72\]"),
+    Row("Forward, float32 bias", 600, "all", ("Forward",), work=WITH_FLOAT32_BIAS),
+    Row("Forward, 16-bit bias", 600, "all", ("Forward",), work=WORK + "|LDSM"),
     Row("Backward, one launch", 750, "plain", ("KeyGradients",), whole_head=True),
     Row("Backward, one launch, dropout", 1000, "dropout", ("KeyGradients",), whole_head=True),
     Row("Backward, two launches", 1000, "plain", TWO_LAUNCHES),
@@ -43,7 +45,7 @@ ROWS = [
 
 
 def cuobjdump(*arguments: str) -> str:
-    command = ["cuobjdump", "-arch", "sm_90", *arguments]
+    command = ["cuobjdump", "-arch", "sm_80", *arguments]
     return subprocess.check_output(command, text=True, env=os.environ | {"PATH": PATH})
 
 
@@ -77,7 +79,7 @@ def count(file: str, symbols: list[str], row: Row, name: str) -> float:
     """For 16 x 64 scores, in the dearest of the pass's variants for bfloat16 at width 64."""
     variant = (
         rf"\d+{name}IX.*ElementE1ELi64ELNS1_7OptionsE{OPTIONS[row.options]}ELi(\d+)ELi(\d+)E"
-        rf"(Li\d+E)*Lb{int(row.whole_head)}E"
+        rf"(Li\d+E)*Lb0ELb{int(row.whole_head)}E"
     )
     counts = []
     for symbol in symbols:

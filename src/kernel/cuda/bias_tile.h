@@ -27,14 +27,27 @@ class BiasTile {
            (steps.batch | steps.head | steps.row | p.keys | first_key) % kChunk == 0;
   }
 
-  HEADWISE_DEVICE void fetch(const Problem& p, int b, int h, Tokens queries, Tokens keys) const {
+  /// As `Tile::fetch`. It gives null if the bias is not taken.
+  HEADWISE_DEVICE Source fetch(const Problem& p, int b, int h, Tokens queries, Tokens keys) const {
     if constexpr (kVariant.takes_all()) {
       if (takes(p, keys.begin)) {
         const Input from_first_key{row_in(p.bias, 0, 0, 0) + keys.begin, p.bias.type,
                                    p.bias.strides};
-        stored_.fetch(from_first_key, b, h, queries, keys.size());
+        return stored_.fetch(from_first_key, b, h, queries, keys.size());
       }
     }
+    return nullptr;
+  }
+
+  /// The same for the full tile that is streamed after the `last`, past the block's `rows`.
+  HEADWISE_DEVICE Source fetch_next(const Problem& p, Source last, Tokens rows) const {
+    if constexpr (kVariant.takes_all()) {
+      if (last != nullptr) {
+        return kTransposed ? stored_.fetch_next(p.bias, last, rows.size())
+                           : stored_.fetch_beside(p.bias, last, rows.size());
+      }
+    }
+    return nullptr;
   }
 
   /// Calls `body(r, c, bias)` for each of the lane's scores.

@@ -26,15 +26,16 @@ HEADWISE_DEVICE void for_each_key_tile(const Arguments& arguments,
   };
   Source of_k = nullptr;
   Source of_v = nullptr;
+  Source of_bias = nullptr;
   const auto fetch = [&](int stage, Tokens keys) {
     of_k = k(stage).fetch(p.k, block.b, g, keys, p.key_width, block.real_keys());
     of_v = v(stage).fetch(p.v, block.b, g, keys, p.value_width, block.real_keys());
-    bias(stage).fetch(p, block.b, block.h, block.rows, keys);
+    of_bias = bias(stage).fetch(p, block.b, block.h, block.rows, keys);
   };
-  const auto fetch_next = [&](int stage, Tokens keys) {
+  const auto fetch_next = [&](int stage) {
     of_k = k(stage).fetch_next(p.k, of_k, p.key_width);
     of_v = v(stage).fetch_next(p.v, of_v, p.value_width);
-    bias(stage).fetch(p, block.b, block.h, block.rows, keys);
+    of_bias = bias(stage).fetch_next(p, of_bias, block.rows);
   };
   const auto use_if_seen = [&](int stage, Tokens keys, bool is_clear) {
     const ScoreTile<kVariant, Side::Queries> tile(arguments, block.b, block.h, block.warp_rows,
