@@ -70,7 +70,9 @@ TEST_F(StandInLaunches, AStepWithRotaryPositionsAndMuonIsShort) {
   EXPECT_TRUE(takes_at_most(250, step_of("char-fast", {.bfloat16 = true}, {at::kCUDA, 1})));
 }
 
+/// On Hopper, attention's backward pass takes a second launch, which was timed and is faster there.
 TEST_F(StandInLaunches, WithOurKernelsAStepIsWithinItsBudget) {
+  const stand_in::CapabilityScope ampere(stand_in::kAmpere);
   const KernelsWin winning({at::kCUDA, 0});
   EXPECT_TRUE(takes_at_most(200, large_step_of(shipped("char-fast"))));
   const auto expect_within = [&](std::int64_t megabytes, Positions positions, Mlp mlp) {

@@ -13,6 +13,7 @@ constexpr int kDevices = 2;
 
 // Compute capabilities.
 constexpr int kTuring = 75;
+constexpr int kAmpere = 80;
 constexpr int kHopper = 90;
 
 struct Counts {
