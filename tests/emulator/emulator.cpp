@@ -208,7 +208,9 @@ class Multiprocessor {
     }
     for (int n = 0; n < product.columns / 8; ++n, ++traffic.products) {
       const auto sum = [&](int lane, int i) -> float& {
-        return (i < 2 ? own(lane).upper : own(lane).lower)[2 * n + i % 2];
+        // Under UBSan, g++ 12 miscompiles a subscript of the conditional itself.
+        float* row = i < 2 ? own(lane).upper : own(lane).lower;
+        return row[2 * n + i % 2];
       };
       for (int lane = 0; lane < kLanes; ++lane) {
         factors[lane].b = {};
