@@ -377,7 +377,10 @@ class Checks:
         return [
             Check("build", 1800, self.build),
             *([Check("tune", 300, self.tune)] if self.device == "cuda" else []),
-            *(Check(name, seconds, action, alone=False) for name, action in untimed.items()),
+            *(  # on 9.0, the driver first compiles the kernel's other variants
+                Check(name, seconds * (4 if name.startswith("kernel") else 1), action, alone=False)
+                for name, action in untimed.items()
+            ),
             *(
                 Check(name, seconds * (3 if name.endswith("compiled") else 1), action)
                 for name, action in timed.items()

@@ -109,14 +109,14 @@ def test_there_is_nothing_to_tune_on_a_cpu():
 def test_before_ampere_the_layers_are_tuned_and_follow_the_unfused_losses(
     recipe, story, tmp_path, monkeypatch
 ):
-    """Without dropout, whose patterns differ."""
+    """Without dropout, whose patterns differ, or a spike in the loss, which magnifies rounding."""
     monkeypatch.setenv("HEADWISE_STAND_IN_CAPABILITY", "75")
     for wins, way in [("all", "fused"), ("", "torch")]:
         monkeypatch.setenv("HEADWISE_STAND_IN_KERNEL_WINS", wins)
         table = stand_in("tune")
         assert "8.0 or later" in table and len(re.findall(rf"\d +{way}\n", table)) == 5
         where = ["--text", story, "--out", tmp_path / way, "--steps", 20]
-        start = stand_in("train", recipe, *where, *TINY, "layers=2", "dropout=0")
+        start = stand_in("train", recipe, *where, *TINY, "layers=2", "dropout=0", "warmup=15")
         assert "float16, torch backend, CUDA graph" in start
     ours, theirs = losses(tmp_path / "fused"), losses(tmp_path / "torch")
     assert ours == pytest.approx(theirs, abs=0.01) and ours != theirs and ours[-1] < ours[0] - 0.5
