@@ -18,8 +18,8 @@
 #include <numeric>
 #include <vector>
 
+#include "kernel/cpu/attention/dropout-inl.h"
 #include "kernel/cpu/attention/scores-inl.h"
-#include "kernel/cpu/attention/sweep-inl.h"
 #include "kernel/cpu/attention/tasks.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -87,28 +87,28 @@ class BackwardPass {
         problem_(panel.problem()),
         gradients_(gradients),
         scratch_(scratch),
-        ranges_(panel, panel.trim({0, panel.size()}, {0, problem_.keys})),
+        ranges_(panel, panel.trim(panel.rows(), {0, problem_.keys})),
         scorer_(panel, ranges_, scratch),
         queries_(PanelRows::of_queries(panel, scratch)),
         dropout_(panel, scratch),
         grad_out_(panel, problem_.value_width, scratch.grad_out, scratch.grad_out_transposed,
-                  scratch.grad_out_pairs),
+                  scratch.grad_out_pairs, scratch.lookahead.prefetches()),
         shift_(scratch.max.filled(padded(panel.size()), -kHidden)),
         delta_(scratch.delta.filled(padded(panel.size()), 0)),
         factor_(scratch.sum.filled(padded(panel.size()), 0)),
         grad_q_{scratch.grad_q.filled(panel.size() * padded(problem_.key_width), 0),
                 padded(problem_.key_width)} {}
 
-  void run(const BackwardTask& task, const BackwardInputs& inputs, KeyGradients& sums) {
+  void run(const BackwardTask& task, const Panel& next, const BackwardInputs& inputs,
+           KeyGradients& sums) {
     read_rows(inputs);
-    const Range keys = ranges_.keys();
-    const auto visit = [&](const Tile& tile, BlockRows& k, BlockRows& v)
-                           HWY_ATTR { add(tile, k, v, sums, task); };
-    for (std::int64_t block = keys.begin / kBlockKeys; block * kBlockKeys < keys.end; ++block) {
-      const Range visible = nth_range(block, kBlockKeys, problem_.keys).within(keys);
-      if (task.blocks.owns(block) && sweep_block(panel_, ranges_, visible, scratch_, visit)) {
-        sums.flush(block);
-      }
+    scratch_.sweep.plan(panel_, ranges_, task.blocks);
+    scratch_.lookahead.start_backward(scratch_.sweep, panel_, next, inputs, gradients_);
+    for (const Block& block : scratch_.sweep.blocks()) {
+      visit_tiles(panel_, block, scratch_,
+                  [&](const Tile& tile, BlockRows& k, BlockRows& v)
+                      HWY_ATTR { add(tile, k, v, sums, task); });
+      sums.flush(block.keys.begin / kBlockKeys);
     }
     for (std::int64_t row = 0; row < panel_.size(); ++row) {
       write_row(grad_q_[row], problem_.key_width, gradients_.q, panel_.row_of(gradients_.q, row),
@@ -227,12 +227,16 @@ inline void backward_task(const Problem& problem, const BackwardTask& task,
                           const BackwardInputs& inputs, const Gradients& gradients) {
   Scratch& scratch = Scratch::of_this_thread();
   KeyGradients sums(problem, task, gradients, scratch);
-  for (std::int64_t index = 0; index * task.panel_rows < problem.group_rows(); ++index) {
-    if (task.panels.owns(index)) {
-      const Panel panel(problem, task.batch, task.kv_head,
-                        nth_range(index, task.panel_rows, problem.group_rows()));
-      BackwardPass(panel, gradients, scratch).run(task, inputs, sums);
-    }
+  // After its last panel, the worker is likely to go on with the next head.
+  const std::int64_t panels = divide_up(problem.group_rows(), task.panel_rows);
+  const auto panel_at = [&](std::int64_t index) {
+    return Panel::of_head(problem, task.batch * problem.kv_heads + task.kv_head + index / panels,
+                          nth_range(index % panels, task.panel_rows, problem.group_rows()));
+  };
+  for (std::int64_t index = task.panels.first_from(0); index < panels;) {
+    const Panel panel = panel_at(index);
+    index = task.panels.first_from(index + 1);
+    BackwardPass(panel, gradients, scratch).run(task, panel_at(index), inputs, sums);
   }
   sums.zero_unseen_blocks();
 }

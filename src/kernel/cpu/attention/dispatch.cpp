@@ -17,8 +17,8 @@ HWY_EXPORT(backward_task);
 HWY_EXPORT(forward_small_heads);
 HWY_EXPORT(backward_small_heads);
 
-void run_forward(const Panel& panel, Range keys, const ForwardResult& result) {
-  HWY_DYNAMIC_DISPATCH(forward_panel)(panel, keys, result);
+void run_forward(const Panel& panel, const Panel& next, Range keys, const ForwardResult& result) {
+  HWY_DYNAMIC_DISPATCH(forward_panel)(panel, next, keys, result);
 }
 
 void run_few_rows(const Problem& problem, const FewRowsTask& task, const ForwardResult& result) {

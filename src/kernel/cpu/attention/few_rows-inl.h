@@ -13,7 +13,6 @@
 #include <cstdint>
 
 #include "kernel/cpu/attention/scores-inl.h"
-#include "kernel/cpu/attention/sweep-inl.h"
 #include "kernel/cpu/attention/tasks.h"
 #include "kernel/cpu/machine.h"
 
@@ -49,11 +48,9 @@ class FewRowsPass {
     });
     factors_ = in_pairs() ? pair_columns(queries_.view(), all_rows_, scratch_.q_pairs.of_columns)
                           : queries_.view();
-    const Range keys = ranges_.keys();
-    for (std::int64_t block = keys.begin / kBlockKeys; block * kBlockKeys < keys.end; ++block) {
-      visit_visible(first_, ranges_, {0, rows_},
-                    nth_range(block, kBlockKeys, problem_.keys).within(keys),
-                    [&](const Tile& tile) HWY_ATTR { add(tile); });
+    scratch_.sweep.plan(first_, ranges_);
+    for (const Block& block : scratch_.sweep.blocks()) {
+      add(block);
     }
     for_each_row([&](const Panel& panel, std::int64_t row, std::int64_t index) HWY_ATTR {
       const float sum = sum_of_lanes(load(sums_[index]));
@@ -64,7 +61,7 @@ class FewRowsPass {
   }
 
  private:
-  static_assert(kFewQueryRows <= kLeastTileRows, "or `visit_visible` could split the rows");
+  static_assert(kFewQueryRows <= kLeastTileRows, "or a block could have several tiles");
 
   bool in_pairs() const { return has_pair_products() && in_pairs_; }
 

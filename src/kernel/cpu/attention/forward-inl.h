@@ -9,8 +9,8 @@
 
 #include <cstdint>
 
+#include "kernel/cpu/attention/dropout-inl.h"
 #include "kernel/cpu/attention/scores-inl.h"
-#include "kernel/cpu/attention/sweep-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace headwise::kernel::HWY_NAMESPACE {
@@ -22,7 +22,7 @@ class ForwardPass {
         problem_(panel.problem()),
         scratch_(scratch),
         takes_sink_(problem_.sinks != nullptr && keys.begin == 0),
-        ranges_(panel, panel.trim({0, panel.size()}, keys)),
+        ranges_(panel, panel.trim(panel.rows(), keys)),
         scorer_(panel, ranges_, scratch),
         queries_(PanelRows::of_queries(panel, scratch)),
         dropout_(panel, scratch),
@@ -31,17 +31,17 @@ class ForwardPass {
         out_{scratch.out.filled(panel.size() * padded(problem_.value_width), 0),
              padded(problem_.value_width)} {}
 
-  void run(const ForwardResult& result) {
+  void run(const Panel& next, const ForwardResult& result) {
     if (takes_sink_) {
       for (std::int64_t row = 0; row < panel_.size(); ++row) {
         max_[row] = problem_.sinks[panel_.head(row)];  // a key whose value is zero
         sum_[row] = 1;
       }
     }
-    const Range keys = ranges_.keys();
-    for (std::int64_t block = keys.begin / kBlockKeys; block * kBlockKeys < keys.end; ++block) {
-      sweep_block(panel_, ranges_, nth_range(block, kBlockKeys, problem_.keys).within(keys),
-                  scratch_,
+    scratch_.sweep.plan(panel_, ranges_);
+    scratch_.lookahead.start_forward(scratch_.sweep, panel_, next, result.out);
+    for (const Block& block : scratch_.sweep.blocks()) {
+      visit_tiles(panel_, block, scratch_,
                   [&](const Tile& tile, BlockRows& k, BlockRows& v) HWY_ATTR { add(tile, k, v); });
     }
     const float kept_scale = problem_.dropout.kept_scale();
@@ -110,8 +110,9 @@ class ForwardPass {
   Matrix out_;  // [rows, Dv], not yet divided by the sum
 };
 
-inline void forward_panel(const Panel& panel, Range keys, const ForwardResult& result) {
-  ForwardPass(panel, keys, Scratch::of_this_thread()).run(result);
+inline void forward_panel(const Panel& panel, const Panel& next, Range keys,
+                          const ForwardResult& result) {
+  ForwardPass(panel, keys, Scratch::of_this_thread()).run(next, result);
 }
 
 }  // namespace headwise::kernel::HWY_NAMESPACE

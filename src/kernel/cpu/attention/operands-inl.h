@@ -18,6 +18,8 @@
 HWY_BEFORE_NAMESPACE();
 namespace headwise::kernel::HWY_NAMESPACE {
 
+static_assert(kLeastTileRows % kLanes == 0, "a tile must start at a whole vector");
+
 /// Whether the products take bfloat16 as it is. The weights and the scores' gradients are then
 /// rounded to it, as in any 16-bit kernel. For a few rows, K must already lie in vectors of pairs.
 HWY_INLINE bool multiplies_pairs(const Problem& problem) {
@@ -78,7 +80,8 @@ class BlockRows {
     const auto add = [&]<class From>(From, MatrixView a, MatrixView b,
                                      std::int64_t depth) HWY_ATTR {
       multiply<Left::Transposed, From>({a, b, sums.from(tile.rows.begin), tile.rows.size(),
-                                        sums.stride, depth, Write::Add, decay});
+                                        sums.stride, depth, Write::Add, decay},
+                                       scratch.lookahead.prefetches());
     };
     if (!has_pair_products() || !in_pairs_) {
       return add(FromFloat32(), weights.view(), floats_from(tile.keys.begin), tile.keys.size());
@@ -100,18 +103,33 @@ class BlockRows {
   MatrixView row_pairs_;
 };
 
+/// Calls `visit(tile, k, v)` for each tile of one of the sweep's blocks.
+template <class Visit>
+HWY_INLINE void visit_tiles(const Panel& panel, const Block& block, Scratch& scratch,
+                            const Visit& visit) {
+  const Problem& problem = panel.problem();
+  scratch.lookahead.start_block(block,
+                                kAccumulators * kLanes * (multiplies_pairs(problem) ? 2 : 1));
+  BlockRows k(panel, problem.k, problem.key_width, block.keys, scratch.k, scratch.k_pairs);
+  BlockRows v(panel, problem.v, problem.value_width, block.keys, scratch.v, scratch.v_pairs);
+  for (const Tile& tile : scratch.sweep.tiles_of(block)) {
+    visit(tile, k, v);
+  }
+}
+
 /// A panel's rows of a [B,H,L,width] array, times a factor, both as they are and transposed. Pairs
 /// would round that factor, so there it waits for the products.
 class PanelRows {
  public:
   PanelRows(const Panel& panel, std::int64_t width, Buffer<float>& rows, Buffer<float>& transposed,
-            PairBuffers& pairs, float factor = 1)
+            PairBuffers& pairs, Prefetches& prefetches, float factor = 1)
       : width_(width),
         count_(panel.size()),
         few_(has_few_rows(panel.problem())),
         in_pairs_(multiplies_pairs(panel.problem())),
         factor_(factor),
         pairs_(pairs),
+        prefetches_(prefetches),
         rows_{rows.reserve(padded(count_) * padded(width)), padded(width)},
         transposed_(transposed.reserve(round_up(count_, kTileRows) * padded(width))) {}
 
@@ -119,7 +137,7 @@ class PanelRows {
   static PanelRows of_queries(const Panel& panel, Scratch& scratch) {
     const Problem& problem = panel.problem();
     PanelRows queries(panel, problem.key_width, scratch.q, scratch.q_transposed, scratch.q_pairs,
-                      problem.scale);
+                      scratch.lookahead.prefetches(), problem.scale);
     for (std::int64_t row = 0; row < panel.size(); ++row) {
       read_row(problem.q, panel.row_of(problem.q, row), problem.key_width, queries.rows()[row],
                queries.in_pairs() ? 1 : problem.scale);
@@ -151,11 +169,12 @@ class PanelRows {
 
   /// sums[key] += the sum of weights[key][row] * this[row], over the tile.
   void add_weighted(const Tile& tile, Matrix weights, Matrix sums, Scratch& scratch) {
-    const auto add = [&]<class From>(From, MatrixView a, MatrixView b, std::int64_t depth)
-                         HWY_ATTR {
-                           multiply<Left::AsIs, From>({a, b, sums, tile.keys.size(), sums.stride,
-                                                       depth, Write::Add, nullptr, factor_});
-                         };
+    const auto add = [&]<class From>(From, MatrixView a, MatrixView b,
+                                     std::int64_t depth) HWY_ATTR {
+      multiply<Left::AsIs, From>(
+          {a, b, sums, tile.keys.size(), sums.stride, depth, Write::Add, nullptr, factor_},
+          prefetches_);
+    };
     if (!in_pairs()) {
       return add(FromFloat32(), weights.view(), rows_.view().from(tile.rows.begin),
                  tile.rows.size());
@@ -177,7 +196,8 @@ class PanelRows {
                                          .rows = tile.keys.size(),
                                          .columns = to.stride,
                                          .depth = depth,
-                                         .factor = factor_});
+                                         .factor = factor_},
+                                        prefetches_);
     }
     // The backward pass must find the very scores that the forward pass did.
     HWY_ALIGN float by_row[kFewQueryRows * kBlockKeys];
@@ -199,6 +219,7 @@ class PanelRows {
   bool in_pairs_;
   float factor_;
   PairBuffers& pairs_;
+  Prefetches& prefetches_;
   Matrix rows_;
   MatrixView factors_;  // the rows, or their columns in pairs
   MatrixView row_pairs_;

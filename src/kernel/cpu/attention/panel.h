@@ -30,6 +30,24 @@ struct Tile {
   Range keys;
 };
 
+/// One of `parts` shares of a list. Dealing back and forth (0, 1, 1, 0, 0, 1, ...) keeps the
+/// shares equal when the cost rises along the list, as it does under a causal mask.
+struct Share {
+  std::int64_t part = 0;
+  std::int64_t parts = 1;
+
+  bool owns(std::int64_t index) const {
+    const std::int64_t turn = index % (2 * parts);
+    return turn == part || turn == 2 * parts - 1 - part;
+  }
+  std::int64_t first_from(std::int64_t index) const {
+    while (!owns(index)) {
+      ++index;
+    }
+    return index;
+  }
+};
+
 class Panel {
  public:
   Panel(const Problem& problem, std::int64_t batch, std::int64_t kv_head, Range rows)
@@ -39,10 +57,16 @@ class Panel {
         group_(problem.group_size()),
         rows_(rows) {}
 
+  /// `index` counts the key/value heads through the batch, and round again.
+  static Panel of_head(const Problem& problem, std::int64_t index, Range rows) {
+    return {problem, index / problem.kv_heads % problem.batch, index % problem.kv_heads, rows};
+  }
+
   const Problem& problem() const { return problem_; }
   std::int64_t batch() const { return batch_; }
   std::int64_t kv_head() const { return kv_head_; }
   std::int64_t size() const { return rows_.size(); }
+  Range rows() const { return {0, size()}; }
 
   std::int64_t query(std::int64_t row) const {
     return group_ == 1 ? rows_.begin + row : (rows_.begin + row) / group_;

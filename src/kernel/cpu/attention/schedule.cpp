@@ -17,7 +17,8 @@ constexpr std::int64_t kLeastKeysPerSplit = 4 * kBlockKeys;
 /// Rows for each of at least `panels` equal panels: whole tiles, and up to `most_rows`.
 std::int64_t panel_rows(const Problem& problem, std::int64_t most_rows, std::int64_t panels) {
   const std::int64_t tiles = divide_up(problem.group_rows(), kTileRows);
-  const std::int64_t most_tiles = std::max<std::int64_t>(most_rows / kTileRows, 1);
+  constexpr std::int64_t kEnoughTiles = 8;  // to pay for a block's copy, with room to fetch ahead
+  const std::int64_t most_tiles = std::clamp<std::int64_t>(most_rows / kTileRows, 1, kEnoughTiles);
   return divide_up(tiles, std::max(panels, divide_up(tiles, most_tiles))) * kTileRows;
 }
 
@@ -185,12 +186,13 @@ void forward(const Problem& problem, const ForwardResult& result, const Workers&
   const std::int64_t rows = panel_rows(problem, most_rows, divide_up(wanted, groups));
   const std::int64_t panels = divide_up(problem.group_rows(), rows);
   const std::vector<std::int64_t> order = panel_order(panels, workers.count);
+  const auto panel_of = [&](std::int64_t task) {
+    return Panel::of_head(problem, task / panels,
+                          nth_range(order[task % panels], rows, problem.group_rows()));
+  };
   run_over_keys(problem, groups * panels, result, workers,
                 [&](std::int64_t task, Range keys, const ForwardResult& own) {
-                  const std::int64_t group = task / panels;
-                  run_forward({problem, group / problem.kv_heads, group % problem.kv_heads,
-                               nth_range(order[task % panels], rows, problem.group_rows())},
-                              keys, own);
+                  run_forward(panel_of(task), panel_of(task + 1), keys, own);
                 });
 }
 
@@ -215,8 +217,8 @@ void backward(const Problem& problem, const BackwardInputs& inputs, const Gradie
   const std::int64_t most_parts =
       keys_share_bias ? 1 : std::min(problem.group_rows() / kTileRows, problem.keys / kBlockKeys);
   const std::int64_t parts = parts_to_fill(units, workers.count, most_parts);
-  // Every panel adds each block's sums to dK and dV, so here it takes the whole cache.
-  const std::int64_t floats_per_row = 3 * problem.key_width + 2 * problem.value_width;
+  // A row's Q and dO both ways and its dQ, and the next panel's Q, dO and output.
+  const std::int64_t floats_per_row = 5 * problem.key_width + 4 * problem.value_width;
   std::int64_t rows = panel_rows(problem, l2_floats() / floats_per_row, 1);
   // Whole turns of dealing make the shares equal.
   while (parts > 1 && rows > kTileRows &&

@@ -1,6 +1,7 @@
 // Attention's working memory. Its size follows from the L2 cache and the head width alone.
 #pragma once
 
+#include "kernel/cpu/attention/lookahead.h"
 #include "kernel/cpu/simd/buffer.h"
 
 namespace headwise::kernel {
@@ -11,6 +12,8 @@ struct PairBuffers {
 };
 
 struct Scratch {
+  Sweep sweep;
+  Lookahead lookahead;
   // One entry for each row of a panel.
   Buffer<float> position, slope, max, sum, delta;
   Buffer<std::uint32_t> dropout_code;

@@ -13,9 +13,9 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "kernel/cpu/attention/dropout-inl.h"
 #include "kernel/cpu/attention/lanes-inl.h"
 #include "kernel/cpu/attention/scratch.h"
-#include "kernel/cpu/attention/sweep-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace headwise::kernel::HWY_NAMESPACE {

@@ -9,18 +9,6 @@
 
 namespace headwise::kernel {
 
-/// One of `parts` shares of a list. Dealing back and forth (0, 1, 1, 0, 0, 1, ...) keeps the
-/// shares equal when the cost rises along the list, as it does under a causal mask.
-struct Share {
-  std::int64_t part = 0;
-  std::int64_t parts = 1;
-
-  bool owns(std::int64_t index) const {
-    const std::int64_t turn = index % (2 * parts);
-    return turn == part || turn == 2 * parts - 1 - part;
-  }
-};
-
 /// A share of one key/value head's panels against a share of its key blocks.
 struct BackwardTask {
   std::int64_t batch = 0;
@@ -39,8 +27,9 @@ struct FewRowsTask {
   Range keys;
 };
 
-/// Attention over `keys` alone. The range that starts at key 0 takes the sink.
-void run_forward(const Panel& panel, Range keys, const ForwardResult& result);
+/// Attention over `keys` alone. The range that starts at key 0 takes the sink. The worker is likely
+/// to take `next` afterwards.
+void run_forward(const Panel& panel, const Panel& next, Range keys, const ForwardResult& result);
 void run_few_rows(const Problem& problem, const FewRowsTask& task, const ForwardResult& result);
 
 void run_backward(const Problem& problem, const BackwardTask& task, const BackwardInputs& inputs,

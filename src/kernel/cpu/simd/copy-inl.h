@@ -10,6 +10,7 @@
 #include <cstdint>
 
 #include "kernel/array.h"
+#include "kernel/cpu/simd/prefetches.h"
 #include "kernel/cpu/simd/vector-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -35,7 +36,6 @@ using MatrixView = Rows<const float>;
 constexpr std::int64_t kRowsAhead = 16;
 
 HWY_INLINE void prefetch(const void* first, std::int64_t bytes) {
-  constexpr std::int64_t kCacheLine = 64;
   for (std::int64_t offset = 0; offset < bytes; offset += kCacheLine) {
     __builtin_prefetch(static_cast<const char*>(first) + offset);
   }

@@ -11,6 +11,7 @@
 
 #include "kernel/cpu/simd/copy-inl.h"
 #include "kernel/cpu/simd/pairs-inl.h"
+#include "kernel/cpu/simd/prefetches.h"
 #include "kernel/cpu/simd/vector-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -40,12 +41,13 @@ constexpr int kMostVectors = kRegisters / 8;
 
 /// kRows x kVectors vectors of C, summed in registers.
 template <Left kLeft, int kRows, int kVectors, class From>
-HWY_INLINE void multiply_in_registers(const Product<From>& p, std::int64_t row,
+HWY_INLINE void multiply_in_registers(const Product<From>& p, auto& prefetches, std::int64_t row,
                                       std::int64_t column) {
   const std::int64_t row_step = kLeft == Left::AsIs ? p.a.stride : 1;
   const std::int64_t depth_step = kLeft == Left::AsIs ? 1 : p.a.stride;
   const float* a = p.a.data + row * row_step;
   const auto* b = p.b.data + column;
+  const auto turn = prefetches.take(p.depth);
 
   Vec sums[kRows][kVectors];
 #pragma GCC unroll 24
@@ -54,6 +56,7 @@ HWY_INLINE void multiply_in_registers(const Product<From>& p, std::int64_t row,
   }
   std::int64_t k = 0;
   do {
+    turn.ask(k);
     Vec right[kVectors];
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
@@ -94,25 +97,29 @@ HWY_INLINE void multiply_in_registers(const Product<From>& p, std::int64_t row,
 
 /// A strip of C, kVectors wide, from `row` down; what is left over takes fewer rows at a time.
 template <Left kLeft, int kRows, int kVectors, class From>
-HWY_INLINE void multiply_strip(const Product<From>& p, std::int64_t row, std::int64_t column) {
+HWY_INLINE void multiply_strip(const Product<From>& p, auto& prefetches, std::int64_t row,
+                               std::int64_t column) {
   for (; row + kRows <= p.rows; row += kRows) {
-    multiply_in_registers<kLeft, kRows, kVectors>(p, row, column);
+    multiply_in_registers<kLeft, kRows, kVectors>(p, prefetches, row, column);
   }
   if constexpr (kRows > 1) {
-    multiply_strip<kLeft, (kRows > 4 ? 4 : kRows / 2), kVectors>(p, row, column);
+    multiply_strip<kLeft, (kRows > 4 ? 4 : kRows / 2), kVectors>(p, prefetches, row, column);
   }
 }
 
 /// The columns of C from `column` on; what is left over takes a narrower strip.
-template <Left kLeft, class From = FromFloat32, int kVectors = kMostVectors>
-HWY_NOINLINE void multiply(const Product<From>& product, std::int64_t column = 0) {
+template <Left kLeft, class From = FromFloat32, int kVectors = kMostVectors,
+          class Ahead = const NoPrefetches>
+HWY_NOINLINE void multiply(const Product<From>& product, Ahead& prefetches = {},
+                           std::int64_t column = 0) {
   const Product<From> p = product;  // a copy that the stores to C cannot alias
   for (; column + kVectors * kLanes <= p.columns; column += kVectors * kLanes) {
-    multiply_strip<kLeft, std::min(kAccumulators / kVectors, 8), kVectors>(p, 0, column);
+    multiply_strip<kLeft, std::min(kAccumulators / kVectors, 8), kVectors>(p, prefetches, 0,
+                                                                           column);
   }
   if constexpr (kVectors > 1) {
     if (column < p.columns) {
-      multiply<kLeft, From, kVectors - 1>(product, column);
+      multiply<kLeft, From, kVectors - 1>(product, prefetches, column);
     }
   }
 }
