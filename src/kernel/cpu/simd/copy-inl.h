@@ -37,7 +37,7 @@ constexpr std::int64_t kRowsAhead = 16;
 
 HWY_INLINE void prefetch(const void* first, std::int64_t bytes) {
   for (std::int64_t offset = 0; offset < bytes; offset += kCacheLine) {
-    __builtin_prefetch(static_cast<const char*>(first) + offset);
+    prefetch_line(static_cast<const char*>(first) + offset);
   }
 }
 
