@@ -1,12 +1,15 @@
 // bfloat16 numbers in pairs, each in the place of one float, with the first in the low half. With
-// AVX-512 BF16, one instruction multiplies two such vectors and adds both products to a float's
-// sum, which is twice the rate of float32. Highway 1.0.3, which Debian 12 has, lacks it.
+// AVX-512 BF16 or Arm's BF16, one instruction multiplies two such vectors and adds both products to
+// a float's sum, which is twice the rate of float32. Highway 1.0.3, which Debian 12 has, lacks
+// both.
 #if defined(HEADWISE_KERNEL_PAIRS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef HEADWISE_KERNEL_PAIRS_INL_H
 #undef HEADWISE_KERNEL_PAIRS_INL_H
 #else
 #define HEADWISE_KERNEL_PAIRS_INL_H
 #endif
+
+#include <sys/auxv.h>
 
 #include <cstdint>
 #include <type_traits>
@@ -57,6 +60,35 @@ HWY_INLINE Vec paired(const std::uint16_t* first, const std::uint16_t* second) {
   };
   return Vec{
       _mm512_castsi512_ps(_mm512_permutex2var_epi16(at(first), pairing(2 * kLanes), at(second)))};
+}
+#elif HWY_ARCH_ARM_A64 && HWY_TARGET == HWY_NEON
+HWY_INLINE bool has_pair_products() {
+  static const bool kHas = (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0;
+  return kHas;
+}
+
+HWY_INLINE Vec add_pair_products(Vec a, Vec b, Vec sum) {
+  float32x4_t raw = sum.raw;
+  asm(".arch_extension bf16; bfdot %0.4s, %1.8h, %2.8h" : "+w"(raw) : "w"(a.raw), "w"(b.raw));
+  return Vec(raw);
+}
+
+HWY_INLINE uint16x4_t narrowed(Vec numbers) {
+  uint16x4_t halves;
+  asm(".arch_extension bf16; bfcvtn %0.4h, %1.4s" : "=w"(halves) : "w"(numbers.raw));
+  return halves;
+}
+
+HWY_INLINE Vec narrowed(Vec first, Vec second) {
+  return Vec(vreinterpretq_f32_u16(vcombine_u16(narrowed(first), narrowed(second))));
+}
+
+HWY_INLINE Vec paired(uint16x4_t first, uint16x4_t second) {
+  return Vec(vreinterpretq_f32_u32(vsliq_n_u32(vmovl_u16(first), vmovl_u16(second), 16)));
+}
+HWY_INLINE Vec paired(Vec first, Vec second) { return paired(narrowed(first), narrowed(second)); }
+HWY_INLINE Vec paired(const std::uint16_t* first, const std::uint16_t* second) {
+  return paired(vld1_u16(first), vld1_u16(second));
 }
 #else
 constexpr bool has_pair_products() { return false; }
