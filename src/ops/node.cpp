@@ -13,6 +13,7 @@ class RuleNode : public torch::autograd::Node {
  public:
   RuleNode(const char* name, const Tensors& saved, BackwardRule rule)
       : name_(name), rule_(std::move(rule)) {
+    saved_.reserve(saved.size());
     for (const at::Tensor& x : saved) {
       saved_.emplace_back(x, /*is_output=*/false);
     }
@@ -44,6 +45,7 @@ class RuleNode : public torch::autograd::Node {
   Tensors unpacked() {
     const std::scoped_lock lock(mutex_);
     Tensors tensors;
+    tensors.reserve(saved_.size());
     for (const torch::autograd::SavedVariable& x : saved_) {
       tensors.push_back(x.unpack());
     }

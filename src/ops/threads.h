@@ -34,6 +34,7 @@ class TeamRecord {
  public:
   /// The team took `elapsed` for work that one thread would have done in `alone`.
   void add(double now, double elapsed, double alone) {
+    watch_until_ = elapsed > kShortCall ? now + kShortestPause : watch_until_;
     saved_ = std::min(saved_ + std::max(alone - elapsed, -kAdvance), kMostSaved);
     if (saved_ == kMostSaved) {
       pause_ = kShortestPause;
@@ -45,6 +46,8 @@ class TeamRecord {
   }
 
   bool is_worth_calling(double now) const { return now >= next_try_; }
+  /// Whether a thread may lately have lost its core in the middle of a call.
+  bool is_on_watch(double now) const { return now < watch_until_; }
 
   /// About a time slice. Work that goes on for longer than this gains from a team in any case.
   static constexpr double kLongWork = 0.005;
@@ -53,12 +56,14 @@ class TeamRecord {
   // What a new try may lose. One call counts as no more, so that a single hitch is forgiven.
   static constexpr double kAdvance = 2 * kLongWork;
   static constexpr double kMostSaved = 8 * kLongWork;  // so that an old gain hides no new loss
+  static constexpr double kShortCall = kLongWork / 10;
   static constexpr double kShortestPause = 0.05;
   static constexpr double kLongestPause = 1;
 
   double saved_ = kAdvance;
   double pause_ = kShortestPause;
   double next_try_ = 0;
+  double watch_until_ = 0;
 };
 
 }  // namespace headwise::ops

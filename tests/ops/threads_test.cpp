@@ -67,6 +67,16 @@ TEST(TeamRecord, GivesWayToABusyNeighbourAndComesBack) {
   EXPECT_NEAR(calls.run_for(1, 0), 0.5, 1e-6);
 }
 
+TEST(TeamRecord, IsOnWatchOnlyAfterALongCall) {
+  SmallCalls calls;
+  calls.run_for(1, 0);
+  EXPECT_FALSE(calls.record.is_on_watch(calls.now));
+  calls.run_for(0.005, 0.004);
+  EXPECT_TRUE(calls.record.is_on_watch(calls.now));
+  calls.run_for(1, 0);
+  EXPECT_FALSE(calls.record.is_on_watch(calls.now));
+}
+
 TEST(TeamRecord, ForgivesASingleHitch) {
   SmallCalls calls;
   calls.run_for(1, 0);

@@ -4,7 +4,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/empty_permuted.h>
+#include <ATen/ops/empty_strided.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
@@ -105,9 +105,11 @@ Qkv split_projection(const at::Tensor& projection, const QkvHeads& heads) {
 at::Tensor empty_heads_like(const at::Tensor& x, const c10::SymInt& width, at::ScalarType type) {
   const std::array sizes{x.sym_size(0), x.sym_size(1), x.sym_size(2), width};
   const at::TensorOptions options = x.options().dtype(type);
-  return on_huge_pages(has_heads_side_by_side(x)
-                           ? at::empty_permuted_symint(sizes, {0, 2, 1, 3}, options)
-                           : at::empty_symint(sizes, options));
+  if (!has_heads_side_by_side(x)) {
+    return on_huge_pages(at::empty_symint(sizes, options));
+  }
+  const c10::SymInt row = sizes[1] * width;
+  return on_huge_pages(at::empty_strided_symint(sizes, {sizes[2] * row, width, row, 1}, options));
 }
 
 at::Tensor empty_normalizers(const at::Tensor& q) {

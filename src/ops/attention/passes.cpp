@@ -13,8 +13,8 @@ namespace headwise::ops {
 namespace {
 
 Tensors joined(at::TensorList first, at::TensorList second) {
-  Tensors all = first.vec();
-  all.insert(all.end(), second.begin(), second.end());
+  Tensors all(first.size() + second.size());
+  std::ranges::copy(second, std::ranges::copy(first, all.begin()).out);
   return all;
 }
 
@@ -41,22 +41,23 @@ Trainables only(const Wanted& wanted, Trainables tensors) {
 /// `kept`, and gives them to `rule(call, kept, grads, needed)`.
 template <class Rule>
 Tensors attach(const char* name, const Call& call, at::TensorList more_inputs, Tensors outputs,
-               Tensors kept, const Rule& rule) {
+               Tensors kept, Rule rule) {
   const std::size_t count = kept.size();
+  kept.reserve(count + kCallTensors.size());
   for (const auto member : kCallTensors) {
     kept.push_back(call.*member);
   }
-  const auto restoring = [count, rule, settings = static_cast<const Settings&>(call)](
-                             Tensors saved, const Tensors& grads, const std::vector<bool>& needed) {
+  auto restoring = [count, rule = std::move(rule), settings = static_cast<const Settings&>(call)](
+                       Tensors saved, const Tensors& grads, const std::vector<bool>& needed) {
     Call restored{settings};
     for (std::size_t i = 0; i < kCallTensors.size(); ++i) {
-      restored.*kCallTensors[i] = saved[count + i];
+      restored.*kCallTensors[i] = std::move(saved[count + i]);
     }
     saved.resize(count);
-    return rule(restored, saved, grads, needed);
+    return rule(std::move(restored), std::move(saved), grads, needed);
   };
   return attach_node(name, joined(call.trainables(), more_inputs), std::move(outputs), kept,
-                     restoring);
+                     std::move(restoring));
 }
 
 /// Runs a pass, unseen by autograd and by autocast.
@@ -104,9 +105,8 @@ at::Tensor tangent_of(const Passes& passes, const Call& call, const Trainables& 
 /// bias, which takes the gradient in the bias's place where it can.
 at::Tensor with_backward(const Passes& passes, const Call& call, const Tensors& results) {
   const Shortcut shortcut = passes.broadcasts_bias ? shortcut_around(call.bias) : Shortcut();
-  const auto rule = [passes, is_closed = shortcut.is_closed](Call call, Tensors kept,
-                                                             const Tensors& grads,
-                                                             const std::vector<bool>& needed) {
+  auto rule = [passes, is_closed = shortcut.is_closed](
+                  Call call, Tensors kept, const Tensors& grads, const std::vector<bool>& needed) {
     const bool takes_shortcut = kept.back().defined() && !is_closed();
     call.bias = takes_shortcut ? kept.back() : call.bias;
     kept.pop_back();
@@ -119,7 +119,8 @@ at::Tensor with_backward(const Passes& passes, const Call& call, const Tensors& 
   };
   Tensors kept = joined(results, shortcut.source);
   kept[0] = results[0].detach();
-  return attach("AttentionBackward", call, shortcut.source, {results[0]}, kept, rule)[0];
+  return attach("AttentionBackward", call, shortcut.source, {results[0]}, std::move(kept),
+                std::move(rule))[0];
 }
 
 }  // namespace

@@ -115,7 +115,11 @@ template <class Array>
 class LaneArray {
  public:
   LaneArray(const LaneHeads& heads, const Array& array, std::int64_t group, std::int64_t width)
-      : array_(array), group_(group), width_(width), fetches_ahead_(heads.outgrow_caches) {
+      : array_(array),
+        heads_(heads.count),
+        group_(group),
+        width_(width),
+        fetches_ahead_(heads.outgrow_caches) {
     for (std::int64_t lane = 0; lane < kLanes; ++lane) {
       offsets_[lane] = array.strides.offset(heads.batch[lane], heads.kv_head[lane] * group, 0, 0);
     }
@@ -133,10 +137,13 @@ class LaneArray {
         continue;
       }
       const Matrix floats{staging.reserve(kLanes * padded(width_)), padded(width_)};
-      for (std::int64_t lane = 0; lane < kLanes; ++lane) {
+      for (std::int64_t lane = 0; lane < heads_; ++lane) {
         read_any_row(array_,
                      static_cast<const char*>(first) + offsets_[lane] * size_of(array_.type),
                      width_, floats[lane], 1);
+      }
+      for (std::int64_t lane = heads_; lane < kLanes; ++lane) {
+        write_row(floats[heads_ - 1], floats.stride, floats[lane], Write::Set);
       }
       read_floats(floats.view(), to.at(row - rows.begin), factor);
     }
@@ -181,6 +188,7 @@ class LaneArray {
   }
 
   Array array_;
+  std::int64_t heads_;
   std::int64_t group_;
   std::int64_t width_;
   bool fetches_ahead_;
