@@ -1,5 +1,6 @@
 #include "kernel/cpu/attention/range_tiles.h"
 
+#include <array>
 #include <bit>
 
 namespace headwise::kernel {
@@ -7,43 +8,55 @@ namespace {
 
 static_assert(kBlockKeys == 8 * sizeof(KeyBits));
 
-/// The bits of `keys`, which is not empty, where bit 0 is the key `first`.
+/// The bits of those of `keys` that lie in the block from `first` on.
 KeyBits bits_of(Range keys, std::int64_t first) {
-  return ~KeyBits{} >> (kBlockKeys - keys.size()) << (keys.begin - first);
+  keys = keys.within({first, first + kBlockKeys});
+  return keys.empty() ? 0 : ~KeyBits{} >> (kBlockKeys - keys.size()) << (keys.begin - first);
 }
 
 }  // namespace
 
-/// Calls `visit` with what each of the row's ranges has of `keys`, if it has any.
+/// Calls `visit(a cell's first row, keys that any of its rows sees, those that all do)` until all
+/// ranges are covered. The rows' r-th ranges usually overlap, and then they go as one.
 template <class Visit>
-void RangeTiles::for_each_range(std::int64_t row, Range keys, const Visit& visit) const {
-  const Range* ranges = panel_.row_of(ranges_, row);
-  for (std::int64_t r = 0; r < ranges_.count; ++r) {
-    if (const Range range = ranges[r].within(keys); !range.empty()) {
-      visit(range);
+void RangeTiles::for_each_union(const Visit& visit) const {
+  for (std::int64_t first = 0; first < panel_.size(); first += kLeastTileRows) {
+    const std::int64_t count = std::min(kLeastTileRows, panel_.size() - first);
+    std::array<const Range*, kLeastTileRows> rows;
+    for (std::int64_t i = 0; i < count; ++i) {
+      rows[i] = panel_.row_of(ranges_, first + i);
+    }
+    for (std::int64_t r = 0; r < ranges_.count; ++r) {
+      Range any = rows[0][r];
+      Range all = any;
+      for (std::int64_t i = 1; i < count; ++i) {
+        any = any.spanning(rows[i][r]);
+        all = all.within(rows[i][r]);
+      }
+      const std::int64_t parts = all.empty() && !any.empty() ? count : 1;
+      for (std::int64_t i = 0; i < parts; ++i) {
+        if (const Range seen = keys_.within(parts == 1 ? any : rows[i][r]); !seen.empty()) {
+          visit(first, seen, all);
+        }
+      }
     }
   }
 }
 
 void RangeTiles::fill() {
-  Range seen{kUnlimited, 0};
-  for (std::int64_t row = 0; row < panel_.size(); ++row) {
-    for_each_range(row, keys_, [&](Range range) { seen = seen.spanning(range); });
-  }
-  keys_ = seen.empty() ? Range{} : seen;
+  Range span{kUnlimited, 0};
+  for_each_union(
+      [&](std::int64_t /*row*/, Range any, Range /*all*/) { span = span.spanning(any); });
+  keys_ = span.empty() ? Range{} : span;
   cells_.resize(cell_index(0, round_up(keys_.end, kBlockKeys)));
-  for (std::int64_t row = 0; row < panel_.size(); ++row) {
-    for_each_range(row, keys_, [&](Range range) {
-      for (std::int64_t first = range.begin / kBlockKeys * kBlockKeys; first < range.end;
-           first += kBlockKeys) {
-        const Range block = keys_.within({first, first + kBlockKeys});
-        const Range part = range.within(block);
-        Cell& cell = cells_[cell_index(row, first)];
-        cell.seen |= bits_of(part, first);
-        cell.full_rows += part.size() == block.size() && cell.full_rows == row % kLeastTileRows;
-      }
-    });
-  }
+  for_each_union([&](std::int64_t row, Range any, Range all) {
+    for (std::int64_t first = any.begin / kBlockKeys * kBlockKeys; first < any.end;
+         first += kBlockKeys) {
+      Cell& cell = cells_[cell_index(row, first)];
+      cell.seen_by_any |= bits_of(any, first);
+      cell.seen_by_all |= bits_of(all, first);
+    }
+  });
 }
 
 std::int64_t RangeTiles::cell_index(std::int64_t row, std::int64_t key) const {
@@ -54,26 +67,27 @@ std::int64_t RangeTiles::cell_index(std::int64_t row, std::int64_t key) const {
 Range RangeTiles::seen_part(Range rows, Range keys) const {
   KeyBits seen = 0;
   for (std::int64_t row = rows.begin; row < rows.end; row += kLeastTileRows) {
-    seen |= cells_[cell_index(row, keys.begin)].seen;
+    seen |= cells_[cell_index(row, keys.begin)].seen_by_any;
   }
   const std::int64_t first = keys.begin / kBlockKeys * kBlockKeys;
   seen &= bits_of(keys, first);
   return {first + std::countr_zero(seen), first + kBlockKeys - std::countl_zero(seen)};
 }
 
-bool RangeTiles::is_full(const Tile& tile) const {
-  for (std::int64_t row = tile.rows.begin; row < tile.rows.end; row += kLeastTileRows) {
-    const std::int64_t rows = std::min(kLeastTileRows, tile.rows.end - row);
-    if (cells_[cell_index(row, tile.keys.begin)].full_rows < rows) {
-      return false;
-    }
+KeyBits RangeTiles::in_doubt(const Tile& tile) const {
+  KeyBits doubtful = 0;
+  for (std::int64_t row = tile.rows.begin; ranges_ && row < tile.rows.end; row += kLeastTileRows) {
+    doubtful |= ~cells_[cell_index(row, tile.keys.begin)].seen_by_all;
   }
-  return true;
+  return doubtful >> tile.keys.begin % kBlockKeys & bits_of(tile.keys, tile.keys.begin);
 }
 
-KeyBits RangeTiles::seen_by(std::int64_t row, Range keys) const {
+KeyBits RangeTiles::seen_by(std::int64_t row, std::int64_t first) const {
+  const Range* ranges = panel_.row_of(ranges_, row);
   KeyBits seen = 0;
-  for_each_range(row, keys, [&](Range range) { seen |= bits_of(range, keys.begin); });
+  for (std::int64_t r = 0; r < ranges_.count; ++r) {
+    seen |= bits_of(ranges[r], first);
+  }
   return seen;
 }
 

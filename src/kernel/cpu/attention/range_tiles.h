@@ -27,23 +27,23 @@ class RangeTiles {
   Range trim(Range rows, Range keys) const {
     return ranges_ && !keys.empty() ? seen_part(rows, keys) : keys;
   }
-  bool hides_any(const Tile& tile) const { return ranges_ && !is_full(tile); }
-  /// Those of `keys` that `row` sees, counted from the first of them.
-  KeyBits seen_by(std::int64_t row, Range keys) const;
+  /// The tile's keys that some of its rows may be kept from, counted from the first of them.
+  KeyBits in_doubt(const Tile& tile) const;
+  /// The keys that `row` sees, counted from `first`.
+  KeyBits seen_by(std::int64_t row, std::int64_t first) const;
 
  private:
   /// kLeastTileRows rows against a block of keys.
   struct Cell {
-    KeyBits seen = 0;            // by any of the rows
-    std::int64_t full_rows = 0;  // how many, from the first on, have a range over the whole block
+    KeyBits seen_by_any = 0;
+    KeyBits seen_by_all = 0;  // or fewer
   };
 
   template <class Visit>
-  void for_each_range(std::int64_t row, Range keys, const Visit& visit) const;
+  void for_each_union(const Visit& visit) const;
   void fill();
   std::int64_t cell_index(std::int64_t row, std::int64_t key) const;
   Range seen_part(Range rows, Range keys) const;
-  bool is_full(const Tile& tile) const;
 
   const Panel& panel_;
   const KeyRanges& ranges_;

@@ -9,6 +9,7 @@
 #include <hwy/contrib/math/math-inl.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 
 #include "kernel/cpu/attention/diagonals-inl.h"
@@ -61,8 +62,8 @@ class Scorer {
     if (problem_.segments != nullptr && !panel_.in_one_segment(tile)) {
       hide_other_segments(tile, scores);
     }
-    if (ranges_.hides_any(tile)) {
-      hide_outside_ranges(tile, scores);
+    if (const KeyBits keys = ranges_.in_doubt(tile); keys != 0) {
+      hide_outside_ranges(tile, keys, scores);
     }
     if (problem_.mask && panel_.under_mask(tile) != Visibility::Full) {
       combine(problem_.mask, tile, scores, hide_where_zero);
@@ -171,15 +172,16 @@ class Scorer {
     }
   }
 
-  HWY_NOINLINE void hide_outside_ranges(const Tile& tile, Matrix scores) const {
+  HWY_NOINLINE void hide_outside_ranges(const Tile& tile, KeyBits keys, Matrix scores) const {
     constexpr std::int64_t kWordKeys = 32;
     HWY_ALIGN std::uint32_t seen[kBlockKeys / kWordKeys][kTileRows] = {};
     for (std::int64_t lane = 0; lane < tile.rows.size(); ++lane) {
-      const KeyBits bits = ranges_.seen_by(tile.rows.begin + lane, tile.keys);
+      const KeyBits bits = ranges_.seen_by(tile.rows.begin + lane, tile.keys.begin);
       seen[0][lane] = static_cast<std::uint32_t>(bits);
       seen[1][lane] = static_cast<std::uint32_t>(bits >> kWordKeys);
     }
-    for (std::int64_t key = 0; key < tile.keys.size(); ++key) {
+    for (; keys != 0; keys &= keys - 1) {
+      const int key = std::countr_zero(keys);
       const auto bit = hn::Set(kWords, 1U << key % kWordKeys);
       for (std::int64_t lane = 0; lane < scores.stride; lane += kLanes) {
         const auto sees = hn::TestBit(hn::Load(kWords, seen[key / kWordKeys] + lane), bit);
