@@ -1,4 +1,5 @@
-add_executable(kernel_tests kernel/kernel_test.cpp kernel/layers_test.cpp kernel/oracle.cpp)
+add_executable(kernel_tests kernel/kernel_test.cpp kernel/layers_test.cpp kernel/oracle.cpp
+                            kernel/sweep_test.cpp)
 headwise_configure(kernel_tests)
 target_include_directories(kernel_tests PRIVATE .)
 target_link_libraries(kernel_tests PRIVATE headwise_kernel hwy::hwy GTest::gtest_main Threads::Threads)
