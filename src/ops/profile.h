@@ -29,11 +29,18 @@ struct ProfileCell {
 struct Milliseconds {
   double flash;
   double torch;
+  double least_lead = 1;
 
-  bool flash_wins() const { return flash < torch; }
+  bool flash_wins() const { return flash * least_lead < torch; }
 };
 
 struct ProfileRow {
+  /// A near tie on plain calls goes to LibTorch, whose kernels suit more shapes than a row times.
+  ProfileRow(ProfileCell cell, Milliseconds forward_ms, Milliseconds both_ms)
+      : cell(cell), forward(forward_ms), both(both_ms) {
+    forward.least_lead = both.least_lead = cell.kind == CallKind::Plain ? 1.05 : 1;
+  }
+
   ProfileCell cell;
   Milliseconds forward;
   Milliseconds both;  // forward plus backward

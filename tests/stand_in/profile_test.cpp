@@ -77,6 +77,15 @@ TEST_F(StandInProfile, ACallFollowsTheRowOfItsSizeAndPass) {
   EXPECT_TRUE(choice(heads(2048).to(at::Device(at::kCUDA, 1))).starts_with("has no profile"));
 }
 
+TEST_F(StandInProfile, ANearTieGoesToLibTorchOnlyOnPlainCalls) {
+  const ops::Milliseconds near_tie{.flash = 0.138, .torch = 0.139};
+  use({.rows = {{{CallKind::Plain, 32, 64}, near_tie, near_tie},
+                {{CallKind::Dropout, 32, 64}, near_tie, near_tie}}});
+  EXPECT_NE(choice(heads(64)), "flash");
+  EXPECT_NE(choice(heads(64).requires_grad_()), "flash");
+  EXPECT_EQ(choice(heads(64), AttentionOptions().dropout(0.1)), "flash");
+}
+
 TEST_F(StandInProfile, AKernelThatFailedItsCheckDoesNotRunEvenWhenNamed) {
   use({"it crashed", {{{CallKind::Plain, 32, 64}, kWin, kWin}}});
   EXPECT_TRUE(choice(heads(64)).ends_with("it crashed"));
