@@ -14,11 +14,11 @@ namespace {
 /// A share of fewer keys costs more to set up and merge than it saves.
 constexpr std::int64_t kLeastKeysPerSplit = 4 * kBlockKeys;
 
-/// Rows for each of at least `panels` equal panels: whole tiles, and up to `most_rows`.
+/// Rows for each of at least `panels` equal panels: whole tiles, and about `most_rows` at most.
 std::int64_t panel_rows(const Problem& problem, std::int64_t most_rows, std::int64_t panels) {
   const std::int64_t tiles = divide_up(problem.group_rows(), kTileRows);
-  constexpr std::int64_t kEnoughTiles = 8;  // to pay for a block's copy, with room to fetch ahead
-  const std::int64_t most_tiles = std::clamp<std::int64_t>(most_rows / kTileRows, 1, kEnoughTiles);
+  // Two tiles pay for a block's copy, and more than eight leave the cache no room to fetch ahead.
+  const std::int64_t most_tiles = std::clamp<std::int64_t>(most_rows / kTileRows, 2, 8);
   return divide_up(tiles, std::max(panels, divide_up(tiles, most_tiles))) * kTileRows;
 }
 
