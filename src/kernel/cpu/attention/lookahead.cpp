@@ -107,7 +107,8 @@ void Lookahead::start_block(const Block& block, std::int64_t multiply_adds) {
   }
   const auto steps_per_line =
       static_cast<std::uint64_t>(block.scores * depth / multiply_adds / lines);
-  prefetches_.shift = static_cast<std::int64_t>(std::bit_width(steps_per_line / 2));
+  // At least twice the even pace, so that the last lines too arrive in time.
+  prefetches_.shift = static_cast<std::int64_t>(std::bit_width(steps_per_line / 4));
 }
 
 }  // namespace headwise::kernel
