@@ -45,7 +45,8 @@ void multiply_few_rows(const MatrixProduct& product, Range rows, Range columns) 
   const MatrixView a{product.a.data, product.a.stride};
   const MatrixView b{product.b.data, product.b.stride};
   const std::int64_t whole = product.depth / kLanes * kLanes;
-  // Columns far apart make long, separate streams, which the hardware fetches ahead.
+  // Columns far apart make long, separate streams, which are easy to fetch ahead.
+  constexpr std::int64_t kFloatsAhead = 256;
   const std::int64_t gap = divide_up(columns.size(), kAtOnce);
   for (std::int64_t first = columns.begin; first < columns.begin + gap; ++first) {
     const auto column = [&](std::int64_t j) { return std::min(first + j * gap, columns.end - 1); };
@@ -56,6 +57,7 @@ void multiply_few_rows(const MatrixProduct& product, Range rows, Range columns) 
       }
       for (std::int64_t k = 0; k < whole; k += kLanes) {
         for (std::int64_t j = 0; j < kAtOnce; ++j) {
+          prefetch_line(b[column(j)] + k + kFloatsAhead);
           sums[j] = hn::MulAdd(load(a[i] + k), load(b[column(j)] + k), sums[j]);
         }
       }
