@@ -4,7 +4,6 @@
 
 #include <atomic>
 #include <ctime>
-#include <span>
 #include <vector>
 
 // From <omp.h>, which only a compiler with OpenMP has. It sets the count of the calling thread
@@ -29,9 +28,9 @@ struct alignas(64) Queue {
 /// Each thread starts on the part of the batch that LibTorch's own operators give it, and so
 /// finds it in its own cache. Masks make tasks unequal, so it then helps the others.
 /// Returns the time that the tasks took on `clock`.
-double run_in_team(std::span<Queue> queues, kernel::Range tasks, const kernel::Workers::Task& task,
+double run_in_team(std::int64_t threads, kernel::Range tasks, const kernel::Workers::Task& task,
                    clockid_t clock) {
-  const std::int64_t threads = std::ssize(queues);
+  std::vector<Queue> queues(threads);
   for (std::int64_t thread = 0; thread < threads; ++thread) {
     const kernel::Range own = kernel::nth_part(thread, threads, tasks.size());
     queues[thread].next = tasks.begin + own.begin;
@@ -53,7 +52,6 @@ double run_in_team(std::span<Queue> queues, kernel::Range tasks, const kernel::W
 
 void run_tasks(std::int64_t threads, std::int64_t count, const kernel::Workers::Task& task) {
   thread_local TeamRecord record;  // each calling thread has a team of its own
-  thread_local std::vector<Queue> queues;
   const double called = seconds_on(CLOCK_MONOTONIC);
   const double alone_until = record.is_worth_calling(called) ? 0 : called + TeamRecord::kLongWork;
   kernel::Range left{0, count};
@@ -62,14 +60,10 @@ void run_tasks(std::int64_t threads, std::int64_t count, const kernel::Workers::
     task(left.begin++);
   }
   if (!left.empty()) {
-    if (std::ssize(queues) < threads) {
-      queues = std::vector<Queue>(threads);
-    }
     const double start = seconds_on(CLOCK_MONOTONIC);
     // Processor time costs a system call, and differs only for a thread that loses its core.
     const clockid_t clock = record.is_on_watch(start) ? CLOCK_THREAD_CPUTIME_ID : CLOCK_MONOTONIC;
-    const double worked =
-        run_in_team(std::span(queues).first(std::min(threads, left.size())), left, task, clock);
+    const double worked = run_in_team(std::min(threads, left.size()), left, task, clock);
     const double end = seconds_on(CLOCK_MONOTONIC);
     record.add(end, end - start, worked);
   }
