@@ -13,9 +13,9 @@ constexpr std::int64_t kTokens = 1024;
 
 TEST(Sweep, TakesEachVisibleScoreOnceAndLittleElse) {
   for (const std::int64_t width : {128, 129, 150, 300}) {
-    std::vector<Range> bands;
+    std::vector<Range> bands(kTokens);
     for (std::int64_t query = 0; query < kTokens; ++query) {
-      bands.push_back({query + 7, query + 7 + width});
+      bands[query] = {query + 7, query + 7 + width};
     }
     const Problem problem{
         .queries = kTokens, .keys = 2 * kTokens, .key_ranges = {bands.data(), {.row = 1}, 1}};
