@@ -92,7 +92,7 @@ class BackwardPass {
         queries_(PanelRows::of_queries(panel, scratch)),
         dropout_(panel, scratch),
         grad_out_(panel, problem_.value_width, scratch.grad_out, scratch.grad_out_transposed,
-                  scratch.grad_out_pairs, scratch.lookahead.prefetches()),
+                  scratch.grad_out_pairs),
         shift_(scratch.max.filled(padded(panel.size()), -kHidden)),
         delta_(scratch.delta.filled(padded(panel.size()), 0)),
         factor_(scratch.sum.filled(padded(panel.size()), 0)),
@@ -146,10 +146,10 @@ class BackwardPass {
   HWY_NOINLINE void add(const Tile& tile, BlockRows& k, BlockRows& v, const KeyGradients& sums,
                         const BackwardTask& task) {
     const Matrix weights = tile_matrix(scratch_.scores, tile);
-    queries_.dot_with(k, tile, weights);
+    queries_.dot_with(k, tile, weights, scratch_);
     scorer_.apply_options(tile, weights);
     const Matrix grad_scores = tile_matrix(scratch_.grad_scores, tile);
-    grad_out_.dot_with(v, tile, grad_scores);
+    grad_out_.dot_with(v, tile, grad_scores, scratch_);
     grad_out_.in_pairs() ? differentiate_softmax<true>(tile, weights, grad_scores)
                          : differentiate_softmax<false>(tile, weights, grad_scores);
     if (gradients_.bias) {

@@ -55,7 +55,7 @@ class ForwardPass {
  private:
   HWY_NOINLINE void add(const Tile& tile, BlockRows& k, BlockRows& v) {
     const Matrix weights = tile_matrix(scratch_.scores, tile);
-    queries_.dot_with(k, tile, weights);
+    queries_.dot_with(k, tile, weights, scratch_);
     scorer_.apply_options(tile, weights);
     HWY_ALIGN float decay[kTileRows];
     for (std::int64_t lane = 0; lane < weights.stride; lane += kLanes) {

@@ -90,7 +90,7 @@ void Lookahead::start_block(const Block& block, std::int64_t multiply_adds) {
 
   if (&block != &sweep_->blocks().back()) {
     add_block(*panel_, *std::next(&block));
-  } else if (const Range keys = Range{0, problem.keys}.within(next_->reach_of(next_->rows()));
+  } else if (const Range keys = next_->reach_of(next_->rows());
              !keys.empty() && !problem.key_ranges && problem.segments == nullptr) {
     add_block(*next_, {next_->rows(), keys.within({0, keys.begin + kBlockKeys})});
   }

@@ -122,14 +122,13 @@ HWY_INLINE void visit_tiles(const Panel& panel, const Block& block, Scratch& scr
 class PanelRows {
  public:
   PanelRows(const Panel& panel, std::int64_t width, Buffer<float>& rows, Buffer<float>& transposed,
-            PairBuffers& pairs, Prefetches& prefetches, float factor = 1)
+            PairBuffers& pairs, float factor = 1)
       : width_(width),
         count_(panel.size()),
         few_(has_few_rows(panel.problem())),
         in_pairs_(multiplies_pairs(panel.problem())),
         factor_(factor),
         pairs_(pairs),
-        prefetches_(prefetches),
         rows_{rows.reserve(padded(count_) * padded(width)), padded(width)},
         transposed_(transposed.reserve(round_up(count_, kTileRows) * padded(width))) {}
 
@@ -137,7 +136,7 @@ class PanelRows {
   static PanelRows of_queries(const Panel& panel, Scratch& scratch) {
     const Problem& problem = panel.problem();
     PanelRows queries(panel, problem.key_width, scratch.q, scratch.q_transposed, scratch.q_pairs,
-                      scratch.lookahead.prefetches(), problem.scale);
+                      problem.scale);
     for (std::int64_t row = 0; row < panel.size(); ++row) {
       read_row(problem.q, panel.row_of(problem.q, row), problem.key_width, queries.rows()[row],
                queries.in_pairs() ? 1 : problem.scale);
@@ -161,10 +160,11 @@ class PanelRows {
   }
 
   /// to[key][row] = keys[key] . this[row], over the tile.
-  void dot_with(BlockRows& keys, const Tile& tile, Matrix to) const {
+  void dot_with(BlockRows& keys, const Tile& tile, Matrix to, Scratch& scratch) const {
     in_pairs()
-        ? dot_with<InPairs>(keys.column_pairs_from(tile.keys.begin), pairs_in(width_), tile, to)
-        : dot_with<FromFloat32>(keys.floats_from(tile.keys.begin), width_, tile, to);
+        ? dot_with<InPairs>(keys.column_pairs_from(tile.keys.begin), pairs_in(width_), tile, to,
+                            scratch)
+        : dot_with<FromFloat32>(keys.floats_from(tile.keys.begin), width_, tile, to, scratch);
   }
 
   /// sums[key] += the sum of weights[key][row] * this[row], over the tile.
@@ -173,7 +173,7 @@ class PanelRows {
                                      std::int64_t depth) HWY_ATTR {
       multiply<Left::AsIs, From>(
           {a, b, sums, tile.keys.size(), sums.stride, depth, Write::Add, nullptr, factor_},
-          prefetches_);
+          scratch.lookahead.prefetches());
     };
     if (!in_pairs()) {
       return add(FromFloat32(), weights.view(), rows_.view().from(tile.rows.begin),
@@ -188,7 +188,8 @@ class PanelRows {
 
  private:
   template <class From>
-  void dot_with(MatrixView keys, std::int64_t depth, const Tile& tile, Matrix to) const {
+  void dot_with(MatrixView keys, std::int64_t depth, const Tile& tile, Matrix to,
+                Scratch& scratch) const {
     if (!few_) {
       return multiply<Left::AsIs, From>({.a = keys,
                                          .b = transposed_at(tile.rows.begin).view(),
@@ -197,7 +198,7 @@ class PanelRows {
                                          .columns = to.stride,
                                          .depth = depth,
                                          .factor = factor_},
-                                        prefetches_);
+                                        scratch.lookahead.prefetches());
     }
     // The backward pass must find the very scores that the forward pass did.
     HWY_ALIGN float by_row[kFewQueryRows * kBlockKeys];
@@ -219,7 +220,6 @@ class PanelRows {
   bool in_pairs_;
   float factor_;
   PairBuffers& pairs_;
-  Prefetches& prefetches_;
   Matrix rows_;
   MatrixView factors_;  // the rows, or their columns in pairs
   MatrixView row_pairs_;

@@ -95,8 +95,8 @@ class Panel {
 
   /// The keys that `causal` and `window` leave to any of `rows`.
   Range reach_of(Range rows) const {
-    return {position(rows.begin) - problem_.reach_back,
-            position(rows.end - 1) + problem_.reach_ahead + 1};
+    return Range{0, problem_.keys}.within({position(rows.begin) - problem_.reach_back,
+                                           position(rows.end - 1) + problem_.reach_ahead + 1});
   }
   /// `keys` without those at either end that `causal`, `window`, `key_mask` or `segments`
   /// hide from all of `rows`.

@@ -123,9 +123,8 @@ void run_in_lanes(const Problem& problem, const Workers& workers, const Task& ta
 
 /// The keys that `causal` and `window` leave to any query.
 Range keys_in_reach(const Problem& problem) {
-  return Range{0, problem.keys}.within(
-      {problem.query_offset - problem.reach_back,
-       problem.query_offset + problem.queries + problem.reach_ahead});
+  const Range rows{0, problem.group_rows()};
+  return Panel::of_head(problem, 0, rows).reach_of(rows);
 }
 
 std::int64_t most_splits(const Problem& problem) {

@@ -1,4 +1,4 @@
-// Attention's working memory. Its size follows from the L2 cache and the head width alone.
+// Attention's working memory. Only the sweep's list of tiles grows with the length.
 #pragma once
 
 #include "kernel/cpu/attention/lookahead.h"

@@ -113,7 +113,7 @@ class SmallHeads {
   }
 
   /// The keys that `causal` and `window` leave to any of `rows`, and the reverse.
-  Range keys_of(Range rows) const { return Range{0, problem_.keys}.within(panel_.reach_of(rows)); }
+  Range keys_of(Range rows) const { return panel_.reach_of(rows); }
   Range rows_of(Range keys) const {
     const Range queries = Range{0, problem_.queries}.within(
         {keys.begin - problem_.query_offset - problem_.reach_ahead,
