@@ -14,9 +14,12 @@ constexpr std::array kOtherFlags{
     "--alike-labels", "--save-every", "--snapshot-every", "--device",   "--threads",
     "--backend",      "--dtype",      "--cuda-graph"};
 
+/// The name of a descriptor may lead to a file, but in another process it leads to another.
 bool can_be_read_again(const std::string& path) {
+  const bool names_a_descriptor = path == "-" || path == "/dev/stdin" ||
+                                  path.starts_with("/dev/fd/") || path.starts_with("/proc/");
   std::error_code absent;
-  return path != "-" && !path.starts_with("/dev/") &&
+  return !names_a_descriptor &&
          (fs::is_regular_file(path, absent) || fs::is_directory(path, absent));
 }
 

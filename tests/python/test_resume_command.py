@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+import tempfile
 import time
 
 import pytest
@@ -61,6 +62,22 @@ def test_what_cannot_be_read_again_is_asked_for(tmp_path):
     assert "--data" in refusal("resume", tmp_path / "run")
     assert "no checkpoint" in refusal("resume", tmp_path / "absent")
     assert not (tmp_path / "absent").exists()
+
+
+@pytest.mark.parametrize("name", ["/dev/stdin", "/dev/fd/0", "/proc/self/fd/0"])
+def test_a_descriptor_is_not_taken_for_the_file_behind_it(name, story, tmp_path):
+    flags = ["train", "char-fast", "--text", name, "--out", tmp_path, "--steps", 1, *SMALL]
+    with story.open() as text:
+        subprocess.run([PROGRAM, *map(str, flags)], stdin=text, check=True)
+    assert "--text" in refusal("resume", tmp_path)
+
+
+def test_a_file_in_shared_memory_is_read_again(story, tmp_path):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        text = shutil.copy(story, folder)
+        headwise("train", "char-fast", "--text", text, "--out", tmp_path, "--steps", 1, *SMALL)
+        headwise("resume", tmp_path, "--steps", 2)
+    assert len(losses(tmp_path)) == 2
 
 
 def test_no_other_runs_snapshot_is_taken_for_this_ones(tmp_path):
