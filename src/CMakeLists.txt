@@ -6,6 +6,10 @@ headwise_link_privately(headwise_kernel hwy::hwy)
 target_compile_options(headwise_kernel PRIVATE $<$<NOT:$<CONFIG:None>>:-O3>)
 # Without this, position-independent code inlines no function that has a name outside its file.
 target_compile_options(headwise_kernel PRIVATE -fno-semantic-interposition)
+# Without this, a prefetch for writing is one for reading. CPUs that lack it ignore the instruction.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  target_compile_options(headwise_kernel PRIVATE -mprfchw)
+endif()
 # The kernel keeps vectors in arrays, which those of no fixed size do not allow.
 set(no_sizeless_vectors "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
 target_compile_definitions(headwise_kernel PRIVATE ${no_sizeless_vectors})

@@ -142,7 +142,8 @@ TEST_P(Kernel, MatchesFloat64OnBothSidesOfEveryLengthEdge) {
 }
 
 TEST_P(Kernel, MatchesFloat64OnBothSidesOfEveryWidthEdge) {
-  for (const std::int64_t width : {1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 32, 33, 48, 63, 64, 65, 130}) {
+  for (const std::int64_t width :
+       {1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 32, 33, 48, 63, 64, 65, 128, 130}) {
     for (const std::int64_t queries : {1, 23}) {
       SCOPED_TRACE(testing::Message() << queries << " queries of width " << width);
       CpuCase c(width);

@@ -1,6 +1,7 @@
 // What the CPU kernel plans to compute and to fetch, which no result would show.
 #include <gtest/gtest.h>
 
+#include <array>
 #include <bit>
 #include <set>
 
@@ -35,6 +36,19 @@ TEST(Sweep, TakesEachVisibleScoreOnceAndLittleElse) {
     EXPECT_EQ(visible, std::vector(kTokens, width));
     EXPECT_LT(planned, kTokens * (width + 2 * kLeastTileRows)) << width;
   }
+}
+
+TEST(Sweep, CutsACausalDiagonalIntoSlicesOfItsKeys) {
+  const Problem problem{.queries = kTileRows, .keys = kBlockKeys, .reach_ahead = 0};
+  const Panel panel(problem, 0, 0, {0, kTileRows});
+  Sweep sweep;
+  sweep.plan(panel, RangeTiles(panel, {0, problem.keys}));
+  using Edges = std::vector<std::array<std::int64_t, 4>>;
+  Edges edges;
+  for (const auto& [rows, keys] : sweep.tiles_of(sweep.blocks().at(0))) {
+    edges.push_back({keys.begin, keys.end, rows.begin, rows.end});
+  }
+  EXPECT_EQ(edges, Edges({{0, 16, 0, 64}, {16, 32, 16, 64}, {32, 48, 32, 64}, {48, 64, 48, 64}}));
 }
 
 TEST(Lookahead, AsksOnceForEachLineOfTheLaterBlocksTheOutputAndTheNextHead) {

@@ -153,7 +153,7 @@ class FewRowsPass {
       if (waits_for_memory_) {  // the heads share out the next part, and ask for it in its order
         const Range own = nth_part(head, task_.kv_heads.size(), among.size());
         for (std::int64_t key = own.begin; key < own.end; ++key) {
-          prefetch(all[among.end + key], bytes_of_a_key(width));
+          prefetch<Fetch::ToStream>(all[among.end + key], bytes_of_a_key(width));
         }
       }
       use(From(), all.from(among.begin, head * array.strides.head / kTogether), head * rows_,

@@ -172,7 +172,8 @@ class LaneArray {
   /// The lanes make more streams than the hardware follows.
   HWY_INLINE void fetch_ahead(const float* row) const {
     for (std::int64_t lane = 0; fetches_ahead_ && lane < kLanes; ++lane) {
-      prefetch(row + offsets_[lane] + 2 * array_.strides.row, width_ * std::int64_t{sizeof(float)});
+      prefetch<Fetch::ToStream>(row + offsets_[lane] + 2 * array_.strides.row,
+                                width_ * std::int64_t{sizeof(float)});
     }
   }
 

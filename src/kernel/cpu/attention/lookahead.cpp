@@ -39,6 +39,13 @@ void add_keys(const Panel& panel, const Input& array, Range keys, std::int64_t w
   add_rows(array, array.at(panel.batch(), panel.kv_head(), keys.begin), keys.size(), width, to);
 }
 
+/// Keys that a panel is likely to start with, where that takes no search.
+Range likely_keys(const Panel& panel) {
+  const Problem& problem = panel.problem();
+  const Range keys = problem.segments == nullptr ? panel.reach_of(panel.rows()) : Range();
+  return problem.key_ranges.count > 0 ? keys.within(*panel.row_of(problem.key_ranges, 0)) : keys;
+}
+
 }  // namespace
 
 void Lookahead::start(const Sweep& sweep, const Panel& panel, const Panel& next,
@@ -90,8 +97,7 @@ void Lookahead::start_block(const Block& block, std::int64_t multiply_adds) {
 
   if (&block != &sweep_->blocks().back()) {
     add_block(*panel_, *std::next(&block));
-  } else if (const Range keys = next_->reach_of(next_->rows());
-             !keys.empty() && !problem.key_ranges && problem.segments == nullptr) {
+  } else if (const Range keys = likely_keys(*next_); !keys.empty()) {
     add_block(*next_, {next_->rows(), keys.within({0, keys.begin + kBlockKeys})});
   }
   std::int64_t depth = problem.key_width + problem.value_width;  // of all the products together

@@ -37,6 +37,12 @@ HWY_INLINE Matrix tile_matrix(Buffer<float>& buffer, const Tile& tile) {
   return {buffer.reserve(kBlockKeys * kTileRows), padded(tile.rows.size())};
 }
 
+/// For a matrix that a product reads in strips of columns. Rows a multiple of 512 bytes apart would
+/// crowd a strip into few sets of the L1 cache.
+constexpr std::int64_t strip_stride(std::int64_t width) {
+  return padded(width) + (padded(width) % 128 == 0 ? 16 : 0);
+}
+
 /// A block's rows of K or V, as floats in whole vectors, with zeros for padding. Pairs are made of
 /// them when they are first asked for.
 class BlockRows {
@@ -53,7 +59,7 @@ class BlockRows {
                array.strides.row};
       return;
     }
-    const Matrix copy{buffer.reserve(kBlockKeys * padded(width)), padded(width)};
+    const Matrix copy{buffer.reserve(kBlockKeys * strip_stride(width)), strip_stride(width)};
     for (std::int64_t key = keys.begin; key < keys.end; ++key) {
       float* to = copy[key - keys.begin];
       if (panel.is_padding(key)) {

@@ -66,11 +66,6 @@ Range Panel::trim(Range rows, Range keys) const {
   return strip(keys, [&](std::int64_t key) { return is_padding(key); });
 }
 
-Range Panel::inside_band(Range rows) const {
-  return {position(rows.end - 1) - problem_.reach_back,
-          position(rows.begin) + problem_.reach_ahead + 1};
-}
-
 bool Panel::in_one_segment(const Tile& tile) const {
   const auto ids = segment_ids(query_segments(), queries(tile.rows));
   return ids.first == ids.second && ids == segment_ids(key_segments(), tile.keys);

@@ -28,6 +28,11 @@ constexpr bool has_few_rows(const Problem& problem) {
 struct Tile {
   Range rows;  // counted from the panel's first row
   Range keys;
+
+  std::int64_t size() const { return rows.size() * keys.size(); }
+  Tile spanning(const Tile& other) const {
+    return {rows.spanning(other.rows), keys.spanning(other.keys)};
+  }
 };
 
 /// One of `parts` shares of a list. Dealing back and forth (0, 1, 1, 0, 0, 1, ...) keeps the
@@ -101,8 +106,11 @@ class Panel {
   /// `keys` without those at either end that `causal`, `window`, `key_mask` or `segments`
   /// hide from all of `rows`.
   Range trim(Range rows, Range keys) const;
-  /// The keys that `causal` and `window` hide from none of `rows`.
-  Range inside_band(Range rows) const;
+  /// Whether `causal` and `window` hide nothing of the tile.
+  bool is_inside_band(const Tile& tile) const {
+    return tile.keys.begin >= position(tile.rows.end - 1) - problem_.reach_back &&
+           tile.keys.end <= position(tile.rows.begin) + problem_.reach_ahead + 1;
+  }
   bool in_one_segment(const Tile& tile) const;
   /// What `mask` alone leaves of the tile.
   Visibility under_mask(const Tile& tile) const;

@@ -2,11 +2,15 @@
 
 #include <array>
 #include <bit>
+#include <span>
+#include <utility>
 
 namespace headwise::kernel {
 namespace {
 
 static_assert(kBlockKeys == 8 * sizeof(KeyBits));
+
+std::int64_t first_of_block(std::int64_t key) { return key / kBlockKeys * kBlockKeys; }
 
 /// The bits of those of `keys` that lie in the block from `first` on.
 KeyBits bits_of(Range keys, std::int64_t first) {
@@ -50,8 +54,7 @@ void RangeTiles::fill() {
   keys_ = span.empty() ? Range{} : span;
   cells_.resize(cell_index(0, round_up(keys_.end, kBlockKeys)));
   for_each_union([&](std::int64_t row, Range any, Range all) {
-    for (std::int64_t first = any.begin / kBlockKeys * kBlockKeys; first < any.end;
-         first += kBlockKeys) {
+    for (std::int64_t first = first_of_block(any.begin); first < any.end; first += kBlockKeys) {
       Cell& cell = cells_[cell_index(row, first)];
       cell.seen_by_any |= bits_of(any, first);
       cell.seen_by_all |= bits_of(all, first);
@@ -69,26 +72,31 @@ Range RangeTiles::seen_part(Range rows, Range keys) const {
   for (std::int64_t row = rows.begin; row < rows.end; row += kLeastTileRows) {
     seen |= cells_[cell_index(row, keys.begin)].seen_by_any;
   }
-  const std::int64_t first = keys.begin / kBlockKeys * kBlockKeys;
+  const std::int64_t first = first_of_block(keys.begin);
   seen &= bits_of(keys, first);
   return {first + std::countr_zero(seen), first + kBlockKeys - std::countl_zero(seen)};
 }
 
-KeyBits RangeTiles::in_doubt(const Tile& tile) const {
-  KeyBits doubtful = 0;
-  for (std::int64_t row = tile.rows.begin; ranges_ && row < tile.rows.end; row += kLeastTileRows) {
-    doubtful |= ~cells_[cell_index(row, tile.keys.begin)].seen_by_all;
-  }
-  return doubtful >> tile.keys.begin % kBlockKeys & bits_of(tile.keys, tile.keys.begin);
+KeyBits RangeTiles::in_doubt(std::int64_t row, Range keys) const {
+  const KeyBits doubtful = ranges_ ? ~cells_[cell_index(row, keys.begin)].seen_by_all : 0;
+  return doubtful & bits_of(keys, first_of_block(keys.begin));
 }
 
-KeyBits RangeTiles::seen_by(std::int64_t row, std::int64_t first) const {
-  const Range* ranges = panel_.row_of(ranges_, row);
-  KeyBits seen = 0;
-  for (std::int64_t r = 0; r < ranges_.count; ++r) {
-    seen |= bits_of(ranges[r], first);
+const RangeTiles::RowBits& RangeTiles::rows_of_cell(std::int64_t row, std::int64_t key) const {
+  auto& [cell, words] = recent_[row % kTileRows / kLeastTileRows];
+  if (std::exchange(cell, cell_index(row, key)) != cell_index(row, key)) {
+    const Range rows = nth_range(row / kLeastTileRows, kLeastTileRows, panel_.size());
+    words = {};
+    for (std::int64_t i = 0; i < rows.size(); ++i) {
+      KeyBits seen = 0;
+      for (const Range& keys : std::span(panel_.row_of(ranges_, rows.begin + i), ranges_.count)) {
+        seen |= bits_of(keys, first_of_block(key));
+      }
+      words[0][i] = static_cast<std::uint32_t>(seen);
+      words[1][i] = static_cast<std::uint32_t>(seen >> kWordKeys);
+    }
   }
-  return seen;
+  return words;
 }
 
 }  // namespace headwise::kernel

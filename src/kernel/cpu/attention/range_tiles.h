@@ -2,6 +2,7 @@
 // hidden tile costs a look at the table, and not one at each of its rows.
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "kernel/cpu/attention/panel.h"
@@ -13,6 +14,10 @@ using KeyBits = std::uint64_t;
 
 class RangeTiles {
  public:
+  static constexpr int kWordKeys = 32;
+  /// [key / kWordKeys][row], so that a vector holds a word of each of its rows.
+  using RowBits = std::array<std::array<std::uint32_t, kLeastTileRows>, kBlockKeys / kWordKeys>;
+
   /// For the panel's rows against `keys`. Without `key_ranges`, it hides nothing.
   RangeTiles(const Panel& panel, Range keys)
       : panel_(panel), ranges_(panel.problem().key_ranges), keys_(keys) {
@@ -27,16 +32,21 @@ class RangeTiles {
   Range trim(Range rows, Range keys) const {
     return ranges_ && !keys.empty() ? seen_part(rows, keys) : keys;
   }
-  /// The tile's keys that some of its rows may be kept from, counted from the first of them.
-  KeyBits in_doubt(const Tile& tile) const;
-  /// The keys that `row` sees, counted from `first`.
-  KeyBits seen_by(std::int64_t row, std::int64_t first) const;
+  /// Those of `keys`, of one block, that a row in the same cell as `row` may be kept from.
+  KeyBits in_doubt(std::int64_t row, Range keys) const;
+  /// What each row of the cell that has `row` and `key` sees.
+  const RowBits& rows_of_cell(std::int64_t row, std::int64_t key) const;
 
  private:
   /// kLeastTileRows rows against a block of keys.
   struct Cell {
     KeyBits seen_by_any = 0;
     KeyBits seen_by_all = 0;  // or fewer
+  };
+
+  struct CellRows {
+    std::int64_t cell = -1;
+    RowBits words;
   };
 
   template <class Visit>
@@ -49,6 +59,8 @@ class RangeTiles {
   const KeyRanges& ranges_;
   Range keys_;
   std::vector<Cell> cells_;
+  /// Neighbouring tiles may cut through the same cells.
+  mutable std::array<CellRows, kTileRows / kLeastTileRows> recent_;
 };
 
 }  // namespace headwise::kernel

@@ -36,8 +36,7 @@ class Scorer {
   /// False where `apply_options` would do nothing.
   static bool may_change(const Panel& panel, const Tile& tile) {
     return !panel.problem().features.are_within({Feature::KeyMask, Feature::Sinks, Feature::Lse}) ||
-           panel.inside_band(tile.rows).within(tile.keys).size() < tile.keys.size() ||
-           panel.has_padding(tile.keys);
+           !panel.is_inside_band(tile) || panel.has_padding(tile.keys);
   }
 
   /// From scaled dot products as [keys, rows] to scores, with kHidden where a query may not look.
@@ -55,15 +54,18 @@ class Scorer {
     if (problem_.alibi != nullptr) {
       add_alibi(tile, scores);
     }
-    hide_outside_band(tile, scores);
+    if (problem_.key_ranges || !panel_.is_inside_band(tile)) {
+      for_each_vector(tile.rows.size(), [&](std::int64_t lane, std::int64_t count) HWY_ATTR {
+        const Range rows{tile.rows.begin + lane, tile.rows.begin + lane + count};
+        hide_outside_band(rows, tile.keys, scores.from(0, lane));
+        hide_outside_ranges(rows.begin, tile.keys, scores.from(0, lane));
+      });
+    }
     if (panel_.has_padding(tile.keys)) {
       hide_padding(tile, scores);
     }
     if (problem_.segments != nullptr && !panel_.in_one_segment(tile)) {
       hide_other_segments(tile, scores);
-    }
-    if (const KeyBits keys = ranges_.in_doubt(tile); keys != 0) {
-      hide_outside_ranges(tile, keys, scores);
     }
     if (problem_.mask && panel_.under_mask(tile) != Visibility::Full) {
       combine(problem_.mask, tile, scores, hide_where_zero);
@@ -126,24 +128,17 @@ class Scorer {
     }
   }
 
-  void hide_outside_band(const Tile& tile, Matrix scores) const {
-    const Range inside = panel_.inside_band(tile.rows);
-    if (inside.within(tile.keys).size() == tile.keys.size()) {
+  /// For `rows` of one vector, whose lanes `scores` starts with.
+  HWY_INLINE void hide_outside_band(Range rows, Range keys, Matrix scores) const {
+    if (panel_.is_inside_band({rows, keys})) {
       return;
     }
-    const float* positions = position_ + tile.rows.begin;
-    for (std::int64_t key = tile.keys.begin; key < tile.keys.end; ++key) {
-      if (key >= inside.begin && key < inside.end) {
-        continue;
-      }
-      const Vec earliest = relative(key - problem_.reach_ahead);
-      const Vec latest = relative(key + problem_.reach_back);
-      float* line = scores[key - tile.keys.begin];
-      for (std::int64_t lane = 0; lane < scores.stride; lane += kLanes) {
-        const Vec position = load(positions + lane);
-        const auto outside = hn::Or(hn::Lt(position, earliest), hn::Gt(position, latest));
-        store(hn::IfThenElse(outside, splat(kHidden), load(line + lane)), line + lane);
-      }
+    const Vec position = load(position_ + rows.begin);
+    for (std::int64_t key = keys.begin; key < keys.end; ++key) {
+      const auto outside = hn::Or(hn::Lt(position, relative(key - problem_.reach_ahead)),
+                                  hn::Gt(position, relative(key + problem_.reach_back)));
+      float* line = scores[key - keys.begin];
+      store(hn::IfThenElse(outside, splat(kHidden), load(line)), line);
     }
   }
 
@@ -172,22 +167,20 @@ class Scorer {
     }
   }
 
-  HWY_NOINLINE void hide_outside_ranges(const Tile& tile, KeyBits keys, Matrix scores) const {
-    constexpr std::int64_t kWordKeys = 32;
-    HWY_ALIGN std::uint32_t seen[kBlockKeys / kWordKeys][kTileRows] = {};
-    for (std::int64_t lane = 0; lane < tile.rows.size(); ++lane) {
-      const KeyBits bits = ranges_.seen_by(tile.rows.begin + lane, tile.keys.begin);
-      seen[0][lane] = static_cast<std::uint32_t>(bits);
-      seen[1][lane] = static_cast<std::uint32_t>(bits >> kWordKeys);
+  /// For the vector of rows from `row` on, whose lanes `scores` starts with.
+  HWY_INLINE void hide_outside_ranges(std::int64_t row, Range keys, Matrix scores) const {
+    KeyBits doubtful = ranges_.in_doubt(row, keys);
+    if (doubtful == 0) {
+      return;
     }
-    for (; keys != 0; keys &= keys - 1) {
-      const int key = std::countr_zero(keys);
-      const auto bit = hn::Set(kWords, 1U << key % kWordKeys);
-      for (std::int64_t lane = 0; lane < scores.stride; lane += kLanes) {
-        const auto sees = hn::TestBit(hn::Load(kWords, seen[key / kWordKeys] + lane), bit);
-        float* line = scores[key] + lane;
-        store(hn::IfThenElse(hn::RebindMask(kFloats, sees), load(line), splat(kHidden)), line);
-      }
+    const RangeTiles::RowBits& words = ranges_.rows_of_cell(row, keys.begin);
+    for (; doubtful != 0; doubtful &= doubtful - 1) {
+      const unsigned key = std::countr_zero(doubtful);
+      const auto seen =
+          hn::LoadU(kWords, &words[key / RangeTiles::kWordKeys][row % kLeastTileRows]);
+      const auto sees = hn::TestBit(seen, hn::Set(kWords, 1U << key % RangeTiles::kWordKeys));
+      float* line = scores[key - keys.begin % kBlockKeys];
+      store(hn::IfThenElse(hn::RebindMask(kFloats, sees), load(line), splat(kHidden)), line);
     }
   }
 

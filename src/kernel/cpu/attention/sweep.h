@@ -27,6 +27,7 @@ class Sweep {
 
  private:
   void add_visible(const Panel& panel, const RangeTiles& ranges, Range rows, Range keys);
+  void add_unless_hidden(const Panel& panel, const Tile& tile);
 
   std::vector<Tile> tiles_;
   std::vector<Block> blocks_;

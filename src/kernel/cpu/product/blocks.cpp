@@ -57,7 +57,7 @@ void multiply_few_rows(const MatrixProduct& product, Range rows, Range columns) 
       }
       for (std::int64_t k = 0; k < whole; k += kLanes) {
         for (std::int64_t j = 0; j < kAtOnce; ++j) {
-          prefetch_line(b[column(j)] + k + kFloatsAhead);
+          prefetch<Fetch::ToStream>(b[column(j)] + k + kFloatsAhead);
           sums[j] = hn::MulAdd(load(a[i] + k), load(b[column(j)] + k), sums[j]);
         }
       }

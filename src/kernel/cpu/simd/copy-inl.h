@@ -32,14 +32,8 @@ using Matrix = Rows<float>;
 using MatrixView = Rows<const float>;
 
 /// The caller's rows lie a whole projection apart, which is too far for the hardware to fetch
-/// ahead.
-constexpr std::int64_t kRowsAhead = 16;
-
-HWY_INLINE void prefetch(const void* first, std::int64_t bytes) {
-  for (std::int64_t offset = 0; offset < bytes; offset += kCacheLine) {
-    prefetch_line(static_cast<const char*>(first) + offset);
-  }
-}
+/// ahead. Wide ones are asked for later, or they would push each other out of the L1 cache.
+constexpr std::int64_t rows_ahead(std::int64_t width) { return width > 64 ? 4 : 16; }
 
 template <class Bits>
 HWY_INLINE auto load_bits(const Bits* from) {
@@ -132,7 +126,8 @@ HWY_NOINLINE inline void read_any_row(const Input& array, const void* row, std::
 HWY_INLINE void read_row(const Input& array, const void* row, std::int64_t count, float* to,
                          float factor = 1) {
   const std::int64_t bytes = size_of(array.type);
-  prefetch(static_cast<const char*>(row) + kRowsAhead * array.strides.row * bytes, count * bytes);
+  prefetch<Fetch::ToRead>(
+      static_cast<const char*>(row) + rows_ahead(count) * array.strides.row * bytes, count * bytes);
   if (array.type != Element::Float32 || array.strides.column != 1) {
     return read_any_row(array, row, count, to, factor);
   }
@@ -155,7 +150,8 @@ HWY_INLINE void write_row(const float* from, std::int64_t count, float* to, Writ
 /// The same, where `row` is in `array`.
 HWY_INLINE void write_row(const float* from, std::int64_t count, const Output& array, float* row,
                           Write mode, float factor = 1) {
-  prefetch(row + kRowsAhead * array.strides.row, count * std::int64_t{sizeof(float)});
+  prefetch<Fetch::ToWrite>(row + rows_ahead(count) * array.strides.row,
+                           count * std::int64_t{sizeof(float)});
   write_row(from, count, row, mode, factor);
 }
 

@@ -1,5 +1,4 @@
-// Memory that a product asks for as it runs, a line at a time. A burst would stall the core just as
-// reading the lines does.
+// Asking for memory before it is needed.
 #pragma once
 
 #include <bit>
@@ -10,9 +9,20 @@ namespace headwise::kernel {
 
 constexpr std::int64_t kCacheLine = 64;
 
-/// Into the L2 cache. On a Zen 4, that reads memory up to twice as fast as into the L1.
-[[gnu::always_inline]] inline void prefetch_line(const void* line) {
-  __builtin_prefetch(line, /*rw=*/0, /*locality=*/2);
+enum class Fetch : std::uint8_t {
+  ToRead,
+  /// Takes the line from other cores too, which fetch it along with the heads beside it.
+  ToWrite,
+  /// Only into the L2 cache. On a Zen 4, that reads long runs of memory up to twice as fast.
+  ToStream,
+};
+
+template <Fetch kHow>
+[[gnu::always_inline]] inline void prefetch(const void* first, std::int64_t bytes = 1) {
+  for (std::int64_t offset = 0; offset < bytes; offset += kCacheLine) {
+    __builtin_prefetch(static_cast<const char*>(first) + offset, /*rw=*/kHow == Fetch::ToWrite,
+                       /*locality=*/kHow == Fetch::ToStream ? 2 : 3);
+  }
 }
 
 /// Cache lines at equal distances. Any address may be asked for, so these are just numbers.
@@ -22,6 +32,8 @@ struct Lines {
   std::int64_t count = 0;
 };
 
+/// Memory that a product asks for as it runs, a line at a time. A burst would stall the core just
+/// as reading the lines does.
 struct Prefetches {
   /// What one register tile asks for.
   struct Turn {
@@ -32,7 +44,7 @@ struct Prefetches {
     /// It asks for a line again rather than branch, which would make g++ keep the tile's sums in
     /// memory.
     [[gnu::always_inline]] void ask(std::int64_t step) const {
-      prefetch_line(std::bit_cast<const void*>(first + (step >> shift) * stride));
+      prefetch<Fetch::ToStream>(std::bit_cast<const void*>(first + (step >> shift) * stride));
     }
   };
 
