@@ -47,6 +47,17 @@ def test_every_option_is_a_keyword(backend):
     )
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-3)])
+def test_decoding_from_more_memory_than_any_cache_holds(dtype, tolerance):
+    torch.manual_seed(0)
+    k, v = torch.randn(2, 1, 8203, 16, 128, dtype=dtype).transpose(2, 3)
+    q = torch.randn(1, 16, 4, 128, dtype=dtype)
+    expected = torch.softmax(q.double() @ k.double().mT / 128**0.5, -1) @ v.double()
+    for queries in range(1, 5):
+        output = headwise.attention(q[:, :, :queries], k, v, backend="flash")
+        assert (output - expected[:, :, :queries]).abs().max() < tolerance
+
+
 def test_mistakes_are_named():
     (x,) = trainable((3, 4))
     with pytest.raises(TypeError, match="is_causal"):

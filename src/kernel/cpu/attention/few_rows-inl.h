@@ -30,7 +30,7 @@ class FewRowsPass {
         first_(panel_of(0)),
         ranges_(first_, first_.trim({0, rows_}, task.keys)),
         queries_(matrix(scratch.q, padded(problem.key_width))),
-        scores_(matrix(scratch.scores_by_row, kBlockKeys)),
+        scores_(matrix(scratch.scores_by_row, kBlockKeys + kLanes)),
         sums_{scratch.sum.filled(all_rows_ * kLanes, 0), kLanes},
         out_{scratch.out.filled(all_rows_ * padded(problem.value_width), 0),
              padded(problem.value_width)},
@@ -129,11 +129,11 @@ class FewRowsPass {
   /// Calls `visit(head, some of the keys)` for a few keys of each head in turn.
   template <class Visit>
   HWY_INLINE void for_each_part(std::int64_t keys, const Visit& visit) const {
-    constexpr std::int64_t kLeastKeys = 16;
+    constexpr std::int64_t kRun = 16;          // of keys, which fills the products' vectors
     constexpr std::int64_t kBytes = 48 << 10;  // about an L1 cache
-    const std::int64_t step =
-        std::max<std::int64_t>(kBytes / bytes_of_a_key(problem_.key_width) / kLeastKeys, 1) *
-        kLeastKeys;
+    // Long keys are each a stream of their own, and memory serves a few streams faster than many.
+    const std::int64_t step = std::max(kBytes / bytes_of_a_key(problem_.key_width) / kRun * kRun,
+                                       waits_for_memory_ ? kRun / 2 : kRun);
     for (std::int64_t first = 0; first < keys; first += step) {
       for (std::int64_t head = 0; head < task_.kv_heads.size(); ++head) {
         visit(head, Range{first, std::min(first + step, keys)});
@@ -230,7 +230,7 @@ class FewRowsPass {
   RangeTiles ranges_;
   Matrix queries_;      // [all rows, D], scaled unless they are to be pairs
   MatrixView factors_;  // those, or their pairs
-  Matrix scores_;       // [all rows, keys of a block]
+  Matrix scores_;       // [all rows, keys of a block], and room for a part's last vector
   Matrix sums_;         // [all rows, lanes]
   Matrix out_;          // [all rows, Dv], not yet divided by the sum
   float* max_;          // [all rows]

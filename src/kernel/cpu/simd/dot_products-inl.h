@@ -8,6 +8,7 @@
 #endif
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 
 #include "kernel/cpu/simd/pairs-inl.h"
@@ -20,10 +21,14 @@ namespace headwise::kernel::HWY_NAMESPACE {
 template <class From, std::int64_t kRows, bool kRepeats>
 HWY_NOINLINE void dot_with_keys(MatrixView rows, Rows<const typename From::Stored> keys,
                                 std::int64_t key_count, Matrix to, float factor) {
-  constexpr std::int64_t kKeys = kLanes / kRows;
+  constexpr std::int64_t kKeys = kLanes / std::bit_ceil<std::uint64_t>(kRows);
   constexpr std::int64_t kAtOnce = std::min<std::int64_t>(kKeys, 4);
   for (std::int64_t first = 0; first < key_count; first += kKeys) {
     Vec sums[kLanes];
+#pragma GCC unroll 4
+    for (std::int64_t i = kRows * kKeys; i < kLanes; ++i) {  // three rows take the room of four
+      sums[i] = hn::Zero(kFloats);
+    }
 #pragma GCC unroll 4
     for (std::int64_t part = 0; part < kKeys; part += kAtOnce) {
 #pragma GCC unroll 16
@@ -71,7 +76,7 @@ HWY_INLINE void dot_products(MatrixView rows, std::int64_t count,
   }
   if constexpr (kRows > 1) {
     if (row < count) {
-      dot_products<From, kRows / 2>(rows.from(row), count - row, keys, key_count, to.from(row),
+      dot_products<From, kRows - 1>(rows.from(row), count - row, keys, key_count, to.from(row),
                                     factor);
     }
   }

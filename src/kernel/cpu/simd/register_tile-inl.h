@@ -103,7 +103,7 @@ HWY_INLINE void multiply_strip(const Product<From>& p, auto& prefetches, std::in
     multiply_in_registers<kLeft, kRows, kVectors>(p, prefetches, row, column);
   }
   if constexpr (kRows > 1) {
-    multiply_strip<kLeft, (kRows > 4 ? 4 : kRows / 2), kVectors>(p, prefetches, row, column);
+    multiply_strip<kLeft, std::min(kRows - 1, 4), kVectors>(p, prefetches, row, column);
   }
 }
 
