@@ -24,17 +24,13 @@ HWY_NOINLINE void dot_with_keys(MatrixView rows, Rows<const typename From::Store
   constexpr std::int64_t kKeys = kLanes / std::bit_ceil<std::uint64_t>(kRows);
   constexpr std::int64_t kAtOnce = std::min<std::int64_t>(kKeys, 4);
   for (std::int64_t first = 0; first < key_count; first += kKeys) {
-    Vec sums[kLanes];
-#pragma GCC unroll 4
-    for (std::int64_t i = kRows * kKeys; i < kLanes; ++i) {  // three rows take the room of four
-      sums[i] = hn::Zero(kFloats);
+    Vec sums[kLanes];  // three rows take the room of four
+#pragma GCC unroll 16
+    for (Vec& sum : sums) {
+      sum = hn::Zero(kFloats);
     }
 #pragma GCC unroll 4
     for (std::int64_t part = 0; part < kKeys; part += kAtOnce) {
-#pragma GCC unroll 16
-      for (std::int64_t i = 0; i < kRows * kAtOnce; ++i) {
-        sums[i / kAtOnce * kKeys + part + i % kAtOnce] = hn::Zero(kFloats);
-      }
       std::int64_t c = 0;
       do {
         const auto* some = keys[first + part] + c;
