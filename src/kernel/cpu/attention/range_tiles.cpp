@@ -3,7 +3,6 @@
 #include <array>
 #include <bit>
 #include <span>
-#include <utility>
 
 namespace headwise::kernel {
 namespace {
@@ -84,7 +83,8 @@ KeyBits RangeTiles::in_doubt(std::int64_t row, Range keys) const {
 
 const RangeTiles::RowBits& RangeTiles::rows_of_cell(std::int64_t row, std::int64_t key) const {
   auto& [cell, words] = recent_[row % kTileRows / kLeastTileRows];
-  if (std::exchange(cell, cell_index(row, key)) != cell_index(row, key)) {
+  if (const std::int64_t wanted = cell_index(row, key); cell != wanted) {
+    cell = wanted;
     const Range rows = nth_range(row / kLeastTileRows, kLeastTileRows, panel_.size());
     words = {};
     for (std::int64_t i = 0; i < rows.size(); ++i) {

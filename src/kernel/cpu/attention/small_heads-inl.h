@@ -56,12 +56,12 @@ class SmallHeads {
     for (std::int64_t first = 0; first < panel_.size(); first += kSquare) {
       const Range rows = nth_range(first / kSquare, kSquare, panel_.size());
       queries.read(rows, q, scratch_.staging, problem_.scale);
-      multiply_lanes(q, k_.t(), weights, keys_of(rows), {0, problem_.key_width});
+      multiply_lanes(q, k_.t(), weights, panel_.reach_of(rows), {0, problem_.key_width});
       for (std::int64_t row = first; row < rows.end; ++row) {
-        softmax(row, keys_of(rows), weights.at(row - first), result.normalizers);
+        softmax(row, panel_.reach_of(rows), weights.at(row - first), result.normalizers);
         drop(row, weights.at(row - first));
       }
-      multiply_lanes(weights, v_, result_, {0, problem_.value_width}, keys_of(rows));
+      multiply_lanes(weights, v_, result_, {0, problem_.value_width}, panel_.reach_of(rows));
       out.write(rows, result_, problem_.dropout.kept_scale());
     }
   }
@@ -78,7 +78,7 @@ class SmallHeads {
     const auto grad_q = by_query(gradients.q, key_width);
     for (std::int64_t first = 0; first < panel_.size(); first += kSquare) {
       const Range rows = nth_range(first / kSquare, kSquare, panel_.size());
-      const Range keys = keys_of(rows);
+      const Range keys = panel_.reach_of(rows);
       queries.read(rows, q.from(first), scratch_.staging, problem_.scale);
       grad_outs.read(rows, grad_out.from(first), scratch_.staging, problem_.dropout.kept_scale());
       multiply_lanes(q.from(first), k_.t(), weights.from(first), keys, {0, key_width});
@@ -112,8 +112,7 @@ class SmallHeads {
     return (heads_.batch[lane] * problem_.kv_heads + heads_.kv_head[lane]) * panel_.size();
   }
 
-  /// The keys that `causal` and `window` leave to any of `rows`, and the reverse.
-  Range keys_of(Range rows) const { return panel_.reach_of(rows); }
+  /// The reverse of `Panel::reach_of`: the rows to which `causal` and `window` leave any of `keys`.
   Range rows_of(Range keys) const {
     const Range queries = Range{0, problem_.queries}.within(
         {keys.begin - problem_.query_offset - problem_.reach_ahead,
@@ -139,7 +138,7 @@ class SmallHeads {
   /// Turns a row's scores into weights, with zeros in the rest of the squares of `keys`.
   HWY_INLINE void softmax(std::int64_t row, Range keys, float* scores,
                           Normalizer* normalizers = nullptr) const {
-    const Range seen = keys_of({row, row + 1});
+    const Range seen = panel_.reach_of({row, row + 1});
     Vec max = splat(kHidden);
     for (std::int64_t key = seen.begin; key < seen.end; ++key) {
       Vec score = load(scores + key * kLanes);
@@ -194,7 +193,7 @@ class SmallHeads {
     for (std::int64_t lane = 0; lane < kLanes; ++lane) {
       row_codes[lane] = problem_.dropout.row_code(first_row(lane) + panel_.row_index(row));
     }
-    const Range seen = keys_of({row, row + 1});
+    const Range seen = panel_.reach_of({row, row + 1});
     const std::int32_t threshold = problem_.dropout.threshold();
     for (std::int64_t key = seen.begin; key < seen.end; ++key) {
       zero_dropped(row_codes, key_codes_[key], threshold, list + key * kLanes);
